@@ -1,0 +1,82 @@
+#pragma once
+
+#include "kernels/compute/epilogue.h"
+#include "kernels/compute/window.h"
+
+namespace convpack {
+
+// Dense filters are padded with zeros to a multiple of this, so that each starts 16-byte aligned.
+constexpr int kFilterAlignment = 8;
+
+// Depthwise weights are [taps, filters]; all others are [filters, taps * channels of a group].
+constexpr bool is_depthwise(int64_t channels, int64_t groups) {
+  return groups > 1 && groups == channels;
+}
+
+struct Convolution {
+  DataType type;
+  Image x;
+  const void* weights;
+  Window window;
+  int groups;
+  Epilogue epilogue;
+
+  bool depthwise() const { return is_depthwise(x.c, groups); }
+  int group_channels() const { return x.c / groups; }
+  int group_filters() const { return epilogue.y.c / groups; }
+  int depth() const { return window.taps() * group_channels(); }
+  int filter_stride() const { return round_up(depth(), kFilterAlignment); }
+};
+
+// One output of a dense or grouped convolution, with no regard for speed.
+template <class T>
+struct DenseOutput {
+  Convolution conv;
+
+  void operator()(Pixel pixel, int filter) const {
+    const int channels = conv.group_channels();
+    const int first_channel = filter / conv.group_filters() * channels;
+    const T* weights = static_cast<const T*>(conv.weights) + filter * conv.filter_stride();
+    const Pixel origin = conv.window.origin(pixel);
+    float sum[1] = {};
+    for (int r = 0; r < conv.window.h.size; ++r) {
+      for (int s = 0; s < conv.window.w.size; ++s, weights += channels) {
+        const Pixel source = conv.window.tap(origin, r, s);
+        if (!conv.x.contains(source.h, source.w)) continue;
+        const T* x = conv.x.at<const T>(source, first_channel);
+        for (int c = 0; c < channels; ++c) {
+          sum[0] += static_cast<float>(x[c * conv.x.stride_c]) * static_cast<float>(weights[c]);
+        }
+      }
+    }
+    conv.epilogue.finish<T>(sum, pixel, filter);
+  }
+};
+
+// `Width` channels of one pixel of a depthwise convolution with any window.
+// More than one needs vector access, and as many filters as channels.
+template <class T, int Width>
+struct DepthwiseOutput {
+  Convolution conv;
+  Divisor filters_per_channel{conv.group_filters()};
+
+  CONVPACK_PORTABLE void operator()(Pixel pixel, int filter) const {
+    const int channel = filters_per_channel.divide(filter).quotient;
+    const T* weights = static_cast<const T*>(conv.weights) + filter;
+    const Pixel origin = conv.window.origin(pixel);
+    float sums[Width] = {};
+    for (int r = 0; r < conv.window.h.size; ++r) {
+      for (int s = 0; s < conv.window.w.size; ++s, weights += conv.epilogue.y.c) {
+        const Pixel source = conv.window.tap(origin, r, s);
+        const auto x = Run<T, Width>::load_or_zero(conv.x.at<const T>(source, channel),
+                                                   conv.x.contains(source.h, source.w));
+        const auto weight = Run<T, Width>::load(weights);
+        CONVPACK_UNROLL
+        for (int i = 0; i < Width; ++i) sums[i] += x[i] * weight[i];
+      }
+    }
+    conv.epilogue.finish<T>(sums, pixel, filter);
+  }
+};
+
+}  // namespace convpack

@@ -1,0 +1,116 @@
+// The last step of every fused kernel: from fp32 sums to stored results.
+#pragma once
+
+#include "kernels/compute/activation.h"
+#include "kernels/compute/image.h"
+
+namespace convpack {
+
+enum class Residual { kNone, kBefore, kAfter };
+
+// How a thread reaches `Width` channels of a pixel: in one aligned run...
+template <int Width>
+struct VectorAccess {
+  static constexpr int kWidth = Width;
+
+  template <class T>
+  CONVPACK_PORTABLE Run<T, Width> load(const T* source, int) const {
+    return Run<T, Width>::load(source);
+  }
+
+  template <class T>
+  CONVPACK_PORTABLE void store(T* target, int, const Run<T, Width>& run) const {
+    run.store(target);
+  }
+};
+
+// ...or one by one, at any stride, where only the first `count` exist.
+template <int Width>
+struct StridedAccess {
+  static constexpr int kWidth = Width;
+  int count;
+
+  template <class T>
+  CONVPACK_PORTABLE Run<T, Width> load(const T* source, int stride) const {
+    Run<T, Width> run;
+    CONVPACK_UNROLL
+    for (int i = 0; i < Width; ++i) run.element[i] = source[i < count ? i * stride : 0];
+    return run;
+  }
+
+  template <class T>
+  CONVPACK_PORTABLE void store(T* target, int stride, const Run<T, Width>& run) const {
+    CONVPACK_UNROLL
+    for (int i = 0; i < Width; ++i) {
+      if (i < count) target[i * stride] = run.element[i];
+    }
+  }
+};
+
+struct Epilogue {
+  Image y;
+  Image residual;
+  const float* table = nullptr;  // Rows of y.c: scale, bias, then those of the post-affine.
+  Activation activation;
+  Residual residual_place = Residual::kNone;
+  bool post_affine = false;
+
+  bool allows_vectors(DataType type) const {
+    return y.has_runs_of(kVectorBytes, type) && is_aligned(table, kVectorBytes) &&
+           (residual_place == Residual::kNone || residual.has_runs_of(kVectorBytes, type));
+  }
+
+  // `values` holds the same channels of several pixels, of which some may not exist.
+  // Several at once keep their residual loads in flight together.
+  template <class T, class Access, int Pixels>
+  CONVPACK_PORTABLE void finish(float (&values)[Pixels * Access::kWidth],
+                                const Pixel (&pixels)[Pixels], const bool (&exists)[Pixels],
+                                int channel, Access access) const {
+    constexpr int kWidth = Access::kWidth;
+    Run<T, kWidth> addends[Pixels] = {};
+    if (residual_place != Residual::kNone) {
+      CONVPACK_UNROLL
+      for (int p = 0; p < Pixels; ++p) {
+        const Pixel pixel = exists[p] ? pixels[p] : Pixel{};
+        addends[p] = access.load(residual.at<const T>(pixel, channel), residual.stride_c);
+      }
+    }
+    affine(values, table + channel, access);
+    if (residual_place == Residual::kBefore) add(values, addends);
+    activation.apply(values);
+    if (post_affine) affine(values, table + 2 * y.c + channel, access);
+    if (residual_place == Residual::kAfter) add(values, addends);
+    CONVPACK_UNROLL
+    for (int p = 0; p < Pixels; ++p) {
+      if (exists[p]) {
+        access.store(y.at<T>(pixels[p], channel), y.stride_c,
+                     Run<T, kWidth>::rounded(values + p * kWidth));
+      }
+    }
+  }
+
+  template <class T, int Width>
+  CONVPACK_PORTABLE void finish(float (&values)[Width], Pixel pixel, int channel) const {
+    const Pixel pixels[] = {pixel};
+    finish<T>(values, pixels, {true}, channel, VectorAccess<Width>{});
+  }
+
+ private:
+  template <int Count, class Access>
+  CONVPACK_PORTABLE void affine(float (&values)[Count], const float* row, Access access) const {
+    const auto scale = access.load(row, 1), bias = access.load(row + y.c, 1);
+    CONVPACK_UNROLL
+    for (int i = 0; i < Count; ++i) {
+      values[i] = values[i] * scale[i % Access::kWidth] + bias[i % Access::kWidth];
+    }
+  }
+
+  template <class T, int Width, int Pixels>
+  static CONVPACK_PORTABLE void add(float (&values)[Pixels * Width],
+                                    const Run<T, Width> (&addends)[Pixels]) {
+    CONVPACK_UNROLL
+    for (int i = 0; i < Pixels * Width; ++i) values[i] += addends[i / Width][i % Width];
+  }
+};
+
+}  // namespace convpack

@@ -1,0 +1,46 @@
+#include "kernels/contract/epilogue_attributes.h"
+
+namespace convpack {
+
+void EpilogueAttributes::visit(AttributeVisitor& visit) {
+  visit_each(visit, activation_, alpha_, beta_, residual_, residual_layout_, post_affine_);
+}
+
+void EpilogueAttributes::check(int spatial_rank, int64_t channels, ImageSignature& signature) {
+  const auto kind =
+      checked_choice<Activation::Kind>(activation_, {
+                                                        {"identity", Activation::kIdentity},
+                                                        {"relu", Activation::kRelu},
+                                                        {"clip", Activation::kClip},
+                                                        {"leaky_relu", Activation::kLeakyRelu},
+                                                        {"hard_sigmoid", Activation::kHardSigmoid},
+                                                        {"hard_swish", Activation::kHardSwish},
+                                                        {"sigmoid", Activation::kSigmoid},
+                                                        {"silu", Activation::kSilu},
+                                                        {"gelu", Activation::kGelu},
+                                                        {"gelu_tanh", Activation::kGeluTanh},
+                                                    });
+  unbound_.activation = {kind, alpha_.value, beta_.value};
+  unbound_.post_affine = checked_flag(post_affine_);
+  unbound_.residual_place = checked_choice<Residual>(
+      residual_,
+      {{"none", Residual::kNone}, {"before", Residual::kBefore}, {"after", Residual::kAfter}});
+
+  table_index_ = static_cast<int>(signature.constants.size());
+  signature.constants.push_back({"table", {unbound_.post_affine ? 4 : 2, channels}});
+  if (unbound_.residual_place != Residual::kNone) {
+    signature.residual = Layout(residual_layout_);
+    require(signature.residual->spatial_rank() == spatial_rank, "attribute '",
+            residual_layout_.name, "' names other axes than the output has");
+  }
+}
+
+Epilogue EpilogueAttributes::bind(const Operands& operands) const {
+  Epilogue epilogue = unbound_;
+  epilogue.y = operands.y;
+  epilogue.residual = operands.residual;
+  epilogue.table = static_cast<const float*>(operands.constant(table_index_));
+  return epilogue;
+}
+
+}  // namespace convpack

@@ -1,0 +1,122 @@
+#include "kernels/contract/image_operator.h"
+
+#include <limits>
+
+namespace convpack {
+namespace {
+
+// Kernels index with ints. The margin lets them count past the end of a partial tile.
+constexpr int64_t kMaxElements = std::numeric_limits<int>::max() - (1 << 24);
+
+Shape as_shape(const Sizes& sizes) { return {sizes[kN], sizes[kC], sizes[kH], sizes[kW]}; }
+
+void require_indexable(const char* what, const Sizes& sizes) {
+  const double elements = static_cast<double>(sizes[kC]) * sizes[kH] * sizes[kW];
+  require(elements <= kMaxElements, "one image of ", what, " (NCHW ", as_shape(sizes),
+          ") holds more than the limit of ", kMaxElements, " elements");
+}
+
+// Calls `function(y, residual)` for each part of the output that has the result's sizes. There is
+// more than one only where the result has one element on an axis and the residual has several.
+template <class Function>
+void for_each_repeat(const Sizes& result, const ImageBatch& y, const ImageBatch& residual,
+                     const Function& function) {
+  for (Axis axis : {kN, kC, kH, kW}) {
+    if (result[axis] == y.sizes[axis]) continue;
+    for (int64_t i = 0; i < y.sizes[axis]; ++i) {
+      for_each_repeat(result, y.slice(axis, i, 1), residual.slice(axis, i, 1), function);
+    }
+    return;
+  }
+  function(y, residual);
+}
+
+int64_t images_per_launch(std::initializer_list<ImageBatch> batches) {
+  int64_t widest = 1;
+  for (const ImageBatch& batch : batches) {
+    widest = std::max({widest, batch.strides[kN], batch.image_reach()});
+  }
+  return std::max<int64_t>(1, kMaxElements / widest);
+}
+
+}  // namespace
+
+void ImageOperator::visit_attributes(AttributeVisitor& visit) {
+  visit_each(visit, x_layout_attribute_, y_layout_attribute_);
+  visit_own_attributes(visit);
+}
+
+void ImageOperator::prepare() {
+  x_layout_ = Layout(x_layout_attribute_);
+  y_layout_ = Layout(y_layout_attribute_);
+  const int rank = x_layout_.spatial_rank();
+  signature_ = check_attributes(rank);
+  require(y_layout_.spatial_rank() == rank ||
+              (signature_.drops_spatial_axes && y_layout_.spatial_rank() == 0),
+          "attributes '", x_layout_attribute_.name, "' and '", y_layout_attribute_.name,
+          "' name different axes");
+  for (const ConstantInput& constant : signature_.constants) {
+    require_indexable(constant.name, {1, 1, constant.shape.dims[0], constant.shape.dims[1]});
+  }
+}
+
+Sizes ImageOperator::result_sizes(const Sizes& x) const {
+  Sizes result;
+  for (Axis axis : {kN, kC, kH, kW}) result[axis] = signature_.extents[axis](x[axis]);
+  return result;
+}
+
+Shape ImageOperator::output_shape(const std::vector<Tensor>& inputs) const {
+  const size_t expected = 1 + signature_.constants.size() + signature_.residual.has_value();
+  require(inputs.size() == expected, "it has ", inputs.size(),
+          " inputs, but its attributes call for ", expected);
+  for (size_t i = 0; i < signature_.constants.size(); ++i) {
+    const auto& [name, shape] = signature_.constants[i];
+    require(inputs[1 + i].shape == shape, "input '", name, "' has shape ", inputs[1 + i].shape,
+            ", but the attributes call for ", shape);
+  }
+
+  const Shape& x_shape = inputs[0].shape;
+  const Sizes x = x_layout_.sizes("x", x_shape);
+  require(x[kC] == signature_.channels.value_or(x[kC]), "input 'x' has shape ", x_shape, " with ",
+          x[kC], " channels, but the attributes call for ", signature_.channels.value_or(0));
+  require(x[kH] > 0 && x[kW] > 0, "input 'x' has shape ", x_shape, ": its images are empty");
+  require_indexable("input 'x'", x);
+
+  Sizes y = result_sizes(x);
+  require(y[kH] > 0 && y[kW] > 0, "input 'x' has shape ", x_shape,
+          ", which is smaller than the window");
+  if (signature_.residual) {
+    const Sizes residual = signature_.residual->sizes("residual", inputs.back().shape);
+    for (Axis axis : {kN, kC, kH, kW}) {
+      if (residual[axis] == y[axis] || residual[axis] == 1) continue;
+      require(y[axis] == 1, "input 'residual' has shape ", inputs.back().shape,
+              ", which does not broadcast with ", signature_.residual->shape(result_sizes(x)));
+      y[axis] = residual[axis];
+    }
+  }
+  require_indexable("the output", y);
+  return y_layout_.shape(y);
+}
+
+void ImageOperator::run(DataType type, const std::vector<Tensor>& inputs, const Tensor& output,
+                        const cuda::Queue* queue) const {
+  const ImageBatch x = x_layout_.view(inputs[0], type), whole_y = y_layout_.view(output, type);
+  if (std::count(whole_y.sizes.begin(), whole_y.sizes.end(), 0) > 0) return;
+  const ImageBatch whole_residual =
+      signature_.residual ? signature_.residual->view(inputs.back(), type) : ImageBatch{};
+
+  const auto launch_in_pieces = [&](const ImageBatch& y, const ImageBatch& residual) {
+    const int64_t step = images_per_launch({x, y, residual});
+    for (int64_t first = 0; first < y.sizes[kN]; first += step) {
+      const int64_t count = std::min(step, y.sizes[kN] - first);
+      const auto piece = [&](const ImageBatch& all) {
+        return all.slice(kN, first, count).narrow();
+      };
+      launch({type, piece(x), piece(y), piece(residual), inputs}, queue);
+    }
+  };
+  for_each_repeat(result_sizes(x.sizes), whole_y, whole_residual, launch_in_pieces);
+}
+
+}  // namespace convpack

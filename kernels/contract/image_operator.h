@@ -1,0 +1,57 @@
+#pragma once
+
+#include <optional>
+
+#include "kernels/contract/extent.h"
+#include "kernels/contract/layout.h"
+
+namespace convpack {
+
+struct ConstantInput {
+  const char* name;
+  Shape shape;
+};
+
+// What an operator's attributes say of its tensors. The inputs are x, the constants, and then
+// the residual if there is one.
+struct ImageSignature {
+  std::optional<int64_t> channels;
+  std::array<Extent, kAxes> extents;
+  std::vector<ConstantInput> constants;
+  std::optional<Layout> residual;
+  bool drops_spatial_axes = false;  // Whether y_layout may be NC, whatever x_layout is.
+};
+
+struct Operands {
+  const void* constant(int index) const { return inputs[1 + index].data; }
+
+  DataType type;
+  Image x, y, residual;
+  const std::vector<Tensor>& inputs;
+};
+
+// An operator from one batch of images to another. This class owns the layouts, the checks on
+// shapes and the broadcasting of the residual, so that a subclass states a signature and launches.
+class ImageOperator : public Operator {
+ public:
+  void visit_attributes(AttributeVisitor& visit) final;
+  void prepare() final;
+  Shape output_shape(const std::vector<Tensor>& inputs) const final;
+  void run(DataType type, const std::vector<Tensor>& inputs, const Tensor& output,
+           const cuda::Queue* queue) const final;
+
+ private:
+  virtual void visit_own_attributes(AttributeVisitor& visit) = 0;
+  virtual ImageSignature check_attributes(int spatial_rank) = 0;
+
+  // No operand is empty, and y has the size that the signature's extents give for x.
+  virtual void launch(const Operands& operands, const cuda::Queue* queue) const = 0;
+
+  Sizes result_sizes(const Sizes& x) const;
+
+  StringAttribute x_layout_attribute_{"x_layout"}, y_layout_attribute_{"y_layout"};
+  Layout x_layout_, y_layout_;
+  ImageSignature signature_;
+};
+
+}  // namespace convpack

@@ -1,0 +1,47 @@
+#pragma once
+
+#include "kernels/compute/image.h"
+#include "kernels/contract/attribute.h"
+
+namespace convpack {
+
+enum Axis { kN, kC, kH, kW, kAxes };
+
+using Sizes = std::array<int64_t, kAxes>;
+
+// A tensor seen as N, C, H, W, of any size.
+struct ImageBatch {
+  // The part that starts at `first` and holds `count` elements along `axis`.
+  ImageBatch slice(Axis axis, int64_t first, int64_t count) const;
+
+  // The distance in elements from the first element of one image to just past its last.
+  int64_t image_reach() const;
+
+  // For a batch whose offsets fit an int.
+  Image narrow() const;
+
+  char* data = nullptr;
+  int element_bytes = 0;
+  Sizes sizes{1, 1, 1, 1};
+  Sizes strides{};
+};
+
+// The order of the axes in a tensor's shape. Axes that it lacks have one element.
+class Layout {
+ public:
+  Layout() = default;
+  explicit Layout(const StringAttribute& attribute);
+
+  int spatial_rank() const { return static_cast<int>(letters_.size()) - 2; }
+
+  Sizes sizes(const char* input, const Shape& shape) const;
+  Shape shape(const Sizes& sizes) const;
+  ImageBatch view(const Tensor& tensor, DataType type) const;
+
+ private:
+  Axis axis_at(int position) const;
+
+  std::string letters_;
+};
+
+}  // namespace convpack

@@ -1,0 +1,35 @@
+#pragma once
+
+#include "kernels/compute/window.h"
+#include "kernels/contract/image_operator.h"
+
+namespace convpack {
+
+// The attributes that place a window, with the meanings that they have in ONNX's Conv.
+class WindowAttributes {
+ public:
+  void visit(AttributeVisitor& visit);
+
+  // Checks the attributes, and sets the spatial extents of `signature`.
+  void check(int spatial_rank, bool ceil_mode, ImageSignature& signature);
+
+  const Window& declared() const { return window_; }
+
+  // With the padding that `auto_pad` gives for these sizes.
+  Window bind(const Operands& operands) const;
+
+ private:
+  enum class Padding { kExplicit, kSameUpper, kSameLower };
+
+  Extent extent(const WindowAxis& axis, bool ceil_mode) const;
+  void pad_to_same(WindowAxis& axis, int input, int output) const;
+
+  IntsAttribute kernel_shape_{"kernel_shape"}, strides_{"strides"}, dilations_{"dilations"};
+  IntsAttribute pads_{"pads"};
+  StringAttribute auto_pad_{"auto_pad"};
+
+  Window window_;
+  Padding padding_ = Padding::kExplicit;
+};
+
+}  // namespace convpack

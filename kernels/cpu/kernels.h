@@ -1,0 +1,14 @@
+// Plain loops. They keep a CPU session alive once the library is registered; they are not fast.
+#pragma once
+
+#include "kernels/compute/convolution.h"
+#include "kernels/compute/normalization.h"
+#include "kernels/compute/pooling.h"
+
+namespace convpack::cpu {
+
+void convolve(const Convolution& conv);
+void normalize(const Normalization& norm);
+void pool(const Pooling& pooling);
+
+}  // namespace convpack::cpu

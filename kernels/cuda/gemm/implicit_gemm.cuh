@@ -1,0 +1,187 @@
+// Convolution as a matrix product: [pixels, depth] times [filters, depth] transposed, for each
+// group. The first matrix is never stored; a loader reads it from the image.
+#pragma once
+
+#include <utility>
+
+#include "kernels/cuda/gemm/multiply.cuh"
+#include "kernels/cuda/gemm/split_depth.cuh"
+#include "kernels/cuda/support/launch.cuh"
+#include "kernels/cuda/support/staged_tile.cuh"
+
+namespace convpack::cuda {
+
+template <class T, bool StrictFp32, ConvPath Path, int TileIndex>
+struct Gemm {
+  using Element = T;
+  static constexpr bool kStrictFp32 = StrictFp32;
+
+  static constexpr GemmTile kTile = kGemmTiles[TileIndex];
+  static constexpr int kPixels = kTile.pixels, kFilters = kTile.filters;
+  static constexpr int kWarpPixels = kTile.warp_pixels, kWarpFilters = kTile.warp_filters;
+  static constexpr int kThreads = kTile.threads(), kResidentBlocks = kTile.resident_blocks;
+  static constexpr int kStages = kTile.stages, kStageBytes = kTile.stage_bytes();
+
+  using Sums = WarpSums<kWarpPixels, kWarpFilters>;
+  using Staged = StagedTile<kPixels, kFilters, kThreads>;
+  using FilterLoader = RowLoader<T, kFilters, kThreads>;
+  using PixelLoader = std::conditional_t<
+      Path == ConvPath::kPointwise, PointwiseLoader<T, kPixels, kThreads>,
+      std::conditional_t<
+          Path == ConvPath::kGather, GatherLoader<T, kPixels, kThreads>,
+          WindowLoader<T, kPixels, kThreads, Path == ConvPath::kWindow ? kVectorBytes : 4>>>;
+
+  static_assert(kTile.shared_bytes(0) == Staged::kBytes);
+  static_assert(kTile.shared_bytes(kStages) <= 99 * 1024, "sm_86 and sm_89 offer no more");
+  static_assert(kPixels % kMaxSplits == 0);
+};
+
+template <class G>
+__device__ BlockPlace block_place(const GemmArguments& a) {
+  // Blocks that run together share their pixels, which then come from L2.
+  const auto [rest, filter_tile] = a.filter_tiles.divide(blockIdx.x);
+  const auto [group, pixel_tile] = a.pixel_tiles.divide(rest);
+  const int first_pixel = pixel_tile * G::kPixels, filter_in_group = filter_tile * G::kFilters;
+  return {first_pixel, min(G::kPixels, a.conv.epilogue.y.pixels() - first_pixel),
+          group * a.group_filters + filter_in_group,
+          min(G::kFilters, a.group_filters - filter_in_group), group * a.group_channels.value()};
+}
+
+// Fetches from DRAM during the main loop what the epilogue will read.
+template <class G>
+__device__ void prefetch_residual(const GemmArguments& a, const BlockPlace& place) {
+  using T = typename G::Element;
+  const Epilogue& epilogue = a.conv.epilogue;
+  if (epilogue.residual_place == Residual::kNone || !a.vector_output) return;
+  if (threadIdx.x >= place.pixels) return;
+  const T* row =
+      epilogue.residual.at<const T>(a.indexer(place.first_pixel + threadIdx.x), place.first_filter);
+  for (int filter = 0; filter < place.filters; filter += 64 / sizeof(T))
+    prefetch_to_l2(row + filter);
+}
+
+template <class G>
+__global__ void __launch_bounds__(G::kThreads, G::kResidentBlocks)
+    implicit_gemm_kernel(const __grid_constant__ GemmArguments a) {
+  using T = typename G::Element;
+  constexpr int kSliceDepth = kSliceBytes / sizeof(T), kStepDepth = kStepBytes / sizeof(T);
+  extern __shared__ __align__(128) char stages[];
+
+  const BlockPlace place = block_place<G>(a);
+  const typename G::PixelLoader pixels(a, place);
+  const typename G::FilterLoader filters(a.filter_stride, place.filters, [&](int row) {
+    return static_cast<const T*>(a.conv.weights) + (place.first_filter + row) * a.filter_stride;
+  });
+  const int first_slice = blockIdx.y * a.slices_per_split;
+  const int end_slice = min(first_slice + a.slices_per_split, ceil_div(a.depth, kSliceDepth));
+  if (place.first_pixel == 0) filters.prefetch(first_slice);
+  wait_for_previous_kernel();
+
+  const auto load = [&](int stage, int slice) {
+    if (slice < end_slice) {
+      pixels.load(stages + stage * G::kStageBytes, slice);
+      filters.load(stages + stage * G::kStageBytes + G::kPixels * kSliceBytes, slice);
+    }
+    commit_copies();
+  };
+#pragma unroll 1
+  for (int stage = 0; stage < G::kStages - 1; ++stage) load(stage, first_slice + stage);
+  prefetch_residual<G>(a, place);
+
+  constexpr int kWarpsAcross = G::kFilters / G::kWarpFilters;
+  const int warp_pixel = threadIdx.x / 32 / kWarpsAcross * G::kWarpPixels;
+  const int warp_filter = threadIdx.x / 32 % kWarpsAcross * G::kWarpFilters;
+  typename G::Sums sums;
+  int stage = 0, free_stage = G::kStages - 1;
+  const auto multiply = [&](int step) {
+    const char* pixel_rows = stages + stage * G::kStageBytes + warp_pixel * kSliceBytes;
+    const char* filter_rows =
+        stages + stage * G::kStageBytes + (G::kPixels + warp_filter) * kSliceBytes;
+    if constexpr (G::kStrictFp32) {
+      multiply_in_fp32(sums, pixel_rows, filter_rows, step);
+    } else {
+      multiply_on_tensor_cores<T>(sums, pixel_rows, filter_rows, step);
+    }
+  };
+
+  const int end_of_full_slices = min(end_slice, a.depth / kSliceDepth);
+  int slice = first_slice;
+#pragma unroll 1
+  for (; slice < end_of_full_slices; ++slice) {
+    wait_for_copies<G::kStages - 2>();
+    __syncthreads();
+    // The first step keeps the tensor cores busy while the next loads are issued.
+    multiply(0);
+    load(free_stage, slice + G::kStages - 1);
+#pragma unroll
+    for (int step = 1; step < kSliceBytes / kStepBytes; ++step) multiply(step);
+    free_stage = stage;
+    stage = stage + 1 == G::kStages ? 0 : stage + 1;
+  }
+  wait_for_copies<0>();
+  __syncthreads();
+  if (slice < end_slice) {
+#pragma unroll 1
+    for (int step = 0; slice * kSliceDepth + step * kStepDepth < a.depth; ++step) multiply(step);
+    __syncthreads();
+  }
+
+  const typename G::Staged tile(stages);
+  tile.put(sums, warp_pixel, warp_filter);
+  const bool split = gridDim.y > 1;
+  const int rows = G::kPixels >> (__ffs(gridDim.y) - 1), first_row = blockIdx.y * rows;
+  if (split) gather_cluster_sums<G::kFilters, G::kThreads>(tile, first_row, rows);
+  __syncthreads();
+  tile.template finish<T>(
+      a.conv.epilogue, a.vector_output,
+      {first_row, min(first_row + rows, place.pixels), place.filters, place.first_filter},
+      [&](int row) { return a.indexer(place.first_pixel + row); });
+  if (split) leave_cluster();
+}
+
+template <class G>
+void launch_instance(const Convolution& conv, int splits, const Queue& queue) {
+  const Image& y = conv.epilogue.y;
+  const int filter_tiles = ceil_div(conv.group_filters(), G::kFilters);
+  const int pixel_tiles = ceil_div(y.pixels(), G::kPixels);
+  const GemmArguments arguments{
+      conv,
+      PixelIndexer(y.h, y.w),
+      Divisor(conv.group_channels()),
+      Divisor(conv.window.w.size),
+      Divisor(filter_tiles),
+      Divisor(pixel_tiles),
+      conv.group_filters(),
+      conv.depth(),
+      conv.filter_stride(),
+      ceil_div(depth_slices(conv), splits),
+      conv.epilogue.allows_vectors(conv.type) &&
+          conv.group_filters() % kVectorWidth<typename G::Element> == 0,
+  };
+  launch<implicit_gemm_kernel<G>>(
+      {dim3(filter_tiles * pixel_tiles * conv.groups, splits), dim3(G::kThreads),
+       G::kTile.shared_bytes(arguments.slices_per_split), splits},
+      queue, arguments);
+}
+
+template <class T, bool StrictFp32, ConvPath Path, int Tile = 0>
+void launch_if_planned(const ConvPlan& plan, const Convolution& conv, const Queue& queue) {
+  if constexpr (Tile < kGemmTileCount) {
+    if constexpr (has_gemm_instance(Path, Tile, StrictFp32)) {
+      if (plan.path == Path && plan.tile == Tile) {
+        launch_instance<Gemm<T, StrictFp32, Path, Tile>>(conv, plan.splits, queue);
+      }
+    }
+    launch_if_planned<T, StrictFp32, Path, Tile + 1>(plan, conv, queue);
+  }
+}
+
+template <class T, bool StrictFp32>
+void launch_gemm(const ConvPlan& plan, const Convolution& conv, const Queue& queue) {
+  launch_if_planned<T, StrictFp32, ConvPath::kPointwise>(plan, conv, queue);
+  launch_if_planned<T, StrictFp32, ConvPath::kWindow>(plan, conv, queue);
+  launch_if_planned<T, StrictFp32, ConvPath::kWindowWords>(plan, conv, queue);
+  launch_if_planned<T, StrictFp32, ConvPath::kGather>(plan, conv, queue);
+}
+
+}  // namespace convpack::cuda

@@ -1,0 +1,180 @@
+// From global memory to one pipeline stage. A stage is rows of kSliceBytes, one for each pixel or
+// filter of the tile. Rows beyond the problem repeat its last one, since their sums are never
+// stored; depth beyond it reads as zero.
+#pragma once
+
+#include "kernels/cuda/gemm/tiles.h"
+#include "kernels/cuda/support/ptx.cuh"
+
+namespace convpack::cuda {
+
+struct GemmArguments {
+  Convolution conv;
+  PixelIndexer indexer;
+  Divisor group_channels, window_columns;  // Depth runs over rows, then columns, then channels.
+  Divisor filter_tiles, pixel_tiles;
+  int group_filters, depth, filter_stride, slices_per_split;
+  bool vector_output;
+};
+
+// The part of the problem that one block computes.
+struct BlockPlace {
+  int first_pixel, pixels;
+  int first_filter, filters;
+  int first_channel;
+};
+
+// Where a byte of a stage lives. Permuting each row's 16-byte chunks avoids bank conflicts.
+__device__ __forceinline__ int swizzled(int row, int byte) {
+  return row * kSliceBytes + (byte ^ (row % 8 * 16));
+}
+
+// A thread copies the same `Bytes` of depth from each of its rows.
+template <class T, int Rows, int Threads, int Bytes>
+struct CopyShare {
+  static constexpr int kLanes = kSliceBytes / Bytes, kRowStep = Threads / kLanes;
+  static constexpr int kCopies = Rows / kRowStep;
+  static_assert(Rows % kRowStep == 0);
+
+  static __device__ int row(int copy) { return threadIdx.x / kLanes + copy * kRowStep; }
+  static __device__ int byte() { return threadIdx.x % kLanes * Bytes; }
+  static __device__ int depth(int slice) { return (slice * kSliceBytes + byte()) / int{sizeof(T)}; }
+
+  static __device__ void copy(char* stage, int copy, const T* source, bool valid) {
+    copy_global_to_shared<Bytes>(shared_address(stage) + swizzled(row(copy), byte()), source,
+                                 valid);
+  }
+};
+
+// Rows that are contiguous along the depth: filters, and the pixels of a 1x1 convolution.
+template <class T, int Rows, int Threads>
+class RowLoader {
+  using Share = CopyShare<T, Rows, Threads, kVectorBytes>;
+
+ public:
+  template <class RowStart>
+  __device__ RowLoader(int depth, int rows, RowStart row_start) : depth_(depth) {
+#pragma unroll
+    for (int i = 0; i < Share::kCopies; ++i) starts_[i] = row_start(min(Share::row(i), rows - 1));
+  }
+
+  __device__ void load(char* stage, int slice) const {
+    const int depth = Share::depth(slice);
+#pragma unroll
+    for (int i = 0; i < Share::kCopies; ++i)
+      Share::copy(stage, i, starts_[i] + depth, depth < depth_);
+  }
+
+  // The lanes of a row take one slice each.
+  __device__ void prefetch(int first_slice) const {
+    const int depth = (first_slice + threadIdx.x % Share::kLanes) * (kSliceBytes / sizeof(T));
+    if (depth >= depth_) return;
+#pragma unroll
+    for (int i = 0; i < Share::kCopies; ++i) prefetch_to_l2(starts_[i] + depth);
+  }
+
+ private:
+  const T* starts_[Share::kCopies];
+  int depth_;
+};
+
+template <class T, int Rows, int Threads>
+struct PointwiseLoader : RowLoader<T, Rows, Threads> {
+  __device__ PointwiseLoader(const GemmArguments& a, const BlockPlace& place)
+      : RowLoader<T, Rows, Threads>(a.depth, place.pixels, [&](int row) {
+          const Pixel source = a.conv.window.origin(a.indexer(place.first_pixel + row));
+          return a.conv.x.at<const T>(source, place.first_channel);
+        }) {}
+};
+
+// Where one position along the depth lies, from a window's origin.
+struct DepthPosition {
+  __device__ DepthPosition(const GemmArguments& a, int depth) : exists(depth < a.depth) {
+    const auto [tap, channel] = a.group_channels.divide(depth);
+    const auto [row, column] = a.window_columns.divide(tap);
+    step = a.conv.window.tap({}, row, column);
+    offset = a.conv.x.offset(step) + channel * a.conv.x.stride_c;
+  }
+
+  __device__ bool inside(const Image& x, int origin_h, int origin_w) const {
+    return exists && x.contains(origin_h + step.h, origin_w + step.w);
+  }
+
+  bool exists;
+  Pixel step;
+  int offset;
+};
+
+// Any window over channels that come in aligned runs of `Bytes`.
+template <class T, int Rows, int Threads, int Bytes>
+class WindowLoader {
+  using Share = CopyShare<T, Rows, Threads, Bytes>;
+
+ public:
+  __device__ WindowLoader(const GemmArguments& a, const BlockPlace& place) : a_(a) {
+#pragma unroll
+    for (int i = 0; i < Share::kCopies; ++i) {
+      const int pixel = place.first_pixel + min(Share::row(i), place.pixels - 1);
+      const Pixel origin = a.conv.window.origin(a.indexer(pixel));
+      origins_[i] = {a.conv.x.offset(origin) + place.first_channel, origin.h, origin.w};
+    }
+  }
+
+  __device__ void load(char* stage, int slice) const {
+    const DepthPosition position(a_, Share::depth(slice));
+    const T* x = static_cast<const T*>(a_.conv.x.data);
+#pragma unroll
+    for (int i = 0; i < Share::kCopies; ++i) {
+      Share::copy(stage, i, x + (origins_[i].offset + position.offset),
+                  position.inside(a_.conv.x, origins_[i].h, origins_[i].w));
+    }
+  }
+
+ private:
+  const GemmArguments& a_;
+  struct {
+    int offset, h, w;
+  } origins_[Share::kCopies];
+};
+
+// Any layout and channel count, element by element. Neighbouring threads take neighbouring
+// pixels, which coalesces NCHW.
+template <class T, int Rows, int Threads>
+class GatherLoader {
+  static constexpr int kWidth = kVectorWidth<T>, kChunkStep = Threads / Rows;
+  static constexpr int kChunks = kSliceBytes / kVectorBytes / kChunkStep;
+  static_assert(Threads % Rows == 0);
+
+ public:
+  __device__ GatherLoader(const GemmArguments& a, const BlockPlace& place)
+      : a_(a),
+        origin_(a.conv.window.origin(a.indexer(place.first_pixel + min(row(), place.pixels - 1)))),
+        start_(a.conv.x.at<const T>(origin_, place.first_channel)) {}
+
+  __device__ void load(char* stage, int slice) const {
+    Run<T, kWidth> runs[kChunks];
+#pragma unroll
+    for (int i = 0; i < kChunks; ++i) {
+#pragma unroll
+      for (int j = 0; j < kWidth; ++j) {
+        const DepthPosition position(a_, (slice * kSliceBytes + byte(i)) / int{sizeof(T)} + j);
+        const bool inside = position.inside(a_.conv.x, origin_.h, origin_.w);
+        runs[i].element[j] = inside ? start_[position.offset] : T{};
+      }
+    }
+#pragma unroll
+    for (int i = 0; i < kChunks; ++i) {
+      runs[i].store(reinterpret_cast<T*>(stage + swizzled(row(), byte(i))));
+    }
+  }
+
+ private:
+  static __device__ int row() { return threadIdx.x % Rows; }
+  static __device__ int byte(int i) { return (threadIdx.x / Rows + i * kChunkStep) * kVectorBytes; }
+
+  const GemmArguments& a_;
+  Pixel origin_;
+  const T* start_;
+};
+
+}  // namespace convpack::cuda

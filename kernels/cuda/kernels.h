@@ -1,0 +1,15 @@
+// Each of these chooses a kernel and launches it on the queue's stream.
+#pragma once
+
+#include "kernels/compute/convolution.h"
+#include "kernels/compute/normalization.h"
+#include "kernels/compute/pooling.h"
+#include "kernels/cuda/queue.h"
+
+namespace convpack::cuda {
+
+void convolve(const Convolution& conv, const Queue& queue);
+void normalize(const Normalization& norm, const Queue& queue);
+void pool(const Pooling& pooling, const Queue& queue);
+
+}  // namespace convpack::cuda

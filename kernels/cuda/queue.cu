@@ -1,0 +1,63 @@
+#include "kernels/cuda/queue.h"
+
+#include <cstdlib>
+#include <vector>
+
+#include "kernels/cuda/support/check.h"
+
+namespace convpack::cuda {
+namespace {
+
+// A build for older GPUs alone runs on newer ones too, but without their instructions.
+int usable_capability(int capability) {
+  int usable = 0;
+  for (int built : {__CUDA_ARCH_LIST__}) {
+    if (built / 10 <= capability) usable = built / 10;
+  }
+  return usable;
+}
+
+std::vector<Device> query_devices() {
+  int count = 0;
+  check(cudaGetDeviceCount(&count));
+  std::vector<Device> devices;
+  for (int id = 0; id < count; ++id) {
+    const auto query = [id](cudaDeviceAttr attribute) {
+      int value = 0;
+      check(cudaDeviceGetAttribute(&value, attribute, id));
+      return value;
+    };
+    devices.push_back({id,
+                       usable_capability(10 * query(cudaDevAttrComputeCapabilityMajor) +
+                                         query(cudaDevAttrComputeCapabilityMinor)),
+                       query(cudaDevAttrMultiProcessorCount),
+                       query(cudaDevAttrMaxSharedMemoryPerBlockOptin),
+                       query(cudaDevAttrMaxSharedMemoryPerMultiprocessor)});
+  }
+  return devices;
+}
+
+}  // namespace
+
+const Device& device_with_id(int id) {
+  static const std::vector<Device> devices = query_devices();
+  if (id < 0 || id >= static_cast<int>(devices.size())) check(cudaErrorInvalidDevice);
+  return devices[id];
+}
+
+Diagnostics Diagnostics::from_environment() {
+  const char* preferred = std::getenv("CONVPACK_PREFER_KERNEL");
+  return {preferred ? preferred : "", std::getenv("CONVPACK_LOG_KERNELS") != nullptr};
+}
+
+DeviceScope::DeviceScope(int id) {
+  check(cudaGetDevice(&previous_));
+  switched_ = previous_ != id;
+  if (switched_) check(cudaSetDevice(id));
+}
+
+DeviceScope::~DeviceScope() {
+  if (switched_) cudaSetDevice(previous_);
+}
+
+}  // namespace convpack::cuda

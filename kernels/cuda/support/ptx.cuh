@@ -1,0 +1,45 @@
+// Data movement that CUDA C++ has no words for.
+#pragma once
+
+#include <cstdint>
+
+namespace convpack::cuda {
+
+__device__ __forceinline__ uint32_t shared_address(const void* pointer) {
+  return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
+}
+
+// Starts a copy, or writes zeros without touching `source` if it is not valid.
+template <int Bytes>
+__device__ __forceinline__ void copy_global_to_shared(uint32_t target, const void* source,
+                                                      bool valid) {
+  const int bytes_to_read = valid ? Bytes : 0;
+  if constexpr (Bytes == 16) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(target), "l"(source),
+                 "r"(bytes_to_read));
+  } else {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], %3, %2;" ::"r"(target), "l"(source),
+                 "r"(bytes_to_read), "n"(Bytes));
+  }
+}
+
+__device__ __forceinline__ void commit_copies() { asm volatile("cp.async.commit_group;"); }
+
+template <int GroupsLeftInFlight>
+__device__ __forceinline__ void wait_for_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(GroupsLeftInFlight) : "memory");
+}
+
+// Four 8-row by 16-byte matrices, whose rows the warp's lanes point at, as tensor core fragments.
+__device__ __forceinline__ void load_fragments(uint32_t (&fragments)[4], uint32_t row) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(fragments[0]), "=r"(fragments[1]), "=r"(fragments[2]), "=r"(fragments[3])
+               : "r"(row));
+}
+
+// L2 is coherent, so this is safe even while an earlier kernel still writes the address.
+__device__ __forceinline__ void prefetch_to_l2(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
+}  // namespace convpack::cuda

@@ -1,0 +1,82 @@
+// One 16x8 product over 32 bytes of depth. Counted in bytes, all three types share their layouts.
+#pragma once
+
+#include <type_traits>
+
+#include "kernels/compute/portable.h"
+#include "kernels/cuda/support/ptx.cuh"
+
+namespace convpack::cuda {
+
+constexpr int kStepBytes = 32;
+
+// A warp's sums, in tiles of 16x8. In each, a lane holds two adjacent columns of two rows.
+template <int Rows, int Columns>
+struct WarpSums {
+  static constexpr int kRowTiles = Rows / 16, kColumnTiles = Columns / 8;
+
+  static __device__ int row(int tile, int half) {
+    return 16 * tile + 8 * half + threadIdx.x % 32 / 4;
+  }
+  static __device__ int column(int tile) { return 8 * tile + 2 * (threadIdx.x % 4); }
+
+  float tile[kRowTiles][kColumnTiles][4] = {};
+};
+
+// The tensor cores would cut the low bits of an fp32 operand off, which biases every sum.
+template <class T>
+__device__ __forceinline__ void round_operands(uint32_t (&fragments)[4]) {
+  if constexpr (std::is_same_v<T, float>) {
+#pragma unroll
+    for (uint32_t& bits : fragments) {
+#if __CUDA_ARCH__ >= 900
+      asm("cvt.rn.tf32.f32 %0, %1;" : "=r"(bits) : "f"(__uint_as_float(bits)));
+#else
+      asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(__uint_as_float(bits)));
+#endif
+    }
+  }
+}
+
+#define CONVPACK_MMA(shape, type)                                            \
+  asm("mma.sync.aligned." shape ".row.col.f32." type "." type                \
+      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])           \
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
+
+template <class T>
+__device__ __forceinline__ void multiply_add(float (&sums)[4], const uint32_t (&a)[4], uint32_t b0,
+                                             uint32_t b1) {
+  if constexpr (std::is_same_v<T, __half>) {
+    CONVPACK_MMA("m16n8k16", "f16");
+  } else if constexpr (std::is_same_v<T, __nv_bfloat16>) {
+    CONVPACK_MMA("m16n8k16", "bf16");
+  } else {
+    CONVPACK_MMA("m16n8k8", "tf32");
+  }
+}
+
+#undef CONVPACK_MMA
+
+// Adds one step of depth to a warp's sums. `a` holds the pixels' fragments, and
+// `filter_address(filter, half)` gives the shared address of 16 bytes of this step of a filter.
+template <class T, class Sums, class Address>
+__device__ __forceinline__ void multiply_step(Sums& sums, uint32_t (&a)[Sums::kRowTiles][4],
+                                              Address filter_address) {
+  const int lane = threadIdx.x % 32;
+#pragma unroll
+  for (int i = 0; i < Sums::kRowTiles; ++i) round_operands<T>(a[i]);
+#pragma unroll
+  for (int j = 0; j < Sums::kColumnTiles; j += 2) {
+    uint32_t b[4];
+    load_fragments(b, filter_address(8 * j + lane / 16 * 8 + lane % 8, lane / 8 % 2));
+    round_operands<T>(b);
+#pragma unroll
+    for (int i = 0; i < Sums::kRowTiles; ++i) {
+      multiply_add<T>(sums.tile[i][j], a[i], b[0], b[1]);
+      multiply_add<T>(sums.tile[i][j + 1], a[i], b[2], b[3]);
+    }
+  }
+}
+
+}  // namespace convpack::cuda

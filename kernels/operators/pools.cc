@@ -1,0 +1,78 @@
+#include "kernels/contract/window_attributes.h"
+#include "kernels/cpu/kernels.h"
+#include "kernels/cuda/kernels.h"
+#include "kernels/operators/operators.h"
+
+namespace convpack {
+namespace {
+
+class Pool : public ImageOperator {
+ protected:
+  void check_reduction() {
+    reduction_ = checked_choice<Reduction>(
+        reduction_attribute_, {{"max", Reduction::kMax}, {"average", Reduction::kAverage}});
+  }
+
+  void pool(const Operands& operands, const Window& window, bool count_padding,
+            const cuda::Queue* queue) const {
+    const Pooling pooling{operands.type, operands.x, operands.y, window, reduction_, count_padding};
+    queue ? cuda::pool(pooling, *queue) : cpu::pool(pooling);
+  }
+
+  StringAttribute reduction_attribute_{"reduction"};
+
+ private:
+  Reduction reduction_ = Reduction::kMax;
+};
+
+class WindowPool final : public Pool {
+  void visit_own_attributes(AttributeVisitor& visit) override {
+    visit_each(visit, reduction_attribute_, ceil_mode_, count_include_pad_);
+    window_.visit(visit);
+  }
+
+  ImageSignature check_attributes(int spatial_rank) override {
+    check_reduction();
+    checked_flag(count_include_pad_);
+    ImageSignature signature;
+    window_.check(spatial_rank, checked_flag(ceil_mode_), signature);
+    for (const WindowAxis& axis : {window_.declared().h, window_.declared().w}) {
+      require(std::max(axis.pad_before, axis.pad_after) < axis.span(),
+              "a pool's padding must be narrower than its window");
+    }
+    return signature;
+  }
+
+  void launch(const Operands& operands, const cuda::Queue* queue) const override {
+    pool(operands, window_.bind(operands), count_include_pad_.value, queue);
+  }
+
+  IntAttribute ceil_mode_{"ceil_mode"}, count_include_pad_{"count_include_pad"};
+  WindowAttributes window_;
+};
+
+class GlobalPool final : public Pool {
+  void visit_own_attributes(AttributeVisitor& visit) override {
+    visit_each(visit, reduction_attribute_);
+  }
+
+  ImageSignature check_attributes(int) override {
+    check_reduction();
+    ImageSignature signature;
+    signature.extents[kH] = signature.extents[kW] = Extent::constant(1);
+    signature.drops_spatial_axes = true;
+    return signature;
+  }
+
+  void launch(const Operands& operands, const cuda::Queue* queue) const override {
+    pool(operands, Window{{operands.x.h}, {operands.x.w}}, /*count_padding=*/false, queue);
+  }
+};
+
+}  // namespace
+
+OperatorType window_pool_type() { return {"WindowPool", {{"x"}}, make_operator<WindowPool>}; }
+
+OperatorType global_pool_type() { return {"GlobalPool", {{"x"}}, make_operator<GlobalPool>}; }
+
+}  // namespace convpack
