@@ -1,0 +1,1 @@
+"""The `rewrite-onnx` and `convpack` commands."""

@@ -1,0 +1,84 @@
+import importlib.metadata
+
+import typer
+from rich.table import Column, Table
+
+from convpack import _bench, _files, _library, _runtime
+from convpack._cli import common
+from convpack._rewrite import Options
+
+app = typer.Typer(
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    no_args_is_help=True,
+    help="Tools around convpack's GPU operators. To rewrite a model, use rewrite-onnx.",
+)
+
+
+@app.command()
+def bench(
+    model: common.ModelArgument,
+    precision: common.PrecisionOption = "keep",
+    rewrite_all: common.AllOption = False,
+    skip: common.SkipOption = None,
+    input_shape: common.InputShapeOption = None,
+) -> None:
+    """Time MODEL on the GPU beside its rewrite, after checking that they agree."""
+    with common.running() as progress:
+        options = Options(precision, rewrite_all, skip or (), common.parse_shapes(input_shape))
+        result = _bench.compare(_files.load(model), options, progress)
+
+    numbers = (Column(header, justify="right") for header in ("ms", "Speed-up", "Error"))
+    table = Table("Model", *numbers, "CUDA provider options", box=None, pad_edge=False)
+    for label, timing in (
+        ("original, default", result.stock),
+        ("original, best", result.stock_best),
+        ("convpack", result.convpack),
+        ("convpack, graph", result.convpack_graph),
+    ):
+        if timing is None:
+            table.add_row(label, "", "", "", "ONNX Runtime cannot run it as a CUDA graph")
+            continue
+        speed_up = result.stock.milliseconds / timing.milliseconds
+        figures = f"{timing.milliseconds:.3f}", f"{speed_up:.2f}x", f"{timing.error:.1e}"
+        table.add_row(label, *figures, " ".join(timing.settings))
+    shapes = (f"{name}={'x'.join(map(str, shape))}" for name, shape in result.shapes.items())
+    out = common.console()
+    out.print(f"{_library.describe()['gpus'][0]['name']}, {' '.join(shapes)}")
+    out.print(table)
+    out.print(
+        "Median per run, with data on the GPU. Errors are against the original in strict fp32."
+    )
+
+
+@app.command()
+def info() -> None:
+    """Say what is installed, where models will run, and what to do about a gap."""
+    with common.running():
+        library = _library.describe()
+        packages = _runtime.installed_packages()
+        cuda = library["driver_cuda"]
+        gpus = [f"{gpu['name']} (sm_{gpu['capability']})" for gpu in library["gpus"]]
+        rows = {
+            "convpack": importlib.metadata.version("convpack"),
+            "Library": _library.library_path(),
+            "Operators": ", ".join(library["operators"]),
+            "Runtime": ", ".join(f"{name} {version}" for name, version in packages.items()),
+            "Driver": f"for CUDA {cuda // 1000}.{cuda % 1000 // 10}" if cuda else "",
+            "GPUs": ", ".join(gpus),
+            "Models run": _where_models_run(),
+        }
+        if clash := _runtime.package_clash():
+            rows["Warning"] = clash
+    for label, text in rows.items():
+        print(f"{label + ':':<12}{text or 'none'}")
+
+
+def _where_models_run() -> str:
+    if not _runtime.is_installed():
+        package = "'onnxruntime-gpu[cuda,cudnn]'" if _library.describe()["gpus"] else "onnxruntime"
+        return f"nowhere yet, though rewriting works: pip install {package}"
+    gap = _runtime.gpu_gap()
+    if gap is None:
+        return "on the GPU, with convpack's kernels"
+    return f"on standard operators, with no speed-up, because {gap}"

@@ -1,0 +1,8 @@
+class ConvpackError(Exception):
+    """A failure whose message tells the user what is wrong, and needs no traceback."""
+
+
+def first_line(error: BaseException, limit: int = 300) -> str:
+    """Another library's error, cut to fit inside one of our messages."""
+    lines = str(error).strip().splitlines()
+    return lines[0][:limit] if lines else type(error).__name__

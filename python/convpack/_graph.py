@@ -1,0 +1,166 @@
+"""Small questions about nodes and values that every pass asks."""
+
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+import onnx_ir as ir
+
+Array = npt.NDArray[Any]
+Use = tuple[ir.Node, int]
+"""A node, and the index of one of its inputs."""
+
+HALF_TYPES = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
+FLOAT_TYPES = (ir.DataType.FLOAT, *HALF_TYPES)
+
+
+def is_standard(node: ir.Node, *op_types: str) -> bool:
+    return node.domain == "" and node.op_type in op_types
+
+
+def input_at(node: ir.Node, index: int) -> ir.Value | None:
+    return node.inputs[index] if index < len(node.inputs) else None
+
+
+def present_inputs(node: ir.Node) -> list[ir.Value]:
+    return [value for value in node.inputs if value is not None]
+
+
+def attribute(node: ir.Node, name: str, default: Any = None) -> Any:
+    found = node.attributes.get(name)
+    return default if found is None else found.value
+
+
+def set_attribute(node: ir.Node, name: str, value: Any) -> None:
+    node.attributes[name] = ir.convenience.convert_attribute(name, value)
+
+
+def is_constant(value: ir.Value) -> bool:
+    """An initializer that is also a graph input is only a default, which callers may override."""
+    return value.const_value is not None and not value.is_graph_input()
+
+
+def constant(value: ir.Value | None) -> Array | None:
+    if value is None or value.const_value is None or not is_constant(value):
+        return None
+    return value.const_value.numpy()
+
+
+def operand(node: ir.Node, index: int, name: str, default: Any = None) -> Array | None:
+    """What is an attribute in older opsets and an input in newer ones; None if not constant."""
+    value = input_at(node, index)
+    if value is not None:
+        return constant(value)
+    found = attribute(node, name, default)
+    return None if found is None else np.asarray(found)
+
+
+def rank(value: ir.Value) -> int | None:
+    return None if value.shape is None else value.shape.rank()
+
+
+def static_dims(value: ir.Value) -> list[int | None]:
+    """None for each size that is not fixed. Some exporters write those as -1."""
+    return [size if isinstance(size, int) and size >= 0 else None for size in value.shape or ()]
+
+
+def sole_consumer(value: ir.Value) -> ir.Node | None:
+    """The only node that reads `value`, once, in the graph that computes it."""
+    uses = list(value.uses())
+    if len(uses) != 1 or value.is_graph_output() or uses[0].node.graph is not value.graph:
+        return None
+    return uses[0].node
+
+
+def subgraphs(node: ir.Node) -> Iterator[ir.Graph]:
+    for found in node.attributes.values():
+        if found.type == ir.AttributeType.GRAPH:
+            yield found.as_graph()
+        elif found.type == ir.AttributeType.GRAPHS:
+            yield from found.as_graphs()
+
+
+def values_of(graph: ir.Graph) -> Iterator[ir.Value]:
+    yield from graph.inputs
+    yield from graph.initializers.values()
+    for node in graph:
+        yield from node.outputs
+
+
+def count_nodes(model: ir.Model) -> int:
+    """Constant nodes are left out, since they are only a way to store weights."""
+    return sum(not is_standard(node, "Constant") for node in model.graph.all_nodes())
+
+
+class Editor:
+    """Adds values and nodes to a model, under names that no graph of it has used."""
+
+    def __init__(self, model: ir.Model) -> None:
+        self.opset = model.opset_imports.get("", 0)
+        self._taken = {value.name for graph in model.graphs() for value in values_of(graph)}
+        self._taken |= {node.name for node in model.graph.all_nodes()}
+        self._counter = itertools.count(2)
+
+    def name(self, wish: str) -> str:
+        name = wish
+        while name in self._taken:
+            name = f"{wish}_{next(self._counter)}"
+        self._taken.add(name)
+        return name
+
+    def initializer(self, graph: ir.Graph | None, wish: str, array: Array) -> ir.Value:
+        assert graph is not None
+        tensor = ir.Tensor(np.array(array, order="C", copy=None), name=self.name(wish))
+        value = ir.val(tensor.name, tensor.dtype, tensor.shape, const_value=tensor)
+        graph.register_initializer(value)
+        return value
+
+    def node(
+        self,
+        op_type: str,
+        inputs: Sequence[ir.Value],
+        name: str,
+        dtype: ir.DataType | None,
+        shape: ir.Shape | None,
+        **attributes: Any,
+    ) -> ir.Node:
+        """A standard node, not yet in a graph, whose output has the free name `name`."""
+        output = ir.val(name, dtype, shape)
+        node_name = self.name(f"{name}/{op_type}")
+        return ir.node(op_type, inputs, attributes, outputs=[output], name=node_name)
+
+    def divert(
+        self,
+        value: ir.Value,
+        suffix: str,
+        readers: Iterable[Use],
+        op_type: str,
+        *operands: ir.Value,
+        **attributes: Any,
+    ) -> None:
+        """Prepare for `value` to change form, by adding the node that turns it back.
+
+        That node's output takes over the name, the type and the shape of `value`, its place
+        among the graph's outputs, and `readers`. So a name always keeps its meaning.
+        """
+        name, readers = value.name or "", list(readers)
+        producer, graph = value.producer(), value.graph
+        assert producer is not None and graph is not None
+        value.name = self.name(name + suffix)
+        if not readers and not value.is_graph_output():
+            return
+        restore = self.node(
+            op_type, [value, *operands], name, value.dtype, value.shape, **attributes
+        )
+        graph.insert_after(producer, restore)
+        restored = restore.outputs[0]
+        for reader, index in readers:
+            reader.replace_input_with(index, restored)
+        if value.is_graph_output():
+            restored.doc_string = value.doc_string
+            restored.metadata_props.update(value.metadata_props)
+            for index, output in enumerate(graph.outputs):
+                if output is value:
+                    graph.outputs[index] = restored

@@ -1,0 +1,91 @@
+"""Follows a node's output through all that the shared epilogue can do.
+
+node -> affine* -> [Add residual] -> [activation -> affine*] -> [Add residual]
+"""
+
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from convpack import _graph
+from convpack._graph import Array
+from convpack._operators.base import channels_first
+from convpack._rules.activation import Activation, find_activation
+from convpack._rules.affine import Affine, affine_of
+from convpack._rules.match import Allowed
+
+
+class Epilogue:
+    def __init__(
+        self, node: ir.Node, rank: int, channels: int, start: Affine, allowed: Allowed
+    ) -> None:
+        self.nodes = [node]
+        self.residual: ir.Value | None = None
+        self._rank, self._channels, self._allowed = rank, channels, allowed
+
+        self._before = self._absorb_affines(start)
+        self._place = "before" if self._absorb_residual() else "none"
+        self._activation = self._absorb_activation()
+        self._after = self._absorb_affines(self._activation.after)
+        if self._place == "none" and self._absorb_residual():
+            self._place = "after"
+
+    def fields(self) -> dict[str, Any]:
+        """Those of `WithEpilogue`, with every layout channels-first."""
+        layout = channels_first(self._rank)
+        return {
+            "x_layout": layout,
+            "y_layout": layout,
+            "residual_layout": layout,
+            "activation": self._activation.name,
+            "alpha": float(self._activation.alpha),
+            "beta": float(self._activation.beta),
+            "residual": self._place,
+            "post_affine": int(not self._after.is_identity()),
+        }
+
+    def table(self) -> Array:
+        affines = [self._before] if self._after.is_identity() else [self._before, self._after]
+        return np.array([row for a in affines for row in a.rows(self._channels)], np.float32)
+
+    @property
+    def _output(self) -> ir.Value:
+        return self.nodes[-1].outputs[0]
+
+    def _next_node(self) -> ir.Node | None:
+        node = _graph.sole_consumer(self._output)
+        return node if node is not None and self._allowed(node) else None
+
+    def _absorb_affines(self, affine: Affine) -> Affine:
+        while (node := self._next_node()) is not None:
+            step = affine_of(node, self._output, self._rank, self._channels)
+            if step is None or not affine.then(step).fits_fp32():
+                break
+            affine = affine.then(step)
+            self.nodes.append(node)
+        return affine
+
+    def _absorb_activation(self) -> Activation:
+        found = find_activation(self._output, self._rank, self._allowed)
+        if found is None:
+            return Activation()
+        self.nodes += found[1]
+        return found[0]
+
+    def _absorb_residual(self) -> bool:
+        node = self._next_node()
+        if node is None or not _graph.is_standard(node, "Add", "Sum") or len(node.inputs) != 2:
+            return False
+        other = node.inputs[node.inputs[0] is self._output]
+        if other is None or _graph.is_constant(other) or _graph.rank(other) != self._rank:
+            return False
+        # The operator broadcasts as Add does, but repeats its work where its own result is the
+        # smaller side. So it takes the Add only if that is not known to happen.
+        own = _graph.static_dims(self._output) or [None] * self._rank
+        own[1] = self._channels
+        if any(a == 1 and b != 1 for a, b in zip(own, _graph.static_dims(other), strict=True)):
+            return False
+        self.residual = other
+        self.nodes.append(node)
+        return True

@@ -1,0 +1,38 @@
+"""Reads the window of a Conv or a pool."""
+
+from typing import Any
+
+import onnx_ir as ir
+
+from convpack._graph import attribute
+from convpack._rules.match import LARGEST_ATTRIBUTE, Unsupported
+
+
+def read_window(node: ir.Node, kernel_shape: tuple[int, ...]) -> dict[str, Any]:
+    """The fields of `WithWindow`."""
+    axes = len(kernel_shape)
+    strides = tuple(attribute(node, "strides") or (1,) * axes)
+    dilations = tuple(attribute(node, "dilations") or (1,) * axes)
+    auto_pad = attribute(node, "auto_pad") or "NOTSET"
+    pads = tuple(attribute(node, "pads") or (0,) * 2 * axes)
+    sizes = (*kernel_shape, *strides, *dilations)
+    if (
+        (len(strides), len(dilations), len(pads)) != (axes, axes, 2 * axes)
+        or min(sizes) < 1
+        or min(pads) < 0
+        or max(*sizes, *pads) > LARGEST_ATTRIBUTE
+        or auto_pad not in ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")
+        or (auto_pad != "NOTSET" and any(pads))
+    ):
+        raise Unsupported("its window's attributes are out of range or contradict each other")
+    if auto_pad.startswith("SAME"):
+        skips_pixels = any(s > k + 1 for s, k in zip(strides, kernel_shape, strict=True))
+        if skips_pixels or set(dilations) != {1}:
+            raise Unsupported("runtimes disagree on SAME padding at its stride or dilation")
+    return {
+        "kernel_shape": kernel_shape,
+        "strides": strides,
+        "dilations": dilations,
+        "pads": pads,
+        "auto_pad": "NOTSET" if auto_pad == "VALID" else auto_pad,
+    }

@@ -1,0 +1,154 @@
+"""ONNX Runtime: finding it, and making sessions that use the library."""
+
+from __future__ import annotations
+
+import functools
+import importlib.metadata
+import importlib.util
+import os
+import warnings
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import onnx
+
+from convpack import _library
+from convpack._errors import ConvpackError
+
+if TYPE_CHECKING:
+    import onnxruntime
+
+CUDA = "CUDAExecutionProvider"
+CPU = "CPUExecutionProvider"
+
+Provider = str | tuple[str, dict[str, Any]]
+
+_INSTALL_GPU = "pip install 'onnxruntime-gpu[cuda,cudnn]'"
+_REINSTALL_GPU = f"pip uninstall onnxruntime onnxruntime-gpu, then {_INSTALL_GPU}"
+
+
+def installed_packages() -> dict[str, str]:
+    """The versions of whichever of ONNX Runtime's two packages are installed."""
+    versions = {}
+    for name in ("onnxruntime", "onnxruntime-gpu"):
+        try:
+            versions[name] = importlib.metadata.version(name)
+        except importlib.metadata.PackageNotFoundError:
+            continue
+    return versions
+
+
+def is_installed() -> bool:
+    return importlib.util.find_spec("onnxruntime") is not None
+
+
+def import_onnxruntime() -> Any:
+    try:
+        import onnxruntime
+    except ImportError as error:
+        raise ConvpackError(
+            f"ONNX Runtime cannot be imported ({error}): {_INSTALL_GPU}, "
+            "or pip install onnxruntime on a machine without a GPU"
+        ) from error
+    return onnxruntime
+
+
+def package_clash() -> str | None:
+    if len(installed_packages()) < 2:
+        return None
+    return f"onnxruntime and onnxruntime-gpu overwrite each other's files: {_REINSTALL_GPU}"
+
+
+def missing_cuda_provider() -> str | None:
+    """Why ONNX Runtime cannot use a GPU here, and the cure; None if it should be able to."""
+    library = _library.describe()
+    if not library["gpus"]:
+        return "no NVIDIA GPU is visible" if library["driver_cuda"] else "there is no NVIDIA driver"
+    if not is_installed():
+        return f"ONNX Runtime is not installed: {_INSTALL_GPU}"
+    if CUDA not in import_onnxruntime().get_available_providers():
+        return package_clash() or f"this ONNX Runtime is built for the CPU only: {_REINSTALL_GPU}"
+    return None
+
+
+@functools.cache
+def preload_cuda_libraries() -> None:
+    """Load the CUDA libraries that pip installed, which are on no search path."""
+    import_onnxruntime().preload_dlls()
+
+
+def session(
+    model: str | os.PathLike[str] | bytes | onnx.ModelProto,
+    sess_options: onnxruntime.SessionOptions | None = None,
+    providers: Sequence[Provider] | None = None,
+    **arguments: Any,
+) -> onnxruntime.InferenceSession:
+    """An ordinary `onnxruntime.InferenceSession`, made from the same arguments.
+
+    `providers` defaults to CUDA where there is a GPU. On CUDA the session uses convpack's
+    kernels. On the CPU it uses the functions that the model carries, which are faster there.
+    """
+    runtime = import_onnxruntime()
+    if providers is None:
+        providers = _default_providers()
+    names = [provider if isinstance(provider, str) else provider[0] for provider in providers]
+    options = sess_options or runtime.SessionOptions()
+    wants_cuda = CUDA in names and CUDA in runtime.get_available_providers()
+    if wants_cuda:
+        preload_cuda_libraries()
+        if not _cuda_provider_starts(runtime):
+            wants_cuda = False
+            warnings.warn(
+                "ONNX Runtime's CUDA provider did not start, so this session runs on the CPU. "
+                f"Its libraries may be missing: {_INSTALL_GPU}",
+                stacklevel=2,
+            )
+    if wants_cuda:
+        register_library(options)
+    source = model.SerializeToString() if isinstance(model, onnx.ModelProto) else model
+    return runtime.InferenceSession(source, options, providers, **arguments)
+
+
+def register_library(options: onnxruntime.SessionOptions) -> None:
+    # A second registration makes ONNX Runtime refuse the options, and callers reuse them.
+    marker = "convpack.registered"
+    try:
+        options.get_session_config_entry(marker)
+    except RuntimeError:
+        options.register_custom_ops_library(_library.library_path())
+        options.add_session_config_entry(marker, "1")
+
+
+def _default_providers() -> list[Provider]:
+    problem = missing_cuda_provider()
+    if problem is None:
+        return [CUDA, CPU]
+    if _library.describe()["gpus"]:
+        warnings.warn(f"running on the CPU although there is a GPU: {problem}", stacklevel=3)
+    return [CPU]
+
+
+@functools.cache
+def _cuda_provider_starts(runtime: Any) -> bool:
+    """A session falls back to the CPU by itself, where our plain kernels would be the slow way."""
+    value = onnx.helper.make_tensor_value_info("x", onnx.TensorProto.FLOAT, [1])
+    empty = onnx.helper.make_model(
+        onnx.helper.make_graph([], "empty", [value], [value]),
+        ir_version=8,
+        opset_imports=[onnx.helper.make_opsetid("", 13)],
+    )
+    probe = runtime.InferenceSession(empty.SerializeToString(), providers=[CUDA, CPU])
+    return CUDA in probe.get_providers()
+
+
+def gpu_gap() -> str | None:
+    """What keeps convpack's kernels off the GPU here, and the cure; None if nothing does."""
+    problem = _library.describe()["obstacle"] or missing_cuda_provider()
+    if problem:
+        return problem
+    preload_cuda_libraries()
+    if not _cuda_provider_starts(import_onnxruntime()):
+        return (
+            f"ONNX Runtime's CUDA provider does not start, and may lack libraries: {_INSTALL_GPU}"
+        )
+    return None

@@ -1,0 +1,1 @@
+"""Holds a rewritten model against the original, on the CPU."""

@@ -1,0 +1,42 @@
+"""How far apart two results are, and how far apart they may be."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import onnx_ir as ir
+
+from convpack._graph import Array
+from convpack._verify.evaluate import Feeds, evaluate
+
+# Some tens of fp32's roundings.
+_NUDGE = 1e-5
+
+
+def relative_error(expected: Array, actual: Array) -> float:
+    """The largest difference over the largest expected value. Only finite values are expected."""
+    if expected.shape != actual.shape:
+        return np.inf
+    wide = np.float64 if expected.dtype == np.float64 else np.float32
+    finite = np.isfinite(expected)
+    expected, actual = expected[finite].astype(wide), actual[finite].astype(wide)
+    if not np.isfinite(actual).all():
+        return np.inf
+    difference = float(np.abs(actual - expected).max(initial=0))
+    return difference / max(float(np.abs(expected).max(initial=0)), float(np.finfo(wide).tiny))
+
+
+def rounding_noise(model: ir.Model, feeds: Feeds, results: Sequence[Array]) -> list[float]:
+    """For each result, how far the model moves it when only the inputs' last bits change.
+
+    No rewrite can be held closer than that. It matters where a result is ill-conditioned on
+    random input, such as a sigmoid's map that is all but zero.
+    """
+    generator = np.random.default_rng(1)
+    nudged = {
+        name: np.asarray(x * generator.normal(1, _NUDGE, x.shape), x.dtype)
+        if x.dtype.kind == "f"
+        else x
+        for name, x in feeds.items()
+    }
+    errors = map(relative_error, results, evaluate(model, [nudged])[0])
+    return [2 * error if np.isfinite(error) else 0.0 for error in errors]
