@@ -13,7 +13,7 @@ from convpack._errors import ConvpackError, first_line
 from convpack._graph import Array
 from convpack._operators import is_fused
 from convpack._rewrite import Options, Progress, rewrite_model
-from convpack._verify.compare import relative_error
+from convpack._verify.compare import allowed_drift, relative_error
 from convpack._verify.evaluate import Feeds, serialized, widened
 from convpack._verify.feeds import open_inputs, random_feeds
 
@@ -24,8 +24,6 @@ _STOCK_GRAPH_SETTINGS = (
     _GRAPH | {"prefer_nhwc": "1", "fuse_conv_bias": "1"},
 )
 
-# A stock run that happens to avoid TF32 is no measure for one that uses it: ten of its roundings.
-_LEAST_TOLERANCE = 10 * 2.0**-11
 _WARM_UP_RUNS, _LEAST_RUNS, _SECONDS = 10, 30, 0.3
 
 
@@ -121,7 +119,7 @@ def compare(original: ir.Model, options: Options, progress: Progress) -> Compari
 
     # At a lower precision, the stock runtime's drift is that of the functions in the model.
     same_precision = stock if options.precision == "keep" else _DeviceRun(rewritten, feeds, {})
-    tolerance = max(2 * error_of(same_precision), _LEAST_TOLERANCE)
+    tolerance = allowed_drift(error_of(same_precision))
     ours, ours_graph = _DeviceRun(rewritten, feeds, {}, True), captured(rewritten, _GRAPH, True)
     for run in filter(None, (ours, ours_graph)):
         if not error_of(run) <= tolerance:

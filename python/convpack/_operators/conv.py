@@ -24,6 +24,9 @@ class ConvBiasAct(WithWindow, WithEpilogue):
     def is_depthwise(self) -> bool:
         return self.group > 1 and self.group == self.channels
 
+    def standard_weights_shape(self) -> tuple[int, ...]:
+        return (self.filters, self.channels // self.group, *self.kernel_shape)
+
     def pack(self, weights: Array) -> Array:
         """From the layout of ONNX's Conv to the one that docs/operators.md describes."""
         rows = np.moveaxis(weights, 1, -1).reshape(self.filters, -1)
@@ -32,7 +35,7 @@ class ConvBiasAct(WithWindow, WithEpilogue):
         return np.pad(rows, [(0, 0), (0, -rows.shape[1] % _FILTER_ALIGNMENT)])
 
     def unpack(self, body: Body, packed: ir.Value) -> ir.Value:
-        group_channels = self.channels // self.group
+        group_channels = self.standard_weights_shape()[1]
         depth = math.prod(self.kernel_shape) * group_channels
         rows = (
             body.op("Transpose", packed) if self.is_depthwise else body.slice(packed, 1, 0, depth)

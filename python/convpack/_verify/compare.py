@@ -40,3 +40,11 @@ def rounding_noise(model: ir.Model, feeds: Feeds, results: Sequence[Array]) -> l
     }
     errors = map(relative_error, results, evaluate(model, [nudged])[0])
     return [2 * error if np.isfinite(error) else 0.0 for error in errors]
+
+
+def allowed_drift(stock_error: float) -> float:
+    """For a whole network in TF32 or a half type: twice the stock runtime's error against fp32.
+
+    A stock run may happen to avoid TF32, so ten of its roundings are always allowed.
+    """
+    return max(2 * stock_error, 10 * 2.0**-11)

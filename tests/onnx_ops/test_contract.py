@@ -1,0 +1,124 @@
+"""The library and the Python package agree on the operators, and bad nodes are refused."""
+
+import dataclasses
+
+import numpy as np
+import onnx
+import pytest
+
+from convpack import _library
+from convpack._operators import OPERATORS
+from support.cases import conv, feeds_of, global_pool, make_operands, model_of, norm, pool
+from support.sessions import library_session
+
+X = (2, 8, 5, 5)
+SAMPLES = [
+    conv(X, 8, 3, residual="before"),
+    norm(X, residual="after"),
+    pool(X, "max", 3),
+    global_pool(X, "max"),
+]
+CONV = SAMPLES[0]
+
+
+def test_both_languages_spell_the_operators_alike():
+    python = {
+        type(case.operator).__name__: {
+            "inputs": list(case.operator.input_names()),
+            "attributes": {found.name: found.type.name for found in case.operator.attributes()},
+        }
+        for case in SAMPLES
+    }
+    assert python.keys() == OPERATORS.keys()
+    assert python == _library.describe()["operators"]
+
+
+def test_no_name_is_a_built_in_one():
+    from onnxruntime.capi.onnxruntime_pybind11_state import get_all_operator_schema
+
+    assert not OPERATORS.keys() & {schema.name for schema in get_all_operator_schema()}
+
+
+def changed(case, **attributes):
+    """The case's model with other attributes; None removes one. Its function stays as it was."""
+    model = model_of([case.operator])
+    node = model.graph.node[0]
+    kept = [found for found in node.attribute if found.name not in attributes]
+    new = [onnx.helper.make_attribute(k, v) for k, v in attributes.items() if v is not None]
+    node.ClearField("attribute")
+    node.attribute.extend(kept + new)
+    return model
+
+
+@pytest.mark.parametrize(
+    ("attributes", "message"),
+    [
+        ({"group": 0}, "'group' holds 0"),
+        ({"group": 3}, "'group' is 3, which does not divide"),
+        ({"group": None}, "'group' is missing"),
+        ({"group": 1.0}, "'group' is missing or is not an integer"),
+        ({"filters": 2**40}, "'filters' holds"),
+        ({"strides": [0, 1]}, "'strides' holds 0"),
+        ({"strides": [1]}, "'strides' has 1 values, but needs 2"),
+        ({"pads": [0, -1, 0, 0]}, "'pads' holds -1"),
+        ({"kernel_shape": [2**20, 2**20]}, "'kernel_shape' gives more than"),
+        ({"dilations": [2**20, 1]}, "give a window wider"),
+        ({"auto_pad": "SAME"}, "'auto_pad' is 'SAME', but must be one of NOTSET"),
+        ({"activation": "swish"}, "'activation' is 'swish'"),
+        ({"activation": ""}, "'activation' is ''"),
+        ({"residual": "twice"}, "'residual' is 'twice'"),
+        ({"post_affine": 2}, "'post_affine' holds 2"),
+        ({"x_layout": "CHWN"}, "'x_layout' is 'CHWN'"),
+        ({"y_layout": "NC"}, "name different axes"),
+        ({"residual_layout": "NWC"}, "'residual_layout' names other axes"),
+    ],
+)
+def test_a_bad_attribute_names_its_node(attributes, message):
+    with pytest.raises(Exception, match=f"ConvBiasAct node 'node0': .*{message}"):
+        library_session(changed(CONV, **attributes), "cpu")
+
+
+@pytest.mark.parametrize("case", SAMPLES, ids=lambda case: type(case.operator).__name__)
+def test_no_attribute_value_crashes(case):
+    """Each is refused, or else computes something from inputs that it has checked."""
+    feeds = feeds_of([make_operands(case, np.random.default_rng(0))])
+    for name, value in dataclasses.asdict(case.operator).items():
+        for number in (-1, 0, 2, 7, 2**31, -(2**63)):
+            bad = {tuple: [number] * len(np.atleast_1d(value)), str: "?"}.get(type(value), number)
+            try:
+                (y,) = library_session(changed(case, **{name: bad}), "cpu").run(None, feeds)
+            except Exception as error:
+                assert "node 'node0'" in str(error)
+            else:
+                assert np.isfinite(y).all()
+
+
+@pytest.mark.parametrize(
+    ("operand", "shape", "message"),
+    [
+        ("x", (2, 5, 5, 7), "7 channels, but the attributes call for 8"),
+        ("x", (2, 5, 8), r"'x' has shape \[2, 5, 8\], but its layout is NHWC"),
+        ("x", (1,) * 9, "'x' has 9 axes"),
+        ("x", (2, 0, 5, 8), "its images are empty"),
+        ("x", (2, 2, 5, 8), "smaller than the window"),
+        ("x", (0, 2**20, 2**20, 8), "more than the limit"),
+        ("weights", (8, 64), r"'weights' has shape \[8, 64\], but the attributes call for \[8, 72"),
+        ("table", (2, 7), "'table' has shape"),
+        ("residual", (2, 3, 2, 8), "does not broadcast"),
+    ],
+)
+def test_a_bad_shape_names_its_node_and_the_session_lives_on(device, operand, shape, message):
+    case = conv(X, 8, 3, pads=0, residual="before")
+    session = library_session(model_of([case.operator]), device)
+    operands = make_operands(case, np.random.default_rng(0))
+    with pytest.raises(Exception, match=f"ConvBiasAct node 'node0': .*{message}"):
+        session.run(None, feeds_of([operands | {operand: np.zeros(shape, np.float32)}]))
+    assert session.run(None, feeds_of([operands]))[0].shape == (2, 3, 3, 8)
+
+
+def test_a_missing_residual_is_refused():
+    model = model_of([CONV.operator])
+    model.graph.node[0].input.pop()
+    feeds = feeds_of([make_operands(CONV, np.random.default_rng(0))])
+    with pytest.raises(Exception, match="has 3 inputs, but its attributes call for 4"):
+        library_session(model, "cpu").run(None, feeds)

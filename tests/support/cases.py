@@ -1,0 +1,180 @@
+"""Single convpack nodes, and the check of a kernel against its function."""
+
+import dataclasses
+import math
+import os
+import zlib
+
+import numpy as np
+import onnx_ir as ir
+
+from convpack._operators import BatchNormAct, ConvBiasAct, GlobalPool, WindowPool
+from convpack._operators.base import Operator, channels_first, permutation
+from convpack._operators.epilogue import WithEpilogue
+from convpack._operators.functions import embed_functions
+from support.sessions import exposed_session, stock_session
+
+# The type, the type whose values the operands take, and the rounding of a result. TF32 has the
+# digits of fp16, so it multiplies such operands exactly, and is held as tightly as the others.
+ARITHMETIC = {
+    "fp16": (ir.DataType.FLOAT16, ir.DataType.FLOAT16, 2.0**-11),
+    "bf16": (ir.DataType.BFLOAT16, ir.DataType.BFLOAT16, 2.0**-8),
+    "tf32": (ir.DataType.FLOAT, ir.DataType.FLOAT16, 2.0**-24),
+    "fp32": (ir.DataType.FLOAT, ir.DataType.FLOAT, 2.0**-24),
+}
+
+# Of fp32 sums, relative to the sum of the terms' magnitudes. It is 32 roundings: tensor cores cut
+# each partial sum off rather than round it.
+SUM_ERROR = 2.0**-19
+
+
+@dataclasses.dataclass
+class Case:
+    """Shapes are channels-first, whatever the operator's layouts."""
+
+    operator: Operator
+    x: tuple
+    residual: tuple | None = None
+
+
+def per_axis(value, axes):
+    return (value,) * axes if isinstance(value, int) else tuple(value)
+
+
+def window(x, size, stride=1, dilation=1, pads=None, **rest):
+    axes = len(x) - 2
+    sizes, dilations = per_axis(size, axes), per_axis(dilation, axes)
+    if pads is None:
+        pads = [
+            k // 2 * d * ("auto_pad" not in rest) for k, d in zip(sizes, dilations, strict=True)
+        ] * 2
+    shape = {"kernel_shape": sizes, "strides": per_axis(stride, axes), "dilations": dilations}
+    return layouts(x, **rest) | shape | {"pads": per_axis(pads, 2 * axes)}
+
+
+def layouts(x, **rest):
+    last = {2: "NC", 3: "NWC", 4: "NHWC"}[len(x)]
+    return {"x_layout": last, "y_layout": last} | rest
+
+
+def with_epilogue(kind, x, residual_shape=None, **fields):
+    fields.setdefault("residual_layout", fields["y_layout"])
+    return Case(kind(channels=x[1], **fields), x, residual_shape)
+
+
+def conv(x, filters, size=1, **rest):
+    return with_epilogue(ConvBiasAct, x, filters=filters, **window(x, size, **rest))
+
+
+def depthwise(x, size, multiplier=1, **rest):
+    return conv(x, x[1] * multiplier, size, group=x[1], **rest)
+
+
+def norm(x, **rest):
+    return with_epilogue(BatchNormAct, x, **layouts(x, **rest))
+
+
+def pool(x, reduction, size, **rest):
+    return Case(WindowPool(reduction=reduction, **window(x, size, **rest)), x)
+
+
+def global_pool(x, reduction, **rest):
+    return Case(GlobalPool(reduction=reduction, **layouts(x, **rest)), x)
+
+
+def make_operands(case, generator, digits=ir.DataType.FLOAT):
+    """The node's inputs by name, in fp32 and in the node's layouts."""
+    operator = case.operator
+
+    def normal(shape, scale=1.0):
+        values = generator.standard_normal(shape) * scale
+        return values.astype(digits.numpy()).astype(np.float32)
+
+    def image(shape, layout):
+        order = permutation(channels_first(len(layout)), layout)
+        return np.ascontiguousarray(normal(shape).transpose(order))
+
+    operands = {"x": image(case.x, operator.x_layout)}
+    if hasattr(operator, "pack"):
+        shape = operator.standard_weights_shape()
+        operands["weights"] = operator.pack(normal(shape, (shape[0] / math.prod(shape)) ** 0.5))
+    if isinstance(operator, WithEpilogue):
+        shape = (2 + 2 * operator.post_affine, getattr(operator, "filters", operator.channels))
+        operands["table"] = generator.standard_normal(shape, np.float32)
+        if operator.residual != "none":
+            operands["residual"] = image(
+                case.residual or result_shape(case), operator.residual_layout
+            )
+    return operands
+
+
+def result_shape(case):
+    operator = case.operator
+    if not isinstance(operator, ConvBiasAct):
+        return case.x
+    axes = len(case.x) - 2
+    sizes = [
+        (size + operator.pads[i] + operator.pads[axes + i] - span) // operator.strides[i] + 1
+        for i, (size, span) in enumerate(zip(case.x[2:], operator.spans(), strict=True))
+    ]
+    return (case.x[0], operator.filters, *sizes)
+
+
+def model_of(operators, dtype=ir.DataType.FLOAT, opset=19):
+    """Independent nodes. Every operand is an fp32 input, named `{index}.{operand}`."""
+    graph = ir.Graph([], [], nodes=[], opset_imports={"": opset}, name="cases")
+
+    def cast(value, to):
+        if value.dtype == to:
+            return value
+        graph.append(
+            ir.node("Cast", [value], {"to": to}, outputs=[ir.val(f"{value.name}.cast", to)])
+        )
+        return graph[-1].outputs[0]
+
+    for index, operator in enumerate(operators):
+        inputs = [ir.val(f"{index}.{name}", ir.DataType.FLOAT) for name in operator.input_names()]
+        graph.inputs.extend(inputs)
+        inputs = [x if x.name.endswith("table") else cast(x, dtype) for x in inputs]
+        output = ir.val(f"{index}.y", dtype)
+        graph.append(operator.to_node(inputs, output, f"node{index}"))
+        graph.outputs.append(cast(output, ir.DataType.FLOAT))
+    model = ir.Model(graph, ir_version=10)
+    embed_functions(model)
+    return ir.to_proto(model)
+
+
+def feeds_of(all_operands):
+    return {
+        f"{index}.{name}": np.ascontiguousarray(array)
+        for index, operands in enumerate(all_operands)
+        for name, array in operands.items()
+    }
+
+
+def check(cases, device, arithmetic):
+    """Hold each kernel to its function, element by element."""
+    dtype, digits, rounding = ARITHMETIC[arithmetic]
+    generator = np.random.default_rng(zlib.crc32(os.environ["PYTEST_CURRENT_TEST"].encode()))
+    operators = [case.operator for case in cases]
+    feeds = feeds_of([make_operands(case, generator, digits) for case in cases])
+    expected = stock_session(model_of(operators)).run(None, feeds)
+    linear = [
+        dataclasses.replace(o, activation="identity") if isinstance(o, WithEpilogue) else o
+        for o in operators
+    ]
+    magnitudes = stock_session(model_of(linear)).run(None, {k: abs(v) for k, v in feeds.items()})
+
+    session = exposed_session(
+        model_of(operators, dtype), device, use_tf32=int(arithmetic != "fp32")
+    )
+    actual = session.run(None, feeds)
+    failures = []
+    for case, got, want, magnitude in zip(cases, actual, expected, magnitudes, strict=True):
+        assert got.shape == want.shape, case
+        # The 1 stands for the activations, which are accurate relative to 1 and not to 0.
+        wrong = ~(abs(got - want) <= rounding * abs(want) + SUM_ERROR * (magnitude + 1))
+        if wrong.any():
+            at = tuple(np.argwhere(wrong)[0].tolist())
+            failures.append(f"{wrong.sum()} wrong, first {at}: {got[at]} for {want[at]} in {case}")
+    assert not failures, "\n".join(failures)

@@ -1,0 +1,117 @@
+"""Trained models on real pictures. scripts/fetch_test_models.py fills the folder."""
+
+import copy
+import functools
+import os
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+from onnxruntime.transformers.float16 import convert_float_to_float16
+from PIL import Image
+
+import convpack
+from convpack._verify.compare import allowed_drift, relative_error
+from support.graphs import assert_close, op_counts
+from support.sessions import library_session, quiet_options, stock_session
+
+FOLDER = Path(os.environ.get("CONVPACK_TEST_MODELS", "build/test-models"))
+
+# Left, top, right and bottom of three lines of text in page.png.
+LINES = [(4, 10, 296, 38), (4, 46, 200, 66), (4, 64, 200, 84)]
+
+
+@functools.cache
+def load(name, precision):
+    if not (FOLDER / f"{name}.onnx").exists():
+        pytest.skip(f"run scripts/fetch_test_models.py {FOLDER}")
+    original = onnx.load(FOLDER / f"{name}.onnx")
+    rewritten, _ = convpack.rewrite(original, rewrite_all=True, precision=precision)
+    assert not {"Conv", "BatchNormalization"} & op_counts(rewritten).keys()
+    return original, rewritten
+
+
+def stock_on_gpu(original, precision):
+    if precision == "fp16":
+        original = convert_float_to_float16(copy.deepcopy(original), keep_io_types=True)
+    providers = ["CUDAExecutionProvider"]
+    return onnxruntime.InferenceSession(original.SerializeToString(), quiet_options(), providers)
+
+
+@pytest.fixture(
+    params=["cpu", *(pytest.param(x, marks=pytest.mark.gpu) for x in ("fp32", "tf32", "fp16"))]
+)
+def run_both(request):
+    """Gives the original's result on the CPU and the rewrite's, once they are seen to be close."""
+    mode = request.param
+    precision = "fp16" if mode == "fp16" else "keep"
+
+    def run(name, pictures, size, mean=0.5, deviation=0.5):
+        original, rewritten = load(name, precision)
+        pixels = [np.asarray(picture().convert("RGB").resize(size)) / 255 for picture in pictures]
+        x = ((np.stack(pixels) - mean) / deviation).transpose(0, 3, 1, 2).astype(np.float32)
+        (want,) = stock_session(original).run(None, {"x": x})
+        if mode == "cpu":  # On the functions: the plain CPU kernels would take minutes.
+            ours = stock_session(rewritten)
+        else:
+            ours = library_session(rewritten, "cuda", use_tf32=int(mode != "fp32"))
+        (got,) = ours.run(None, {"x": x})
+
+        # A network drifts by itself at a low precision, so the stock runtime sets the measure.
+        stock = 0.0
+        if mode in ("tf32", "fp16"):
+            stock = relative_error(want, stock_on_gpu(original, precision).run(None, {"x": x})[0])
+        print(f"{name} {size} {mode}: {relative_error(want, got):.1e}, stock {stock:.1e}")
+        assert_close([got], [want], allowed_drift(stock) if stock else 1e-3)
+        return want, got
+
+    return run
+
+
+def picture(name, box=None, turn=0):
+    return lambda: Image.open(FOLDER / name).crop(box).rotate(turn)
+
+
+@pytest.mark.parametrize("size", [(224, 224), (331, 257)])
+def test_resnet18_names_the_same_things(run_both, size):
+    photographs = [picture(f"{name}.png") for name in ("chelsea", "coffee", "astronaut")]
+    want, got = run_both(
+        "resnet18", photographs, size, [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
+    )
+    assert got.argmax(1).tolist() == want.argmax(1).tolist()
+    cats, espresso = range(281, 286), 967
+    assert got[0].argmax() in cats and got[1].argmax() == espresso
+
+
+@pytest.mark.parametrize("size", [(384, 192), (608, 288)])
+def test_ocr_finds_the_same_text(run_both, size):
+    want, got = run_both("ocr_detector", [picture("page.png")], size)
+    assert 0.05 < (want > 0.3).mean() < 0.6
+    assert ((got > 0.3) != (want > 0.3)).mean() < 1e-3
+
+
+@pytest.mark.parametrize("size", [(320, 48), (483, 48)])
+def test_ocr_reads_the_same_text(run_both, size):
+    want, got = run_both("ocr_recognizer", [picture("page.png", box) for box in LINES], size)
+    metadata = load("ocr_recognizer", "keep")[1].metadata_props
+    alphabet = [
+        "",
+        *next(entry.value for entry in metadata if entry.key == "character").splitlines(),
+        " ",
+    ]
+
+    def read(scores):
+        steps = scores.argmax(-1)
+        return "".join(alphabet[i] for i in steps[np.diff(steps, prepend=-1) != 0])
+
+    assert [read(line) for line in got] == [read(line) for line in want]
+    assert read(got[0]) == "Region-based segmentation"
+
+
+@pytest.mark.parametrize("size", [(192, 48), (251, 40)])
+def test_ocr_sees_the_same_orientation(run_both, size):
+    lines = [picture("page.png", LINES[1], turn) for turn in (0, 180)]
+    want, got = run_both("ocr_orientation", lines, size)
+    assert got.argmax(1).tolist() == want.argmax(1).tolist() == [0, 1]
