@@ -4,10 +4,13 @@ Prints the table of docs/performance.md. Needs PyTorch and torchvision, besides 
 """
 
 import multiprocessing
-import os
 import statistics
+from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
 from pathlib import Path
+from threading import Barrier
 from typing import Annotated
 
 import typer
@@ -21,22 +24,46 @@ MODELS = (
 )
 
 
-def export(name: str, batch: int, half: bool, path: Path) -> None:
-    import torch
+@dataclass(frozen=True)
+class Row:
+    name: str
+    batch: int
+    half: bool
+    rewrite_all: bool
+    folder: Path
 
-    import benchmark_models
 
-    torch.set_num_threads(2)
-    with _files.atomic(path) as place:
-        benchmark_models.export(name, batch, half, place)
+def measure(
+    row: Row, all_ready: Barrier, turn: AbstractContextManager[object]
+) -> _bench.Comparison:
+    """Rows export and warm up side by side, which is the slow part, and are then timed in turn."""
+    try:
+        path = row.folder / f"{row.name}.{row.batch}.{'fp16' if row.half else 'fp32'}.onnx"
+        if not path.exists():
+            import benchmark_models
+
+            with _files.atomic(path) as place:
+                benchmark_models.export(row.name, row.batch, row.half, place)
+        # The contest checks the results on the GPU, which is quicker than on the CPU.
+        options = Options(rewrite_all=row.rewrite_all, verify=False)
+        contest = _bench.prepare(_files.load(path), options, lambda step: None)
+    finally:
+        all_ready.wait()
+    with turn:
+        result = contest.time()
+        # Freeing GPU memory would disturb the next row's turn.
+        del contest
+    return result
 
 
-def export_all(rows: dict[tuple[str, int], Path], half: bool) -> None:
+def measure_all(rows: list[Row], jobs: int) -> Iterator[tuple[Row, _bench.Comparison]]:
     context = multiprocessing.get_context("spawn")
-    with ProcessPoolExecutor(os.cpu_count(), context) as pool:
-        missing = {row: path for row, path in rows.items() if not path.exists()}
-        for job in [pool.submit(export, *row, half, path) for row, path in missing.items()]:
-            job.result()
+    for first in range(0, len(rows), jobs):
+        group = rows[first : first + jobs]
+        with context.Manager() as manager, ProcessPoolExecutor(len(group), context) as pool:
+            shared = manager.Barrier(len(group)), manager.Lock()
+            futures = [pool.submit(measure, row, *shared) for row in group]
+            yield from zip(group, (future.result() for future in futures), strict=True)
 
 
 def print_row(*cells: object) -> None:
@@ -48,25 +75,22 @@ def main(
     batch: Annotated[list[int] | None, typer.Option(help="By default, 1 and 64.")] = None,
     half: Annotated[bool, typer.Option("--fp16/--fp32")] = True,
     rewrite_all: Annotated[bool, typer.Option("--all")] = False,
+    jobs: Annotated[int, typer.Option(min=1, help="Rows to hold on the GPU at once.")] = 1,
     folder: Annotated[Path, typer.Option(help="Keeps the exports.")] = Path("build/benchmark"),
 ) -> None:
     folder.mkdir(parents=True, exist_ok=True)
-    rows = {}
-    for name in models or MODELS:
-        for size in batch or (1, 64):
-            images = max(size, 8) if name.startswith("tsm") else size  # At least one clip.
-            rows[name, images] = folder / f"{name}.{images}.{'fp16' if half else 'fp32'}.onnx"
-    export_all(rows, half)
+    rows = [
+        Row(name, max(size, 8) if name.startswith("tsm") else size, half, rewrite_all, folder)
+        for name in models or MODELS
+        for size in batch or (1, 64)
+    ]
 
     times = ("ORT default", "convpack", "ratio", "ORT best", "convpack, graph", "ratio")
     print_row("model", "batch", *times, "ORT error", "convpack error")
     print_row(*["---"] * 10)
     plain_ratios, graph_ratios = [], []
-    for (name, images), path in rows.items():
-        # The comparison checks the results on the GPU, which is quicker than on the CPU.
-        options = Options(rewrite_all=rewrite_all, verify=False)
-        result = _bench.compare(_files.load(path), options, lambda step: None)
-        assert result.stock_best and result.convpack_graph, f"{name} cannot run as a CUDA graph"
+    for row, result in measure_all(rows, jobs):
+        assert result.stock_best and result.convpack_graph, f"{row.name} cannot run as a CUDA graph"
         cells = []
         for stock, ours, ratios in (
             (result.stock, result.convpack, plain_ratios),
@@ -74,7 +98,9 @@ def main(
         ):
             ratios.append(stock.milliseconds / ours.milliseconds)
             cells += [f"{stock.milliseconds:.3f}", f"{ours.milliseconds:.3f}", f"{ratios[-1]:.2f}"]
-        print_row(name, images, *cells, f"{result.stock.error:.1e}", f"{result.convpack.error:.1e}")
+        print_row(
+            row.name, row.batch, *cells, f"{result.stock.error:.1e}", f"{result.convpack.error:.1e}"
+        )
     plain, graph = (f"{statistics.geometric_mean(r):.2f}" for r in (plain_ratios, graph_ratios))
     print_row("geometric mean", "", "", "", plain, "", "", graph, "", "")
 

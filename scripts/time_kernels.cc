@@ -15,7 +15,7 @@ namespace {
 using namespace convpack;
 using cuda::check;
 
-constexpr size_t kBufferBytes = size_t{1} << 29;
+constexpr size_t kBufferBytes = size_t{1} << 30;
 constexpr int kLaunches = 8, kRepeats = 3;
 
 // Values of order 1 whether read as fp16 or as fp32: zeros would run faster than real data.

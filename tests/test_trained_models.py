@@ -33,11 +33,17 @@ def load(name, precision):
     return original, rewritten
 
 
-def stock_on_gpu(original, precision):
+def stock_on_gpu(original, rewritten, precision):
+    """Sessions without the library. Converting a whole model to fp16 can overflow, so the
+    rewrite's own functions stand beside that."""
+    models = [original]
     if precision == "fp16":
-        original = convert_float_to_float16(copy.deepcopy(original), keep_io_types=True)
+        models = [convert_float_to_float16(copy.deepcopy(original), keep_io_types=True), rewritten]
     providers = ["CUDAExecutionProvider"]
-    return onnxruntime.InferenceSession(original.SerializeToString(), quiet_options(), providers)
+    return [
+        onnxruntime.InferenceSession(m.SerializeToString(), quiet_options(), providers)
+        for m in models
+    ]
 
 
 @pytest.fixture(
@@ -62,7 +68,8 @@ def run_both(request):
         # A network drifts by itself at a low precision, so the stock runtime sets the measure.
         stock = 0.0
         if mode in ("tf32", "fp16"):
-            stock = relative_error(want, stock_on_gpu(original, precision).run(None, {"x": x})[0])
+            sessions = stock_on_gpu(original, rewritten, precision)
+            stock = min(relative_error(want, s.run(None, {"x": x})[0]) for s in sessions)
         print(f"{name} {size} {mode}: {relative_error(want, got):.1e}, stock {stock:.1e}")
         assert_close([got], [want], allowed_drift(stock) if stock else 1e-3)
         return want, got

@@ -34,7 +34,7 @@ struct ConvPlan {
 // Every plan that computes `conv` correctly. There is always one.
 std::vector<ConvPlan> conv_candidates(const Convolution& conv, const Queue& queue);
 
-// Only the order of the estimates matters. docs/architecture.md says how to refit them.
+// Only the order of one problem's estimates has a meaning.
 double estimated_cost(const ConvPlan& plan, const Convolution& conv, const Device& device);
 
 ConvPlan choose_conv_plan(const Convolution& conv, const Queue& queue);

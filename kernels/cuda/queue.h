@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <string>
 
 struct CUstream_st;
@@ -9,6 +10,11 @@ namespace convpack::cuda {
 struct Device {
   // Clusters and dependent launches came with compute capability 9.0.
   bool is_hopper_or_later() const { return capability >= 90; }
+
+  // As far as shared memory goes. The system takes 1 KiB of it for each block.
+  int resident_blocks(int shared_bytes) const {
+    return std::max(1, shared_bytes_per_multiprocessor / (shared_bytes + 1024));
+  }
 
   int id;
   int capability;  // Of the code that runs on it.

@@ -65,7 +65,7 @@ __device__ void load_filters(const StemArguments& a, char* target, int first, in
         static_cast<const T*>(a.conv.weights) + (first + min(row, count - 1)) * a.filter_stride;
     for (int chunk = threadIdx.x % kLanes; chunk < 2 * a.storage.steps; chunk += kLanes) {
       const int depth = chunk * kVectorWidth<T>;
-      copy_global_to_shared<kVectorBytes>(
+      copy_global_to_shared<kVectorBytes, /*ViaL1=*/true>(
           shared_address(target) + row * a.storage.filter_pitch + chunk * kVectorBytes,
           source + depth, depth < a.filter_stride);
     }
@@ -183,8 +183,7 @@ void launch_stem(const Convolution& conv, const Queue& queue) {
                                 conv.filter_stride(),
                                 conv.epilogue.allows_vectors(conv.type)};
   const int bytes = static_cast<int>(storage.bytes);
-  const int resident = std::clamp(queue.device.shared_bytes_per_multiprocessor / (bytes + 1024), 1,
-                                  kMaxResidentBlocks);
+  const int resident = std::min(queue.device.resident_blocks(bytes), kMaxResidentBlocks);
   const LaunchShape shape{dim3(std::min(arguments.tiles, resident * queue.device.multiprocessors),
                                ceil_div(y.c, storage.filters)),
                           dim3(kThreads), bytes};

@@ -74,6 +74,10 @@ class _DeviceRun:
     def outputs(self) -> list[Array]:
         return list(self._binding.copy_outputs_to_cpu())
 
+    def error(self, exact: list[Array]) -> float:
+        pairs = zip(exact, self.outputs(), strict=True)
+        return max((relative_error(a, b) for a, b in pairs if a.dtype.kind == "f"), default=0.0)
+
     def median_milliseconds(self) -> float:
         times: list[float] = []
         deadline = time.perf_counter() + _SECONDS
@@ -84,7 +88,33 @@ class _DeviceRun:
         return 1000 * statistics.median(times)
 
 
-def compare(original: ir.Model, options: Options, progress: Progress) -> Comparison:
+@dataclass(frozen=True)
+class Contest:
+    """Sessions that are warm and checked. Making them takes far longer than timing them."""
+
+    stock: _DeviceRun
+    stock_graphs: list[_DeviceRun]
+    convpack: _DeviceRun
+    convpack_graph: _DeviceRun | None
+    exact: list[Array]
+    shapes: dict[str, tuple[int, ...]]
+
+    def time(self) -> Comparison:
+        def timed(run: _DeviceRun) -> Timing:
+            return Timing(run.median_milliseconds(), run.error(self.exact), run.settings)
+
+        return Comparison(
+            stock=timed(self.stock),
+            stock_best=min(
+                map(timed, self.stock_graphs), key=lambda t: t.milliseconds, default=None
+            ),
+            convpack=timed(self.convpack),
+            convpack_graph=timed(self.convpack_graph) if self.convpack_graph else None,
+            shapes=self.shapes,
+        )
+
+
+def prepare(original: ir.Model, options: Options, progress: Progress) -> Contest:
     if any(map(is_fused, original.graph.all_nodes())):
         raise ConvpackError("this model is rewritten already: give the original, to compare with")
     if gap := _runtime.gpu_gap():
@@ -104,13 +134,6 @@ def compare(original: ir.Model, options: Options, progress: Progress) -> Compari
     except Exception as error:
         raise ConvpackError(f"the original does not run on the GPU: {first_line(error)}") from error
 
-    def error_of(run: _DeviceRun) -> float:
-        pairs = zip(exact, run.outputs(), strict=True)
-        return max((relative_error(a, b) for a, b in pairs if a.dtype.kind == "f"), default=0.0)
-
-    def timed(run: _DeviceRun) -> Timing:
-        return Timing(run.median_milliseconds(), error_of(run), run.settings)
-
     def captured(model: ir.Model, settings: Mapping[str, str], library: bool) -> _DeviceRun | None:
         try:
             return _DeviceRun(model, feeds, settings, library)
@@ -119,23 +142,16 @@ def compare(original: ir.Model, options: Options, progress: Progress) -> Compari
 
     # At a lower precision, the stock runtime's drift is that of the functions in the model.
     same_precision = stock if options.precision == "keep" else _DeviceRun(rewritten, feeds, {})
-    tolerance = allowed_drift(error_of(same_precision))
+    tolerance = allowed_drift(same_precision.error(exact))
     ours, ours_graph = _DeviceRun(rewritten, feeds, {}, True), captured(rewritten, _GRAPH, True)
     for run in filter(None, (ours, ours_graph)):
-        if not error_of(run) <= tolerance:
+        if not run.error(exact) <= tolerance:
             raise ConvpackError(
-                f"the rewritten model is off by {error_of(run):.1e} of the largest value, where "
+                f"the rewritten model is off by {run.error(exact):.1e} of the largest value, where "
                 f"{tolerance:.1e} is allowed, so it was not timed"
             )
 
-    progress("Timing")
-    stock_graphs = (captured(original, settings, False) for settings in _STOCK_GRAPH_SETTINGS)
-    return Comparison(
-        stock=timed(stock),
-        stock_best=min(
-            map(timed, filter(None, stock_graphs)), key=lambda t: t.milliseconds, default=None
-        ),
-        convpack=timed(ours),
-        convpack_graph=timed(ours_graph) if ours_graph else None,
-        shapes={name: array.shape for name, array in feeds.items()},
-    )
+    progress("Preparing the original at ONNX Runtime's best settings")
+    stock_graphs = [captured(original, settings, False) for settings in _STOCK_GRAPH_SETTINGS]
+    shapes = {name: array.shape for name, array in feeds.items()}
+    return Contest(stock, list(filter(None, stock_graphs)), ours, ours_graph, exact, shapes)

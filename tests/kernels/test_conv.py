@@ -1,12 +1,11 @@
 import itertools
 
 import numpy as np
-import onnx
 import onnx_ir as ir
 import pytest
 
 from convpack import _library
-from support.cases import check, conv, depthwise, feeds_of, make_operands, model_of
+from support.cases import check, conv, depthwise, feeds_of, make_operands, model_of, pool
 from support.sessions import library_session, stock_session
 
 AWKWARD_CHANNELS = (1, 3, 19, 111)
@@ -169,14 +168,19 @@ def test_tf32_is_the_default_and_rounds_to_nearest(channels):
 
 @pytest.mark.gpu
 def test_a_batch_beyond_32_bit_offsets():
-    case = conv((9, 8, 2, 2), 256, activation="relu")
+    """9 x 2^28 elements pass from a convolution to a pool that picks each image's corners."""
+    case = conv((9, 8, 2, 2), 1024, activation="relu")
     operands = make_operands(case, np.random.default_rng(0), ir.DataType.FLOAT16)
     (want,) = stock_session(model_of([case.operator])).run(None, feeds_of([operands]))
 
-    # The output grows to 9 x 2^28 elements, of which only each image's last corner is compared.
-    operands["x"] = np.pad(operands["x"], [(0, 0), (1022, 0), (1022, 0), (0, 0)])
-    model = model_of([case.operator], ir.DataType.FLOAT16)
-    del model.graph.node[-1], model.graph.output[:], model.graph.value_info[:]
-    model.graph.output.append(onnx.helper.make_tensor_value_info("0.y", ir.DataType.FLOAT16, None))
+    corners = operands["x"]
+    operands["x"] = np.zeros((9, 512, 512, 8), np.float32)
+    operands["x"][:, ::511, ::511] = corners
+    picker = pool(case.x, "max", 1, stride=511).operator
+    model = model_of([case.operator, picker], ir.DataType.FLOAT16)
+    next(node for node in model.graph.node if node.op_type == "WindowPool").input[0] = "0.y"
+    del model.graph.output[0], model.graph.input[-1]
+    for node in [n for n in model.graph.node if n.output[0] in ("0.y.cast", "1.x.cast")]:
+        model.graph.node.remove(node)
     (got,) = library_session(model, "cuda").run(None, feeds_of([operands]))
-    np.testing.assert_allclose(got[:, -2:, -2:], want, rtol=2**-11, atol=1e-5)
+    np.testing.assert_allclose(got, want, rtol=2**-11, atol=1e-5)

@@ -61,9 +61,10 @@ class Graph:
         infos = [self.info(name) if isinstance(name, str) else name for name in outputs]
         return helper.make_graph(self.nodes, "test", self.inputs, infos, self.initializers)
 
-    def model(self, *outputs):
+    def model(self, *outputs, domains=()):
         opsets = [helper.make_opsetid("", self.opset)]
-        version = max(4, helper.find_min_ir_version_for(opsets))
+        version = max(8 if domains else 4, helper.find_min_ir_version_for(opsets))
+        opsets += [helper.make_opsetid(domain, 1) for domain in domains]
         model = helper.make_model(self.graph(*outputs), opset_imports=opsets, ir_version=version)
         inferred = onnx.shape_inference.infer_shapes(model)
         model.graph.ClearField("output")

@@ -24,7 +24,7 @@ struct Gemm {
 
   using Sums = WarpSums<kWarpPixels, kWarpFilters>;
   using Staged = StagedTile<kPixels, kFilters, kThreads>;
-  using FilterLoader = RowLoader<T, kFilters, kThreads>;
+  using FilterLoader = RowLoader<T, kFilters, kThreads, /*ViaL1=*/(kFilters < 128)>;
   using PixelLoader = std::conditional_t<
       Path == ConvPath::kPointwise, PointwiseLoader<T, kPixels, kThreads>,
       std::conditional_t<

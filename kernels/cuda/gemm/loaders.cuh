@@ -1,6 +1,6 @@
 // From global memory to one pipeline stage. A stage is rows of kSliceBytes, one for each pixel or
-// filter of the tile. Rows beyond the problem repeat its last one, since their sums are never
-// stored; depth beyond it reads as zero.
+// filter of the tile. Depth beyond the problem reads as zero. Rows beyond it may hold anything,
+// since their sums are never stored.
 #pragma once
 
 #include "kernels/cuda/gemm/tiles.h"
@@ -40,20 +40,21 @@ struct CopyShare {
   static __device__ int byte() { return threadIdx.x % kLanes * Bytes; }
   static __device__ int depth(int slice) { return (slice * kSliceBytes + byte()) / int{sizeof(T)}; }
 
+  template <bool ViaL1 = false>
   static __device__ void copy(char* stage, int copy, const T* source, bool valid) {
-    copy_global_to_shared<Bytes>(shared_address(stage) + swizzled(row(copy), byte()), source,
-                                 valid);
+    copy_global_to_shared<Bytes, ViaL1>(shared_address(stage) + swizzled(row(copy), byte()), source,
+                                        valid);
   }
 };
 
 // Rows that are contiguous along the depth: filters, and the pixels of a 1x1 convolution.
-template <class T, int Rows, int Threads>
+template <class T, int Rows, int Threads, bool ViaL1 = false>
 class RowLoader {
   using Share = CopyShare<T, Rows, Threads, kVectorBytes>;
 
  public:
   template <class RowStart>
-  __device__ RowLoader(int depth, int rows, RowStart row_start) : depth_(depth) {
+  __device__ RowLoader(int depth, int rows, RowStart row_start) : depth_(depth), rows_(rows) {
 #pragma unroll
     for (int i = 0; i < Share::kCopies; ++i) starts_[i] = row_start(min(Share::row(i), rows - 1));
   }
@@ -61,8 +62,10 @@ class RowLoader {
   __device__ void load(char* stage, int slice) const {
     const int depth = Share::depth(slice);
 #pragma unroll
-    for (int i = 0; i < Share::kCopies; ++i)
-      Share::copy(stage, i, starts_[i] + depth, depth < depth_);
+    for (int i = 0; i < Share::kCopies; ++i) {
+      Share::template copy<ViaL1>(stage, i, starts_[i] + depth,
+                                  depth < depth_ && Share::row(i) < rows_);
+    }
   }
 
   // The lanes of a row take one slice each.
@@ -75,7 +78,7 @@ class RowLoader {
 
  private:
   const T* starts_[Share::kCopies];
-  int depth_;
+  int depth_, rows_;
 };
 
 template <class T, int Rows, int Threads>

@@ -9,12 +9,13 @@ __device__ __forceinline__ uint32_t shared_address(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }
 
-// Starts a copy, or writes zeros without touching `source` if it is not valid.
-template <int Bytes>
+// Starts a copy, or writes zeros without touching `source` if it is not valid. `ViaL1` is for
+// small data that every block reads, which would otherwise queue at a few slices of L2.
+template <int Bytes, bool ViaL1 = false>
 __device__ __forceinline__ void copy_global_to_shared(uint32_t target, const void* source,
                                                       bool valid) {
   const int bytes_to_read = valid ? Bytes : 0;
-  if constexpr (Bytes == 16) {
+  if constexpr (Bytes == 16 && !ViaL1) {
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(target), "l"(source),
                  "r"(bytes_to_read));
   } else {

@@ -26,7 +26,9 @@ def bench(
     """Time MODEL on the GPU beside its rewrite, after checking that they agree."""
     with common.running() as progress:
         options = Options(precision, rewrite_all, skip or (), common.parse_shapes(input_shape))
-        result = _bench.compare(_files.load(model), options, progress)
+        contest = _bench.prepare(_files.load(model), options, progress)
+        progress("Timing")
+        result = contest.time()
 
     numbers = (Column(header, justify="right") for header in ("ms", "Speed-up", "Error"))
     table = Table("Model", *numbers, "CUDA provider options", box=None, pad_edge=False)

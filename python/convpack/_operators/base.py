@@ -60,6 +60,10 @@ class Operator(abc.ABC):
         """For each input that is an image, the attribute that gives its layout."""
         return {0: "x_layout"}
 
+    def needs_channels_last(self) -> set[str]:
+        """The layout attributes for which NCHW would cost more than a Transpose does."""
+        return set()
+
     def define(self, body: Body, inputs: dict[str, ir.Value]) -> ir.Value:
         """The result in standard operators. Every input is fp32 by now."""
         images = dict(inputs)

@@ -24,6 +24,14 @@ class ConvBiasAct(WithWindow, WithEpilogue):
     def is_depthwise(self) -> bool:
         return self.group > 1 and self.group == self.channels
 
+    def needs_channels_last(self) -> set[str]:
+        if self.channels < 16 or self.channels % 2:
+            return set()
+        if self.is_depthwise:
+            return {"x_layout", "y_layout"} if self.channels % 4 == 0 else set()
+        # Each tap, and each tile of filters, reads the input again.
+        return {"x_layout"} if math.prod(self.kernel_shape) > 1 or self.filters > 64 else set()
+
     def standard_weights_shape(self) -> tuple[int, ...]:
         return (self.filters, self.channels // self.group, *self.kernel_shape)
 

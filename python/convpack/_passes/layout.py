@@ -1,8 +1,9 @@
 """Turns regions channels-last.
 
 A region is the new nodes, and the carriers that lie between two of them. A new node at its edge
-reads or writes NCHW itself. Transpose appears only where a tensor is needed in both layouts, or
-where a carrier takes one from outside.
+reads or writes NCHW itself. Transpose appears only where a tensor is needed in both layouts, where
+a carrier takes one from outside, and where it is faster than a kernel's NCHW path. The model's own
+transpositions to and from channels-last cancel.
 """
 
 from collections.abc import Collection
@@ -34,6 +35,17 @@ def _to_first(rank: int) -> list[int]:
 
 def _permuted(shape: ir.Shape | None, order: list[int]) -> ir.Shape | None:
     return None if shape is None else ir.Shape([shape[axis] for axis in order])
+
+
+def _transposes(node: ir.Node | None, order: list[int]) -> bool:
+    if node is None or not _graph.is_standard(node, "Transpose"):
+        return False
+    return list(_graph.attribute(node, "perm", ())) == order
+
+
+def _is_one_pixel(value: ir.Value) -> bool:
+    """Then both layouts are the same in memory."""
+    return set(_graph.static_dims(value)[2:]) == {1}
 
 
 class _Regions:
@@ -68,11 +80,25 @@ class _Regions:
 
     def _turn_fused(self, node: ir.Node) -> None:
         operator = operator_of(node)
+        needed, rank = operator.needs_channels_last(), len(operator.x_layout)
         for index, attribute in operator.layout_attributes().items():
-            if node.inputs[index] in self._turned:
-                _graph.set_attribute(node, attribute, channels_last(len(operator.x_layout)))
+            value = node.inputs[index]
+            assert value is not None
+            if value not in self._turned:
+                is_worth_it = attribute in needed and not _is_one_pixel(value)
+                if not (is_worth_it or _transposes(value.producer(), _to_first(rank))):
+                    continue
+                node.replace_input_with(index, self._twin(value, rank, node))
+            _graph.set_attribute(node, attribute, channels_last(rank))
+
         output, rank = node.outputs[0], len(operator.y_layout)
-        if rank > 2 and any(map(self._is_inside, output.uses())):
+        if rank > 2 and (
+            "y_layout" in needed
+            or any(
+                self._is_inside(use) or _transposes(use.node, _to_last(rank))
+                for use in output.uses()
+            )
+        ):
             _graph.set_attribute(node, "y_layout", channels_last(rank))
             self._turn_output(output, rank)
 
@@ -93,16 +119,18 @@ class _Regions:
 
     def _turn_output(self, value: ir.Value, rank: int) -> None:
         outside = [use for use in value.uses() if not self._is_inside(use)]
-        shapes = [use.node for use in outside if self._is_shape(use.node)]
-        readers = [use for use in outside if use.node not in shapes]
+        local = [use.node for use in outside if use.node.graph is self._graph]
+        shapes = [node for node in local if _graph.is_standard(node, "Shape")]
+        undone = [node for node in local if _transposes(node, _to_last(rank))]
+        readers = [use for use in outside if use.node not in shapes + undone]
         self._editor.divert(value, _SUFFIX, readers, "Transpose", perm=_to_first(rank))
         for node in shapes:
             self._reorder_shape(node, rank)
+        for node in undone:
+            node.op_type = "Identity"
+            node.attributes.clear()
         value.shape = _permuted(value.shape, _to_last(rank))
         self._turned.add(value)
-
-    def _is_shape(self, node: ir.Node) -> bool:
-        return _graph.is_standard(node, "Shape") and node.graph is self._graph
 
     def _reorder_shape(self, node: ir.Node, rank: int) -> None:
         """Reading the sizes in another order spares transposing the whole tensor."""
@@ -121,6 +149,8 @@ class _Regions:
             if (array := _graph.constant(value)) is not None:
                 array = array.reshape((1,) * (rank - array.ndim) + array.shape).transpose(order)
                 twin = self._editor.initializer(self._graph, name, array)
+            elif (producer := value.producer()) and _transposes(producer, _to_first(rank)):
+                twin = _graph.present_inputs(producer)[0]
             else:
                 name, shape = self._editor.name(name), _permuted(value.shape, order)
                 node = self._editor.node("Transpose", [value], name, value.dtype, shape, perm=order)

@@ -94,6 +94,7 @@ def simplify(model: ir.Model) -> None:
     passes.TopologicalSortPass()(model)
     passes.NameFixPass()(model)
     passes.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(model)
+    passes.RemoveUnusedNodesPass()(model)
     _forget_shapes(model)
     infer_shapes = passes.ShapeInferencePass(check_type=False, strict_mode=False)
     infer_shapes(model)

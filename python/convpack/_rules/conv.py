@@ -24,6 +24,9 @@ from convpack._rules.match import (
 )
 from convpack._rules.window import read_window
 
+# A layer this narrow takes too little time to be worth ending a region for.
+_FEW_CHANNELS = 16
+
 
 def match_conv(node: ir.Node, allowed: Allowed) -> Match:
     weights = require_constant(node, 1, "weights")
@@ -58,7 +61,12 @@ def match_conv(node: ir.Node, allowed: Allowed) -> Match:
     )
     constants = [operator.pack(weights), epilogue.table()]
     return Match(
-        operator, before + epilogue.nodes, x, constants, epilogue.residual, _no_gain(operator)
+        operator,
+        before + epilogue.nodes,
+        x,
+        constants,
+        epilogue.residual,
+        _no_gain(operator, weights.itemsize),
     )
 
 
@@ -91,5 +99,14 @@ def _scaling(node: ir.Node, rank: int) -> tuple[ir.Value, Affine] | None:
     return None
 
 
-def _no_gain(conv: ConvBiasAct) -> str | None:
+def _no_gain(conv: ConvBiasAct, element_bytes: int) -> str | None:
+    """The kinds on which cuDNN was measured to be faster. docs/performance.md has the figures."""
+    group_bytes = conv.channels // conv.group * element_bytes
+    if conv.is_depthwise:
+        if conv.channels > _FEW_CHANNELS and conv.channels * element_bytes % 16:
+            return "cuDNN is faster on depthwise channels that do not fill 16-byte loads"
+    elif conv.group > 1 and group_bytes < 16:
+        return "cuDNN is faster on such narrow groups"
+    elif conv.channels > _FEW_CHANNELS and group_bytes % 4 and set(conv.kernel_shape) != {1}:
+        return "cuDNN is faster on an odd number of channels"
     return None

@@ -26,7 +26,8 @@ def read_window(node: ir.Node, kernel_shape: tuple[int, ...]) -> dict[str, Any]:
     ):
         raise Unsupported("its window's attributes are out of range or contradict each other")
     if auto_pad.startswith("SAME"):
-        skips_pixels = any(s > k + 1 for s, k in zip(strides, kernel_shape, strict=True))
+        slack = node.op_type == "Conv"  # Its padding of -1 is split into 0 before and -1 after.
+        skips_pixels = any(s > k + slack for s, k in zip(strides, kernel_shape, strict=True))
         if skips_pixels or set(dilations) != {1}:
             raise Unsupported("runtimes disagree on SAME padding at its stride or dilation")
     return {

@@ -1,0 +1,90 @@
+import onnx
+import pytest
+from typer.testing import CliRunner
+
+import convpack
+from convpack import _library, _runtime
+from convpack._cli.convpack import app
+from convpack._rules.epilogue import Epilogue
+from support.graphs import small_network
+
+SHAPE = ("--input-shape", "x=2x3x32x32")
+
+
+def run(*arguments):
+    return CliRunner().invoke(
+        app, [str(argument) for argument in arguments], catch_exceptions=False
+    )
+
+
+@pytest.fixture
+def source(tmp_path):
+    onnx.save(small_network(), tmp_path / "model.onnx")
+    return tmp_path / "model.onnx"
+
+
+def pretend(monkeypatch, gpus, *packages):
+    machine = {"gpus": gpus, "driver_cuda": 13000 if gpus else 0, "obstacle": ""}
+    description = _library.describe() | machine
+    monkeypatch.setattr(_library, "describe", lambda: description)
+    monkeypatch.setattr(_runtime, "installed_packages", lambda: dict.fromkeys(packages, "1.32"))
+    monkeypatch.setattr(_runtime, "is_installed", lambda: bool(packages))
+    runtime = _runtime.import_onnxruntime()
+    monkeypatch.setattr(runtime, "get_available_providers", lambda: [_runtime.CPU])
+
+
+A100 = [{"name": "A100", "capability": 80}]
+
+
+@pytest.mark.parametrize(
+    ("gpus", "packages", "advice"),
+    [
+        ([], ["onnxruntime"], "there is no NVIDIA driver"),
+        ([], [], "pip install onnxruntime\n"),
+        (A100, [], "pip install 'onnxruntime-gpu"),
+        (A100, ["onnxruntime"], "built for the CPU only"),
+        (A100, ["onnxruntime", "onnxruntime-gpu"], "overwrite each other's files"),
+    ],
+)
+def test_info_names_the_gap(monkeypatch, gpus, packages, advice):
+    pretend(monkeypatch, gpus, *packages)
+    result = run("info")
+    assert advice in result.stdout and convpack.library_path() in result.stdout
+
+
+def test_session_warns_when_it_leaves_a_gpu_idle(monkeypatch, source):
+    pretend(monkeypatch, A100, "onnxruntime", "onnxruntime-gpu")
+    with pytest.warns(UserWarning, match="overwrite each other's files"):
+        assert convpack.session(source).get_providers() == [_runtime.CPU]
+
+
+def test_bench_needs_a_gpu(monkeypatch, source):
+    pretend(monkeypatch, [], "onnxruntime")
+    result = run("bench", source, *SHAPE)
+    assert result.exit_code == 1 and "timing needs the GPU" in result.stderr
+
+
+def test_bench_wants_the_original(source):
+    onnx.save(convpack.rewrite(source)[0], source)
+    assert "rewritten already" in run("bench", source).stderr
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("precision", ["keep", "fp16"])
+def test_bench(source, precision):
+    assert "--input-shape x=" in run("bench", source).stderr
+    result = run("bench", source, *SHAPE, "--precision", precision)
+    assert result.exit_code == 0, result.stderr
+    print(result.stdout)
+    for label in ("original, default", "original, best", "convpack, graph"):
+        assert label in result.stdout
+    assert "cannot run" not in result.stdout
+
+
+@pytest.mark.gpu
+def test_bench_does_not_time_a_wrong_result(source, monkeypatch):
+    table = Epilogue.table
+    monkeypatch.setattr(Epilogue, "table", lambda self: 2 * table(self))
+    monkeypatch.setattr("convpack._rewrite._verify", lambda *arguments: None)
+    result = run("bench", source, *SHAPE)
+    assert result.exit_code == 1 and "so it was not timed" in result.stderr

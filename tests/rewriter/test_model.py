@@ -1,0 +1,123 @@
+"""What a rewrite keeps of a model, and where in it the rewrite reaches."""
+
+import copy
+
+import numpy as np
+import onnx
+import pytest
+from onnx import helper
+
+import convpack
+from support.graphs import Graph, op_counts, rewritten, small_network
+
+X = [2, 8, 6, 10]
+
+
+@pytest.mark.parametrize(("opset", "precision"), [(17, "keep"), (17, "fp16"), (11, "bf16")])
+def test_the_interface_and_metadata_stay(opset, precision):
+    g = Graph(opset, unused=[3], x=["batch", 8, -1, None])
+    default = g.constant(np.ones(3))
+    g.inputs.append(g.info(default, [3]))
+    y = g.conv("x", 8, 8)
+    model = g.model(g.conv(y, 8, 8), y)
+    model.graph.output[0].CopyFrom(g.info(model.graph.output[0].name, ["batch", 8, "rows", -1]))
+    model.graph.output[1].doc_string = model.graph.input[1].doc_string = "described"
+    model.doc_string, model.producer_name, model.model_version, model.domain = "doc", "me", 7, "org"
+    model.graph.doc_string = "graph"
+    helper.set_model_props(model, {"labels": "cat\ndog"})
+    before = copy.deepcopy(model)
+
+    result, _ = convpack.rewrite(model, precision=precision)
+    assert model == before
+    assert op_counts(result)["ConvBiasAct"] == 2
+    for field in ("doc_string", "producer_name", "model_version", "domain", "metadata_props"):
+        assert getattr(result, field) == getattr(model, field)
+    for field in ("input", "output", "name", "doc_string"):
+        assert getattr(result.graph, field) == getattr(model.graph, field)
+    assert default in {tensor.name for tensor in result.graph.initializer}
+
+
+def test_ir_3_weights_do_not_become_overridable():
+    g = Graph(9, x=X)
+    model = g.model(g.conv("x", 8, 8))
+    model.ir_version = 3
+    model.graph.input.extend(g.info(t.name, t.dims) for t in g.initializers)
+    assert [value.name for value in rewritten(model).graph.input] == ["x"]
+
+
+def test_stale_shapes_are_not_trusted():
+    g = Graph(x=[1, 8, 6, 10])
+    y = g.conv("x", 8, 8)
+    model = onnx.shape_inference.infer_shapes(g.model(g.Reshape(g.Flatten(y), g.Shape(y))))
+    for value in (model.graph.input[0], model.graph.output[0]):
+        value.type.tensor_type.shape.dim[0].dim_param = "batch"
+    result, _ = convpack.rewrite(model)
+    (y,) = convpack.session(result).run(None, {"x": np.ones((3, 8, 6, 10), np.float32)})
+    assert y.shape == (3, 8, 6, 10)
+
+
+@pytest.mark.parametrize("precision", ["keep", "fp16"])
+def test_branches_and_loops(device, precision):
+    g = Graph(x=X)
+    g.inputs.append(g.info("flag", [], bool))
+    y = g.conv("x", 8, 8)
+    shared = g.constant(g.normal(8, 8, 1, 1) / 3)
+
+    body = Graph(prefix="body.", state=X)
+    body.inputs[:0] = [body.info("i", [], np.int64), body.info("go", [], bool)]
+    state = body.Relu(body.Add(body.conv(body.Conv("state", shared), 8, 8), "state"))
+    loop = body.graph(body.info(body.Identity("go"), [], bool), state)
+    yes, no = Graph(prefix="yes."), Graph(prefix="no.")
+    branches = {
+        "then_branch": yes.graph(yes.Loop(np.array(3), "", y, body=loop)),
+        "else_branch": no.graph(no.Relu(no.norm(no.conv(y, 8, 8), 8))),
+    }
+    model = g.model(g.Add(g.If("flag", **branches), g.conv(g.Relu(y), 8, 8)))
+    model.graph.output[0].CopyFrom(g.info(model.graph.output[0].name, X))
+    tolerance = 1e-5 if precision == "keep" else 5e-3
+    feeds = {"flag": True}, {"flag": False}
+    result = rewritten(model, *feeds, device=device, precision=precision, tolerance=tolerance)
+    assert op_counts(result)["ConvBiasAct"] == 5
+
+
+def test_a_models_own_functions_are_seen_through():
+    inner = Graph(prefix="f.")
+    y = inner.Mul("a", inner.Sigmoid("a"))
+    g = Graph(x=X)
+    g.nodes.append(helper.make_node("Act", [g.conv("x", 8, 8)], ["y"], domain="mine"))
+    model = g.model(g.info("y", X), domains=["mine"])
+    model.functions.append(
+        helper.make_function("mine", "Act", ["a"], [y], inner.nodes, model.opset_import[:1])
+    )
+    assert op_counts(rewritten(model)) == {"ConvBiasAct": 1}
+
+
+def test_an_unknown_operator_is_kept_and_rewritten_around():
+    g = Graph(x=X)
+    g.nodes.append(helper.make_node("Mystery", [g.conv("x", 8, 8)], ["m"], domain="other"))
+    result, report = convpack.rewrite(
+        g.model(g.info(g.Relu(g.conv("m", 8, 8)), X), domains=["other"])
+    )
+    assert op_counts(result) == {"ConvBiasAct": 2, "Mystery": 1}
+    assert "each new node was verified, but not the whole model" in report.warnings[0]
+
+
+@pytest.mark.parametrize("precision", ["keep", "fp16", "bf16"])
+def test_rewriting_again_changes_nothing(precision):
+    once, _ = convpack.rewrite(small_network(), precision=precision)
+    assert convpack.rewrite(once, precision=precision)[0] == once
+
+
+def test_a_model_from_a_later_release_is_refused():
+    model, _ = convpack.rewrite(small_network())
+    model.graph.node[0].attribute.append(helper.make_attribute("novelty", 1))
+    with pytest.raises(convpack.ConvpackError, match="this release does not know"):
+        convpack.rewrite(model)
+
+
+def test_the_first_function_of_each_name_cannot_run():
+    """TensorRT's parser would give that one to every node of the name."""
+    model, _ = convpack.rewrite(small_network())
+    first = {function.name: function for function in reversed(model.functions)}
+    assert first.keys() == {"ConvBiasAct", "WindowPool", "GlobalPool"}
+    assert {function.node[0].domain for function in first.values()} == {"convpack.guard"}
