@@ -1,12 +1,14 @@
 // Times every candidate kernel for each convolution on standard input, to judge the cost model.
 //
 // A line in:  type(fp16|fp32) layout(NHWC|NCHW) n c h w filters groups size stride residual(0|1)
+//             and optionally, for a shift-conv, "time" (as in TSM) or "grid" (nine groups).
 // A line out: the same, then "| name microseconds estimate" for each candidate.
 #include <algorithm>
 #include <iostream>
 #include <random>
 #include <sstream>
 
+#include "kernels/compute/shift.h"
 #include "kernels/cuda/conv_plan.h"
 #include "kernels/cuda/support/check.h"
 
@@ -39,11 +41,31 @@ Image image(void* data, bool channels_last, int n, int c, int h, int w) {
                        : Image{data, n, c, h, w, h * w * c, h * w, w, 1};
 }
 
+const ShiftMap* shift_map(const std::string& kind, int channels) {
+  static ShiftMap map;
+  const bool in_time = kind == "time";
+  map.frames = Divisor(in_time ? 8 : 1);
+  map.common_run = 8;
+  for (int i = 0; i < 9; ++i) {
+    const auto third = [](int digit) { return static_cast<int8_t>(digit % 3 - 1); };
+    map.directions[i] =
+        in_time ? Direction{third(2 * i + 2)} : Direction{0, third(i / 3), third(i)};
+  }
+  for (int c = 0; c < channels; ++c) {
+    const int run = c / 8 * 8;
+    map.direction_index[c] = in_time ? (run < channels / 8   ? 0
+                                        : run < channels / 4 ? 2
+                                                             : 1)
+                                     : 9 * run / channels;
+  }
+  return &map;
+}
+
 Convolution parse(const std::string& line) {
   static char *x = random_buffer(), *y = random_buffer(), *residual = random_buffer(),
               *constants = random_buffer();
   std::istringstream words(line);
-  std::string type, layout;
+  std::string type, layout, shift;
   int n, c, h, w, filters, groups, size, stride, has_residual;
   if (!(words >> type >> layout >> n >> c >> h >> w >> filters >> groups >> size >> stride >>
         has_residual)) {
@@ -54,13 +76,15 @@ Convolution parse(const std::string& line) {
   return {type == "fp32" ? DataType::kFloat32 : DataType::kFloat16,
           image(x, layout == "NHWC", n, c, h, w),
           constants,
+          round_up(size * size * c / groups, kFilterAlignment),
           {axis, axis},
           groups,
           {image(y, true, n, filters, p, q),
            image(residual, true, n, filters, p, q),
            reinterpret_cast<const float*>(constants),
            {Activation::kRelu},
-           has_residual ? Residual::kBefore : Residual::kNone}};
+           has_residual ? Residual::kBefore : Residual::kNone},
+          words >> shift ? shift_map(shift, c) : nullptr};
 }
 
 // In a CUDA graph, so that the host's launch time does not count.

@@ -13,19 +13,23 @@ constexpr bool is_depthwise(int64_t channels, int64_t groups) {
   return groups > 1 && groups == channels;
 }
 
+struct ShiftMap;
+
 struct Convolution {
   DataType type;
   Image x;
   const void* weights;
+  int filter_stride;  // Between the starts of two dense filters.
   Window window;
   int groups;
   Epilogue epilogue;
+  const ShiftMap* shift = nullptr;  // In host memory. Only with one tap and one group.
 
   bool depthwise() const { return is_depthwise(x.c, groups); }
   int group_channels() const { return x.c / groups; }
   int group_filters() const { return epilogue.y.c / groups; }
   int depth() const { return window.taps() * group_channels(); }
-  int filter_stride() const { return round_up(depth(), kFilterAlignment); }
+  int padded_depth() const { return round_up(depth(), kFilterAlignment); }
 };
 
 // One output of a dense or grouped convolution, with no regard for speed.
@@ -36,7 +40,7 @@ struct DenseOutput {
   void operator()(Pixel pixel, int filter) const {
     const int channels = conv.group_channels();
     const int first_channel = filter / conv.group_filters() * channels;
-    const T* weights = static_cast<const T*>(conv.weights) + filter * conv.filter_stride();
+    const T* weights = static_cast<const T*>(conv.weights) + filter * conv.filter_stride;
     const Pixel origin = conv.window.origin(pixel);
     float sum[1] = {};
     for (int r = 0; r < conv.window.h.size; ++r) {

@@ -31,12 +31,14 @@ void for_each_repeat(const Sizes& result, const ImageBatch& y, const ImageBatch&
   function(y, residual);
 }
 
-int64_t images_per_launch(std::initializer_list<ImageBatch> batches) {
+int64_t images_per_launch(std::initializer_list<ImageBatch> batches, int frames) {
   int64_t widest = 1;
   for (const ImageBatch& batch : batches) {
     widest = std::max({widest, batch.strides[kN], batch.image_reach()});
   }
-  return std::max<int64_t>(1, kMaxElements / widest);
+  require(widest <= kMaxElements / frames, "one clip holds more than the limit of ", kMaxElements,
+          " elements");
+  return kMaxElements / widest / frames * frames;
 }
 
 }  // namespace
@@ -84,8 +86,12 @@ Shape ImageOperator::output_shape(const std::vector<Tensor>& inputs) const {
   require_indexable("input 'x'", x);
 
   Sizes y = result_sizes(x);
-  require(y[kH] > 0 && y[kW] > 0, "input 'x' has shape ", x_shape,
-          ", which is smaller than the window");
+  for (Axis axis : {kH, kW}) {
+    require(x[axis] >= signature_.extents[axis].smallest_input, "input 'x' has shape ", x_shape,
+            ", which is smaller than the window");
+  }
+  require(x[kN] % signature_.frames == 0, "input 'x' has ", x[kN],
+          " images, which are not whole clips of ", signature_.frames);
   if (signature_.residual) {
     const Sizes residual = signature_.residual->sizes("residual", inputs.back().shape);
     for (Axis axis : {kN, kC, kH, kW}) {
@@ -107,7 +113,7 @@ void ImageOperator::run(DataType type, const std::vector<Tensor>& inputs, const 
       signature_.residual ? signature_.residual->view(inputs.back(), type) : ImageBatch{};
 
   const auto launch_in_pieces = [&](const ImageBatch& y, const ImageBatch& residual) {
-    const int64_t step = images_per_launch({x, y, residual});
+    const int64_t step = images_per_launch({x, y, residual}, signature_.frames);
     for (int64_t first = 0; first < y.sizes[kN]; first += step) {
       const int64_t count = std::min(step, y.sizes[kN] - first);
       const auto piece = [&](const ImageBatch& all) {

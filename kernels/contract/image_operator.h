@@ -16,6 +16,7 @@ struct ConstantInput {
 // the residual if there is one.
 struct ImageSignature {
   std::optional<int64_t> channels;
+  int frames = 1;  // The batch must be whole clips of so many images.
   std::array<Extent, kAxes> extents;
   std::vector<ConstantInput> constants;
   std::optional<Layout> residual;

@@ -6,7 +6,7 @@ void WindowAttributes::visit(AttributeVisitor& visit) {
   visit_each(visit, kernel_shape_, strides_, dilations_, pads_, auto_pad_);
 }
 
-void WindowAttributes::check(int spatial_rank, bool ceil_mode, ImageSignature& signature) {
+void WindowAttributes::read(int spatial_rank) {
   require(spatial_rank > 0, "a window needs a layout with a spatial axis");
   padding_ = checked_choice<Padding>(auto_pad_, {{"NOTSET", Padding::kExplicit},
                                                  {"SAME_UPPER", Padding::kSameUpper},
@@ -24,16 +24,49 @@ void WindowAttributes::check(int spatial_rank, bool ceil_mode, ImageSignature& s
   window_ = {spatial_rank == 2 ? axis(0) : WindowAxis{}, axis(spatial_rank - 1)};
   require(int64_t{window_.h.size} * window_.w.size <= kMaxAttribute, "attribute '",
           kernel_shape_.name, "' gives more than ", kMaxAttribute, " taps");
-  signature.extents[kH] = extent(window_.h, ceil_mode);
-  signature.extents[kW] = extent(window_.w, ceil_mode);
 }
 
-Extent WindowAttributes::extent(const WindowAxis& axis, bool ceil_mode) const {
+Extent WindowAttributes::extent(const WindowAxis& axis) const {
   if (padding_ != Padding::kExplicit) return {1, axis.stride - 1, axis.stride};
-  int offset = axis.pad_before + axis.pad_after - axis.span() + axis.stride;
-  // Rounding up never adds a window that starts beyond the image.
-  if (ceil_mode) offset = std::min(offset, axis.pad_before) + axis.stride - 1;
-  return {1, offset, axis.stride};
+  const int smallest = axis.span() - axis.pad_before - axis.pad_after;
+  return {1, axis.stride - smallest, axis.stride, smallest};
+}
+
+void WindowAttributes::check_convolution(int spatial_rank, ImageSignature& signature) {
+  read(spatial_rank);
+  signature.extents[kH] = extent(window_.h);
+  signature.extents[kW] = extent(window_.w);
+}
+
+void WindowAttributes::check_transposed(int spatial_rank, const std::vector<int>& output_padding,
+                                        ImageSignature& signature) {
+  read(spatial_rank);
+  require(padding_ == Padding::kExplicit, "attribute '", auto_pad_.name, "' must be NOTSET");
+  const auto grown = [](const WindowAxis& axis, int extra) {
+    const int offset = axis.span() + extra - axis.pad_before - axis.pad_after - axis.stride;
+    return Extent{axis.stride, offset, 1, ceil_div(std::max(1 - offset, 1), axis.stride)};
+  };
+  signature.extents[kH] = grown(window_.h, spatial_rank == 2 ? output_padding.front() : 0);
+  signature.extents[kW] = grown(window_.w, output_padding.back());
+}
+
+void WindowAttributes::check_pool(int spatial_rank, bool ceil_mode, ImageSignature& signature) {
+  read(spatial_rank);
+  const auto pooled = [&](const WindowAxis& axis) {
+    require(std::max(axis.pad_before, axis.pad_after) < axis.span(),
+            "a pool's padding must be narrower than its window");
+    Extent result = extent(axis);
+    if (padding_ != Padding::kExplicit) return result;
+    // Rounding up never adds a window that starts beyond the image.
+    if (ceil_mode)
+      result.offset = std::min<int64_t>(result.offset, axis.pad_before) + axis.stride - 1;
+    // ONNX Runtime lets a lone window overhang by less than a stride, and models rely on it.
+    result.smallest_input -= axis.stride - 1;
+    result.minimum = 1;
+    return result;
+  };
+  signature.extents[kH] = pooled(window_.h);
+  signature.extents[kW] = pooled(window_.w);
 }
 
 void WindowAttributes::pad_to_same(WindowAxis& axis, int input, int output) const {

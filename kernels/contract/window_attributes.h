@@ -10,8 +10,11 @@ class WindowAttributes {
  public:
   void visit(AttributeVisitor& visit);
 
-  // Checks the attributes, and sets the spatial extents of `signature`.
-  void check(int spatial_rank, bool ceil_mode, ImageSignature& signature);
+  // Each checks the attributes, and sets the spatial extents of `signature`.
+  void check_convolution(int spatial_rank, ImageSignature& signature);
+  void check_transposed(int spatial_rank, const std::vector<int>& output_padding,
+                        ImageSignature& signature);
+  void check_pool(int spatial_rank, bool ceil_mode, ImageSignature& signature);
 
   const Window& declared() const { return window_; }
 
@@ -21,7 +24,8 @@ class WindowAttributes {
  private:
   enum class Padding { kExplicit, kSameUpper, kSameLower };
 
-  Extent extent(const WindowAxis& axis, bool ceil_mode) const;
+  void read(int spatial_rank);
+  Extent extent(const WindowAxis& axis) const;
   void pad_to_same(WindowAxis& axis, int input, int output) const;
 
   IntsAttribute kernel_shape_{"kernel_shape"}, strides_{"strides"}, dilations_{"dilations"};

@@ -17,7 +17,9 @@ void for_each_output(const Image& y, const Output& output) {
 void convolve(const Convolution& conv) {
   with_element_type(conv.type, [&](auto element) {
     using T = decltype(element);
-    if (conv.depthwise()) {
+    if (conv.shift != nullptr) {
+      for_each_output(conv.epilogue.y, ShiftConvOutput<T>{conv});
+    } else if (conv.depthwise()) {
       for_each_output(conv.epilogue.y, DepthwiseOutput<T, 1>{conv});
     } else {
       for_each_output(conv.epilogue.y, DenseOutput<T>{conv});
@@ -34,6 +36,18 @@ void normalize(const Normalization& norm) {
 void pool(const Pooling& pooling) {
   with_element_type(pooling.type, [&](auto element) {
     for_each_output(pooling.y, PooledOutput<decltype(element), 1>{pooling});
+  });
+}
+
+void shift(const Shifting& shifting) {
+  with_element_type(shifting.type, [&](auto element) {
+    for_each_output(shifting.y, ShiftedOutput<decltype(element), 1>{shifting});
+  });
+}
+
+void magnify(const Magnification& magnification) {
+  with_element_type(magnification.type, [&](auto element) {
+    for_each_output(magnification.y, MagnifiedOutput<decltype(element), 1>{magnification});
   });
 }
 

@@ -1,5 +1,6 @@
 #include "kernels/cuda/conv_plan.h"
 
+#include "kernels/compute/shift.h"
 #include "kernels/cuda/depthwise.h"
 #include "kernels/cuda/gemm/tiles.h"
 #include "kernels/cuda/stem.h"
@@ -14,6 +15,10 @@ bool is_pointwise(const Window& window) {
 
 // The widest loads that the problem allows. Narrower ones are never faster.
 ConvPath gemm_path(const Convolution& conv, bool strict_fp32) {
+  if (conv.shift != nullptr) {
+    const bool vectors = conv.shift->allows_vectors(conv.x, conv.type) && !strict_fp32;
+    return vectors ? ConvPath::kShift : ConvPath::kShiftAnyRuns;
+  }
   const auto allows = [&](int bytes) {
     return conv.x.has_runs_of(bytes, conv.type) &&
            conv.group_channels() * size_of(conv.type) % bytes == 0;
@@ -50,6 +55,10 @@ std::string ConvPlan::name() const {
       return gemm("words");
     case ConvPath::kGather:
       return gemm("gather");
+    case ConvPath::kShift:
+      return gemm("shift");
+    case ConvPath::kShiftAnyRuns:
+      return gemm("anyshift");
     case ConvPath::kStem:
       return "stem";
     case ConvPath::kDepthwiseStrip:

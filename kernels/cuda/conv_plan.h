@@ -15,6 +15,8 @@ enum class ConvPath {
   kWindow,
   kWindowWords,
   kGather,
+  kShift,
+  kShiftAnyRuns,
   // Kernels of their own.
   kStem,
   kDepthwiseStrip,

@@ -2,8 +2,10 @@
 #pragma once
 
 #include "kernels/compute/convolution.h"
+#include "kernels/compute/magnification.h"
 #include "kernels/compute/normalization.h"
 #include "kernels/compute/pooling.h"
+#include "kernels/compute/shift.h"
 #include "kernels/cuda/queue.h"
 
 namespace convpack::cuda {
@@ -11,5 +13,7 @@ namespace convpack::cuda {
 void convolve(const Convolution& conv, const Queue& queue);
 void normalize(const Normalization& norm, const Queue& queue);
 void pool(const Pooling& pooling, const Queue& queue);
+void shift(const Shifting& shifting, const Queue& queue);
+void magnify(const Magnification& magnification, const Queue& queue);
 
 }  // namespace convpack::cuda

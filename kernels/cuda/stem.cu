@@ -43,7 +43,7 @@ struct StemArguments {
   PixelIndexer tile_indexer;
   PixelIndexer patch_indexer;  // Its images are the channels.
   Divisor channels, window_columns;
-  int tiles, depth, filter_stride;
+  int tiles, depth, padded_depth;
   bool vector_output;
 };
 
@@ -61,13 +61,13 @@ template <class T>
 __device__ void load_filters(const StemArguments& a, char* target, int first, int count) {
   constexpr int kLanes = 4;
   for (int row = threadIdx.x / kLanes; row < a.storage.filters; row += kThreads / kLanes) {
-    const T* source =
-        static_cast<const T*>(a.conv.weights) + (first + min(row, count - 1)) * a.filter_stride;
+    const T* source = static_cast<const T*>(a.conv.weights) +
+                      (first + min(row, count - 1)) * a.conv.filter_stride;
     for (int chunk = threadIdx.x % kLanes; chunk < 2 * a.storage.steps; chunk += kLanes) {
       const int depth = chunk * kVectorWidth<T>;
       copy_global_to_shared<kVectorBytes, /*ViaL1=*/true>(
           shared_address(target) + row * a.storage.filter_pitch + chunk * kVectorBytes,
-          source + depth, depth < a.filter_stride);
+          source + depth, depth < a.padded_depth);
     }
   }
   commit_copies();
@@ -164,7 +164,7 @@ __global__ void __launch_bounds__(kThreads, Filters == 32 ? kMaxResidentBlocks :
 }  // namespace
 
 bool fits_stem(const Convolution& conv, const Device& device) {
-  return conv.groups == 1 && conv.x.c <= kMaxChannels &&
+  return conv.groups == 1 && conv.shift == nullptr && conv.x.c <= kMaxChannels &&
          StemStorage(conv).bytes <= device.shared_bytes_per_block;
 }
 
@@ -180,7 +180,7 @@ void launch_stem(const Convolution& conv, const Queue& queue) {
                                 Divisor(conv.window.w.size),
                                 y.n * tile_rows * tile_columns,
                                 conv.depth(),
-                                conv.filter_stride(),
+                                conv.padded_depth(),
                                 conv.epilogue.allows_vectors(conv.type)};
   const int bytes = static_cast<int>(storage.bytes);
   const int resident = std::min(queue.device.resident_blocks(bytes), kMaxResidentBlocks);

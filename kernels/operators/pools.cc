@@ -35,11 +35,7 @@ class WindowPool final : public Pool {
     check_reduction();
     checked_flag(count_include_pad_);
     ImageSignature signature;
-    window_.check(spatial_rank, checked_flag(ceil_mode_), signature);
-    for (const WindowAxis& axis : {window_.declared().h, window_.declared().w}) {
-      require(std::max(axis.pad_before, axis.pad_after) < axis.span(),
-              "a pool's padding must be narrower than its window");
-    }
+    window_.check_pool(spatial_rank, checked_flag(ceil_mode_), signature);
     return signature;
   }
 

@@ -74,6 +74,30 @@ def sole_consumer(value: ir.Value) -> ir.Node | None:
     return uses[0].node
 
 
+def transposes(node: ir.Node | None, order: list[int]) -> bool:
+    if node is None or not is_standard(node, "Transpose"):
+        return False
+    return list(attribute(node, "perm", ())) == order
+
+
+def remove_unused(nodes: Iterable[ir.Node]) -> list[ir.Node]:
+    """Remove whichever of `nodes`, given in order of execution, nothing needs; and return those.
+
+    onnx_ir's own pass also drops unused outputs, which turns a training batch norm into an
+    inference one.
+    """
+    removed = []
+    for node in reversed(list(nodes)):
+        is_needed = any(value.uses() or value.is_graph_output() for value in node.outputs)
+        if node.graph is not None and not is_needed:
+            for inner in (inner for graph in subgraphs(node) for inner in graph.all_nodes()):
+                for index in range(len(inner.inputs)):
+                    inner.replace_input_with(index, None)
+            node.graph.remove(node, safe=True)
+            removed.append(node)
+    return removed[::-1]
+
+
 def subgraphs(node: ir.Node) -> Iterator[ir.Graph]:
     for found in node.attributes.values():
         if found.type == ir.AttributeType.GRAPH:

@@ -11,16 +11,18 @@ import onnx_ir as ir
 
 from convpack import _files, _graph
 from convpack._errors import ConvpackError
+from convpack._limits import check_limits
 from convpack._operators import is_fused
 from convpack._operators.functions import embed_functions
 from convpack._passes import prepare
-from convpack._passes.fuse import Fuser, Fusion
+from convpack._passes.align_shifts import align_shifts
+from convpack._passes.fuse import Fuser
 from convpack._passes.layout import assign_layouts
 from convpack._passes.precision import lower_precision
 from convpack._report import Report
 from convpack._verify.evaluate import CannotRun
 from convpack._verify.feeds import Shapes, check_shapes, open_inputs
-from convpack._verify.nodes import verify_node
+from convpack._verify.nodes import Replacement, verify_replacement
 from convpack._verify.whole import WholeModelCheck
 
 Precision = Literal["keep", "fp16", "bf16"]
@@ -71,6 +73,7 @@ def rewrite_model(
 ) -> tuple[ir.Model, Report]:
     if options.precision not in _TYPES:
         raise ConvpackError(f"precision is {options.precision!r}, not one of {', '.join(_TYPES)}")
+    check_limits(original)
     check_shapes(original, options.input_shapes)
     prepare.check_convpack_nodes(original)
     nodes = _graph.count_nodes(original)
@@ -85,14 +88,20 @@ def rewrite_model(
     with prepare.interface_kept(model):
         prepare.simplify(model)
         progress("Fusing")
-        fusions = Fuser(model, report, options.skip, options.rewrite_all).run()
-        assign_layouts(model, [fusion.node for fusion in fusions])
+        fuser = Fuser(model, report, options.skip, options.rewrite_all)
+        fuser.run()
+        replacements = fuser.replacements + align_shifts(model, fuser.new_nodes)
+        assign_layouts(model, fuser.new_nodes)
     types = {node.outputs[0].dtype for node in model.graph.all_nodes() if is_fused(node)}
-    if not fusions and (target is None or types <= {target}):
+    if not replacements and (target is None or types <= {target}):
         return original, report
     _finish(model)
 
-    whole = _verify(original, model, fusions, options, report, progress) if options.verify else None
+    whole = (
+        _verify(original, model, replacements, options, report, progress)
+        if options.verify
+        else None
+    )
     if target is not None:
         progress(f"Converting to {options.precision}")
         lower_precision(model, target, report)
@@ -114,15 +123,15 @@ def _finish(model: ir.Model) -> None:
 def _verify(
     original: ir.Model,
     model: ir.Model,
-    fusions: Sequence[Fusion],
+    replacements: Sequence[Replacement],
     options: Options,
     report: Report,
     progress: Progress,
 ) -> WholeModelCheck | None:
     report.largest_error = 0.0
-    for number, fusion in enumerate(fusions, 1):
-        progress(f"Verifying node {number} of {len(fusions)}")
-        report.largest_error = max(report.largest_error, verify_node(fusion))
+    for number, replacement in enumerate(replacements, 1):
+        progress(f"Verifying node {number} of {len(replacements)}")
+        report.largest_error = max(report.largest_error, verify_replacement(replacement))
     progress("Verifying the whole model")
     try:
         whole = WholeModelCheck(original, model, options.input_shapes)

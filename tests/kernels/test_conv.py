@@ -5,7 +5,16 @@ import onnx_ir as ir
 import pytest
 
 from convpack import _library
-from support.cases import check, conv, depthwise, feeds_of, make_operands, model_of, pool
+from support.cases import (
+    check,
+    conv,
+    depthwise,
+    feeds_of,
+    make_operands,
+    model_of,
+    pool,
+    shift_conv,
+)
 from support.sessions import library_session, stock_session
 
 AWKWARD_CHANNELS = (1, 3, 19, 111)
@@ -81,6 +90,16 @@ def test_one_dimension(device, arithmetic):
 
 def gemm_cases(loader):
     """Part tiles on every side, with depths that end inside a slice and on its edge."""
+    if loader in ("shift", "anyshift"):
+        run = 8 if loader == "shift" else 37
+
+        def directions(c):
+            return c // run % 3 - 1, c // run % 5 - 2, c // run % 2
+
+        return [
+            shift_conv((4, 584, 9, 7), 136, directions, frames=2, **FULL_EPILOGUE),
+            shift_conv((3, 512, 5, 7), 19, directions, frames=3, border="wrap", strides=(2, 1)),
+        ]
     if loader == "pointwise":
         return [
             conv((3, 584, 9, 11), 136, **FULL_EPILOGUE),
@@ -97,12 +116,12 @@ def gemm_cases(loader):
 
 
 ALL_TILES = ("128x128", "128x64", "128x32", "64x64", "64x32", "32x32")
+SMALL_TILES = ("64x64", "32x32")
 GEMM_INSTANCES = [
-    (arithmetic, loader, tile)
-    for arithmetic in ("fp16", "bf16", "tf32")
-    for loader in ("pointwise", "window", "words", "gather")
-    for tile in (ALL_TILES if loader in ("pointwise", "window") else ("64x64", "32x32"))
-] + [("fp32", loader, tile) for loader in ("window", "gather") for tile in ("64x64", "32x32")]
+    *itertools.product(("fp16", "bf16", "tf32"), ("pointwise", "window", "shift"), ALL_TILES),
+    *itertools.product(("fp16", "bf16", "tf32"), ("words", "gather", "anyshift"), SMALL_TILES),
+    *itertools.product(("fp32",), ("window", "gather", "anyshift"), SMALL_TILES),
+]
 
 
 @pytest.mark.gpu

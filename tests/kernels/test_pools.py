@@ -23,7 +23,11 @@ def test_windows(device, arithmetic, reduction, count_pad):
         for window in WINDOWS
         for channels, layout in [(16, {}), (19, {"y_layout": "NCHW"}), (3, {"x_layout": "NCHW"})]
     ]
-    cases += [pool((0, 8, 5, 5), reduction, 3), pool((2, 111, 21), reduction, 4, stride=3)]
+    cases += [
+        pool((2, 8, 2, 8), reduction, (3, 2), stride=(3, 2), pads=0, count_include_pad=count_pad),
+        pool((0, 8, 5, 5), reduction, 3),
+        pool((2, 111, 21), reduction, 4, stride=3),
+    ]
     check(cases, device, arithmetic)
 
 

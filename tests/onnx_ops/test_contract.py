@@ -8,7 +8,19 @@ import pytest
 
 from convpack import _library
 from convpack._operators import OPERATORS
-from support.cases import conv, feeds_of, global_pool, make_operands, model_of, norm, pool
+from support.cases import (
+    conv,
+    conv_transpose,
+    feeds_of,
+    global_pool,
+    magnify,
+    make_operands,
+    model_of,
+    norm,
+    pool,
+    shift,
+    shift_conv,
+)
 from support.sessions import library_session
 
 X = (2, 8, 5, 5)
@@ -17,6 +29,10 @@ SAMPLES = [
     norm(X, residual="after"),
     pool(X, "max", 3),
     global_pool(X, "max"),
+    conv_transpose(X, 8, 3, stride=2, residual="before"),
+    shift(X, lambda c: (c % 2, 1, -1), frames=2, border="ring", ring=(1, 1)),
+    shift_conv(X, 8, lambda c: (1, 0, c % 3), frames=2, border="wrap", residual="after"),
+    magnify(X, (2, 3), "half_pixel"),
 ]
 CONV = SAMPLES[0]
 
@@ -114,6 +130,27 @@ def test_a_bad_shape_names_its_node_and_the_session_lives_on(device, operand, sh
     with pytest.raises(Exception, match=f"ConvBiasAct node 'node0': .*{message}"):
         session.run(None, feeds_of([operands | {operand: np.zeros(shape, np.float32)}]))
     assert session.run(None, feeds_of([operands]))[0].shape == (2, 3, 3, 8)
+
+
+@pytest.mark.parametrize(
+    ("shifts", "message"),
+    [
+        ([8, 0, 0], "four values for each run"),
+        ([8, 0, 128, 0], "'shifts' holds 128"),
+        ([4000, 0, 0, 0, 97, 0, 0, 1], "more than 4096 channels"),
+        ([n for i in range(257) for n in (1, 0, i // 100, i % 100)], "more than 256 directions"),
+    ],
+    ids=range(4),
+)
+def test_bad_shifts_are_refused(shifts, message):
+    with pytest.raises(Exception, match=f"Shift node 'node0': .*{message}"):
+        library_session(changed(SAMPLES[5], shifts=shifts), "cpu")
+
+
+def test_a_batch_must_be_whole_clips(device):
+    session = library_session(model_of([SAMPLES[5].operator]), device)
+    with pytest.raises(Exception, match="3 images, which are not whole clips of 2"):
+        session.run(None, {"0.x": np.zeros((3, 5, 5, 8), np.float32)})
 
 
 def test_a_missing_residual_is_refused():

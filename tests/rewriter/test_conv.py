@@ -3,13 +3,9 @@ import pytest
 from onnx.numpy_helper import from_array
 
 import convpack
-from support.graphs import Graph, attributes_of, op_counts, rewritten
+from support.graphs import Graph, attributes_of, ints, op_counts, rewritten
 
 X = [2, 8, 9, 11]
-
-
-def ints(*values):
-    return np.array(values, np.int64)
 
 
 def reasons(model, **options):

@@ -1,13 +1,8 @@
-import numpy as np
 import pytest
 
-from support.graphs import Graph, attributes_of, op_counts, rewritten, small_network
+from support.graphs import Graph, attributes_of, ints, op_counts, rewritten, small_network
 
 X = [2, 8, 6, 10]
-
-
-def ints(*values):
-    return np.array(values, np.int64)
 
 
 def layouts(model):
@@ -34,11 +29,11 @@ CARRIERS = {
     "split": (13, lambda g, y: g.Concat(*g.Split(y, ints(3, 5), axis=1, outputs=2)[::-1], axis=1)),
     "slice": (13, lambda g, y: g.Slice(y, ints(1, 8), ints(5, -9), ints(2, -3), ints(2, -1))),
     "old slice": (9, lambda g, y: g.Slice(y, starts=[1], ends=[4], axes=[2])),
-    "scales": (13, lambda g, y: g.Resize(y, "", [1.0, 1, 2, 3])),
-    "old scales": (10, lambda g, y: g.Resize(y, [1.0, 1, 2, 3])),
+    "scales": (13, lambda g, y: g.Resize(y, "", [1.0, 1, 2, 1.5])),
+    "old scales": (10, lambda g, y: g.Resize(y, [1.0, 1, 2, 1.5])),
     "empty scales": (11, lambda g, y: g.Resize(y, [], [], ints(2, 8, 9, 4))),
     "sizes": (17, lambda g, y: resize_to(g, y, ints(9, 4))),
-    "axes": (18, lambda g, y: g.Resize(y, "", [2.0, 3], axes=[3, 2])),
+    "axes": (18, lambda g, y: g.Resize(y, "", [1.5, 3], axes=[3, 2])),
 }
 
 

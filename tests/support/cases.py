@@ -8,10 +8,20 @@ import zlib
 import numpy as np
 import onnx_ir as ir
 
-from convpack._operators import BatchNormAct, ConvBiasAct, GlobalPool, WindowPool
+from convpack._operators import (
+    BatchNormAct,
+    ConvBiasAct,
+    ConvTransposeBiasAct,
+    GlobalPool,
+    Magnify,
+    Shift,
+    ShiftConv,
+    WindowPool,
+)
 from convpack._operators.base import Operator, channels_first, permutation
 from convpack._operators.epilogue import WithEpilogue
 from convpack._operators.functions import embed_functions
+from convpack._operators.shifts import encode_runs
 from support.sessions import exposed_session, stock_session
 
 # The type, the type whose values the operands take, and the rounding of a result. TF32 has the
@@ -70,6 +80,28 @@ def depthwise(x, size, multiplier=1, **rest):
     return conv(x, x[1] * multiplier, size, group=x[1], **rest)
 
 
+def conv_transpose(x, filters, size, output_padding=0, **rest):
+    extra = per_axis(output_padding, len(x) - 2)
+    fields = window(x, size, **({"pads": 0} | rest))
+    return with_epilogue(ConvTransposeBiasAct, x, filters=filters, output_padding=extra, **fields)
+
+
+def shift(x, directions, **rest):
+    """`directions` gives each channel's."""
+    return Case(Shift(shifts=encode_runs(map(directions, range(x[1]))), **layouts(x, **rest)), x)
+
+
+def shift_conv(x, filters, directions, **rest):
+    fields = layouts(x, **rest)
+    fields.setdefault("residual_layout", fields["y_layout"])
+    shifts = encode_runs(map(directions, range(x[1])))
+    return Case(ShiftConv(filters=filters, shifts=shifts, **fields), x)
+
+
+def magnify(x, factors, sampling, **rest):
+    return Case(Magnify(factors=factors, sampling=sampling, **layouts(x, **rest)), x)
+
+
 def norm(x, **rest):
     return with_epilogue(BatchNormAct, x, **layouts(x, **rest))
 
@@ -97,7 +129,9 @@ def make_operands(case, generator, digits=ir.DataType.FLOAT):
     operands = {"x": image(case.x, operator.x_layout)}
     if hasattr(operator, "pack"):
         shape = operator.standard_weights_shape()
-        operands["weights"] = operator.pack(normal(shape, (shape[0] / math.prod(shape)) ** 0.5))
+        operands["weights"] = operator.pack(
+            normal(shape, (operator.filters / math.prod(shape)) ** 0.5)
+        )
     if isinstance(operator, WithEpilogue):
         shape = (2 + 2 * operator.post_affine, getattr(operator, "filters", operator.channels))
         operands["table"] = generator.standard_normal(shape, np.float32)
@@ -109,15 +143,10 @@ def make_operands(case, generator, digits=ir.DataType.FLOAT):
 
 
 def result_shape(case):
-    operator = case.operator
-    if not isinstance(operator, ConvBiasAct):
-        return case.x
-    axes = len(case.x) - 2
-    sizes = [
-        (size + operator.pads[i] + operator.pads[axes + i] - span) // operator.strides[i] + 1
-        for i, (size, span) in enumerate(zip(case.x[2:], operator.spans(), strict=True))
-    ]
-    return (case.x[0], operator.filters, *sizes)
+    first = channels_first(len(case.x))
+    plain = dataclasses.replace(case.operator, residual="none", y_layout=first)
+    operands = make_operands(Case(plain, case.x), np.random.default_rng(0))
+    return stock_session(model_of([plain])).run(None, feeds_of([operands]))[0].shape
 
 
 def model_of(operators, dtype=ir.DataType.FLOAT, opset=19):

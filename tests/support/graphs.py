@@ -72,6 +72,10 @@ class Graph:
         return model
 
 
+def ints(*values):
+    return np.array(values, np.int64)
+
+
 def small_network(**arguments):
     """A stem, a residual block, squeeze-and-excite and a classifier, with open sizes."""
     g = Graph(x=["batch", 3, "height", "width"], **arguments)

@@ -5,11 +5,27 @@
 #include <utility>
 
 #include "kernels/cuda/gemm/multiply.cuh"
+#include "kernels/cuda/gemm/shift_loader.cuh"
 #include "kernels/cuda/gemm/split_depth.cuh"
 #include "kernels/cuda/support/launch.cuh"
 #include "kernels/cuda/support/staged_tile.cuh"
 
 namespace convpack::cuda {
+
+// Only its return type is used.
+template <class T, int Rows, int Threads, ConvPath Path>
+auto loader_of() {
+  if constexpr (Path == ConvPath::kPointwise) {
+    return static_cast<PointwiseLoader<T, Rows, Threads>*>(nullptr);
+  } else if constexpr (Path == ConvPath::kGather) {
+    return static_cast<GatherLoader<T, Rows, Threads>*>(nullptr);
+  } else if constexpr (Path == ConvPath::kWindow || Path == ConvPath::kWindowWords) {
+    return static_cast<
+        WindowLoader<T, Rows, Threads, Path == ConvPath::kWindow ? kVectorBytes : 4>*>(nullptr);
+  } else {
+    return static_cast<ShiftLoader<T, Rows, Threads, Path == ConvPath::kShiftAnyRuns>*>(nullptr);
+  }
+}
 
 template <class T, bool StrictFp32, ConvPath Path, int TileIndex>
 struct Gemm {
@@ -25,11 +41,10 @@ struct Gemm {
   using Sums = WarpSums<kWarpPixels, kWarpFilters>;
   using Staged = StagedTile<kPixels, kFilters, kThreads>;
   using FilterLoader = RowLoader<T, kFilters, kThreads, /*ViaL1=*/(kFilters < 128)>;
-  using PixelLoader = std::conditional_t<
-      Path == ConvPath::kPointwise, PointwiseLoader<T, kPixels, kThreads>,
-      std::conditional_t<
-          Path == ConvPath::kGather, GatherLoader<T, kPixels, kThreads>,
-          WindowLoader<T, kPixels, kThreads, Path == ConvPath::kWindow ? kVectorBytes : 4>>>;
+  using PixelLoader = std::remove_pointer_t<decltype(loader_of<T, kPixels, kThreads, Path>())>;
+
+  static constexpr bool kShifts = Path == ConvPath::kShift || Path == ConvPath::kShiftAnyRuns;
+  using Arguments = std::conditional_t<kShifts, ShiftGemmArguments, GemmArguments>;
 
   static_assert(kTile.shared_bytes(0) == Staged::kBytes);
   static_assert(kTile.shared_bytes(kStages) <= 99 * 1024, "sm_86 and sm_89 offer no more");
@@ -62,15 +77,16 @@ __device__ void prefetch_residual(const GemmArguments& a, const BlockPlace& plac
 
 template <class G>
 __global__ void __launch_bounds__(G::kThreads, G::kResidentBlocks)
-    implicit_gemm_kernel(const __grid_constant__ GemmArguments a) {
+    implicit_gemm_kernel(const __grid_constant__ typename G::Arguments a) {
   using T = typename G::Element;
   constexpr int kSliceDepth = kSliceBytes / sizeof(T), kStepDepth = kStepBytes / sizeof(T);
   extern __shared__ __align__(128) char stages[];
 
   const BlockPlace place = block_place<G>(a);
   const typename G::PixelLoader pixels(a, place);
-  const typename G::FilterLoader filters(a.filter_stride, place.filters, [&](int row) {
-    return static_cast<const T*>(a.conv.weights) + (place.first_filter + row) * a.filter_stride;
+  const typename G::FilterLoader filters(a.padded_depth, place.filters, [&](int row) {
+    return static_cast<const T*>(a.conv.weights) +
+           (place.first_filter + row) * a.conv.filter_stride;
   });
   const int first_slice = blockIdx.y * a.slices_per_split;
   const int end_slice = min(first_slice + a.slices_per_split, ceil_div(a.depth, kSliceDepth));
@@ -153,15 +169,19 @@ void launch_instance(const Convolution& conv, int splits, const Queue& queue) {
       Divisor(pixel_tiles),
       conv.group_filters(),
       conv.depth(),
-      conv.filter_stride(),
+      conv.padded_depth(),
       ceil_div(depth_slices(conv), splits),
+      conv.x.has_runs_of(kVectorBytes, conv.type),
       conv.epilogue.allows_vectors(conv.type) &&
           conv.group_filters() % kVectorWidth<typename G::Element> == 0,
   };
-  launch<implicit_gemm_kernel<G>>(
-      {dim3(filter_tiles * pixel_tiles * conv.groups, splits), dim3(G::kThreads),
-       G::kTile.shared_bytes(arguments.slices_per_split), splits},
-      queue, arguments);
+  const LaunchShape shape{dim3(filter_tiles * pixel_tiles * conv.groups, splits), dim3(G::kThreads),
+                          G::kTile.shared_bytes(arguments.slices_per_split), splits};
+  if constexpr (G::kShifts) {
+    launch<implicit_gemm_kernel<G>>(shape, queue, ShiftGemmArguments{arguments, *conv.shift});
+  } else {
+    launch<implicit_gemm_kernel<G>>(shape, queue, arguments);
+  }
 }
 
 template <class T, bool StrictFp32, ConvPath Path, int Tile = 0>
@@ -182,6 +202,8 @@ void launch_gemm(const ConvPlan& plan, const Convolution& conv, const Queue& que
   launch_if_planned<T, StrictFp32, ConvPath::kWindow>(plan, conv, queue);
   launch_if_planned<T, StrictFp32, ConvPath::kWindowWords>(plan, conv, queue);
   launch_if_planned<T, StrictFp32, ConvPath::kGather>(plan, conv, queue);
+  launch_if_planned<T, StrictFp32, ConvPath::kShift>(plan, conv, queue);
+  launch_if_planned<T, StrictFp32, ConvPath::kShiftAnyRuns>(plan, conv, queue);
 }
 
 }  // namespace convpack::cuda

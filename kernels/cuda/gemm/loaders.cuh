@@ -13,8 +13,8 @@ struct GemmArguments {
   PixelIndexer indexer;
   Divisor group_channels, window_columns;  // Depth runs over rows, then columns, then channels.
   Divisor filter_tiles, pixel_tiles;
-  int group_filters, depth, filter_stride, slices_per_split;
-  bool vector_output;
+  int group_filters, depth, padded_depth, slices_per_split;
+  bool vector_input, vector_output;
 };
 
 // The part of the problem that one block computes.

@@ -39,8 +39,9 @@ constexpr int kGemmTileCount = std::size(kGemmTiles);
 constexpr bool has_gemm_instance(ConvPath path, int tile, bool strict_fp32) {
   const GemmTile& shape = kGemmTiles[tile];
   const bool small_square = shape.pixels == shape.filters && shape.pixels <= 64;
-  if (strict_fp32) return small_square && (path == ConvPath::kWindow || path == ConvPath::kGather);
-  return small_square || path == ConvPath::kPointwise || path == ConvPath::kWindow;
+  const bool is_fallback = path == ConvPath::kGather || path == ConvPath::kShiftAnyRuns;
+  if (strict_fp32) return small_square && (is_fallback || path == ConvPath::kWindow);
+  return small_square || !(is_fallback || path == ConvPath::kWindowWords);
 }
 
 inline int depth_slices(const Convolution& conv) {

@@ -1,6 +1,7 @@
 """A report as a short table."""
 
 from collections import Counter, defaultdict
+from collections.abc import Sequence
 from pathlib import Path
 
 from rich.table import Column, Table
@@ -8,7 +9,7 @@ from rich.table import Column, Table
 from convpack._cli.common import console
 from convpack._report import Report
 
-_MOST_ROWS = 12
+_MOST_ROWS, _MOST_TYPES = 12, 10
 
 
 def print_summary(report: Report, output: Path) -> None:
@@ -35,9 +36,16 @@ def _table(*headers: str) -> Table:
     return Table(Column("Count", justify="right"), *columns, box=None, pad_edge=False)
 
 
+def _brief(op_types: Sequence[str]) -> str:
+    """A shift can replace hundreds of nodes, of which the last say the most."""
+    if len(op_types) <= _MOST_TYPES:
+        return " ".join(op_types)
+    return f"{len(op_types)} nodes, up to {' '.join(op_types[-4:])}"
+
+
 def _fused_table(report: Report) -> Table:
     table = _table("Fused", "Into")
-    kinds = Counter((" ".join(node.replaced), node.operator) for node in report.fused).most_common()
+    kinds = Counter((_brief(node.replaced), node.operator) for node in report.fused).most_common()
     for (replaced, operator), count in kinds[:_MOST_ROWS]:
         table.add_row(str(count), replaced, operator)
     if rest := kinds[_MOST_ROWS:]:

@@ -5,11 +5,15 @@ import onnx_ir as ir
 from convpack._operators.base import DOMAIN, Operator
 from convpack._operators.batch_norm import BatchNormAct
 from convpack._operators.conv import ConvBiasAct
+from convpack._operators.conv_transpose import ConvTransposeBiasAct
+from convpack._operators.magnify import Magnify
 from convpack._operators.pools import GlobalPool, WindowPool
+from convpack._operators.shifts import Shift, ShiftConv
 
-OPERATORS: dict[str, type[Operator]] = {
-    operator.__name__: operator for operator in (ConvBiasAct, BatchNormAct, WindowPool, GlobalPool)
-}
+_CONVOLUTIONS = (ConvBiasAct, ConvTransposeBiasAct, ShiftConv)
+_OTHERS = (Shift, BatchNormAct, WindowPool, GlobalPool, Magnify)
+
+OPERATORS: dict[str, type[Operator]] = {kind.__name__: kind for kind in (*_CONVOLUTIONS, *_OTHERS)}
 
 
 def is_fused(node: ir.Node | None) -> bool:

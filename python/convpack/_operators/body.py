@@ -6,6 +6,9 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+END = 2**63 - 1
+"""As the end of a slice."""
+
 
 class Body:
     def __init__(self, opset: int) -> None:
@@ -32,6 +35,16 @@ class Body:
         if self.opset < 10:
             return self.op("Slice", x, starts=[start], ends=[end], axes=[axis])
         return self.op("Slice", x, self.ints([start]), self.ints([end]), self.ints([axis]))
+
+    def take(self, x: ir.Value, axis: int, indices: list[int]) -> ir.Value:
+        if indices == list(range(indices[0], indices[-1] + 1)):
+            return self.slice(x, axis, indices[0], indices[-1] + 1)
+        return self.op("Gather", x, self.ints(indices), axis=axis)
+
+    def pad(self, x: ir.Value, pads: list[int]) -> ir.Value:
+        return (
+            self.op("Pad", x, pads=pads) if self.opset < 11 else self.op("Pad", x, self.ints(pads))
+        )
 
     def scaled(self, x: ir.Value, factor: float) -> ir.Value:
         return x if factor == 1 else self.op("Mul", x, factor)

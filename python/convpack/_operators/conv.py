@@ -9,11 +9,18 @@ from convpack._operators.body import Body
 from convpack._operators.epilogue import WithEpilogue
 from convpack._operators.window import WithWindow
 
-_FILTER_ALIGNMENT = 8
+FILTER_ALIGNMENT = 8
+
+
+def pad_filters(rows: Array) -> Array:
+    """Zeros make each filter start on 16 bytes."""
+    return np.pad(rows, [(0, 0), (0, -rows.shape[1] % FILTER_ALIGNMENT)])
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class ConvBiasAct(WithWindow, WithEpilogue):
+class WithFilters(WithWindow, WithEpilogue):
+    """A convolution, plain or transposed."""
+
     CONSTANTS = ("weights", "table")
 
     channels: int
@@ -24,6 +31,11 @@ class ConvBiasAct(WithWindow, WithEpilogue):
     def is_depthwise(self) -> bool:
         return self.group > 1 and self.group == self.channels
 
+    def packed_length(self, taps: int) -> int:
+        """What so many taps take of the packed weights: rows if depthwise, and columns if not."""
+        depth = taps * self.channels // self.group
+        return depth if self.is_depthwise else depth + -depth % FILTER_ALIGNMENT
+
     def needs_channels_last(self) -> set[str]:
         if self.channels < 16 or self.channels % 2:
             return set()
@@ -32,18 +44,19 @@ class ConvBiasAct(WithWindow, WithEpilogue):
         # Each tap, and each tile of filters, reads the input again.
         return {"x_layout"} if math.prod(self.kernel_shape) > 1 or self.filters > 64 else set()
 
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ConvBiasAct(WithFilters):
     def standard_weights_shape(self) -> tuple[int, ...]:
         return (self.filters, self.channels // self.group, *self.kernel_shape)
 
     def pack(self, weights: Array) -> Array:
         """From the layout of ONNX's Conv to the one that docs/operators.md describes."""
         rows = np.moveaxis(weights, 1, -1).reshape(self.filters, -1)
-        if self.is_depthwise:
-            return rows.T
-        return np.pad(rows, [(0, 0), (0, -rows.shape[1] % _FILTER_ALIGNMENT)])
+        return rows.T if self.is_depthwise else pad_filters(rows)
 
-    def unpack(self, body: Body, packed: ir.Value) -> ir.Value:
-        group_channels = self.standard_weights_shape()[1]
+    def _unpack(self, body: Body, packed: ir.Value) -> ir.Value:
+        group_channels = self.channels // self.group
         depth = math.prod(self.kernel_shape) * group_channels
         rows = (
             body.op("Transpose", packed) if self.is_depthwise else body.slice(packed, 1, 0, depth)
@@ -53,6 +66,6 @@ class ConvBiasAct(WithWindow, WithEpilogue):
         return body.op("Transpose", weights, perm=[0, last, *range(1, last)])
 
     def compute(self, body: Body, inputs: dict[str, ir.Value]) -> ir.Value:
-        weights = self.unpack(body, inputs["weights"])
+        weights = self._unpack(body, inputs["weights"])
         sums = body.op("Conv", inputs["x"], weights, group=self.group, **self.standard_window())
         return self.finish(body, sums, inputs)

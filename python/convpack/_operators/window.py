@@ -25,5 +25,9 @@ class WithWindow(Operator):
             attributes["dilations"] = self.dilations
         return attributes
 
+    def total_pads(self) -> list[int]:
+        axes = len(self.kernel_shape)
+        return [self.pads[axis] + self.pads[axes + axis] for axis in range(axes)]
+
     def spans(self) -> list[int]:
         return [(k - 1) * d + 1 for k, d in zip(self.kernel_shape, self.dilations, strict=True)]

@@ -7,11 +7,11 @@ from convpack import _graph
 from convpack._operators import is_fused
 
 # Only the first input of these is an image.
-_UNARY = {
+UNARY = {
     *("Identity", "Cast", "Clip", "Relu", "LeakyRelu", "Elu", "Selu", "Softplus", "Mish", "Gelu"),
     *("Sigmoid", "HardSigmoid", "HardSwish", "Tanh", "Erf", "Neg", "Abs", "Exp", "Sqrt"),
 }
-_BROADCASTING = {"Add", "Sub", "Mul", "Div", "Max", "Min", "Sum", "Pow", "PRelu"}
+BROADCASTING = {"Add", "Sub", "Mul", "Div", "Max", "Min", "Sum", "Pow", "PRelu"}
 
 
 def image_inputs(node: ir.Node) -> list[int] | None:
@@ -21,12 +21,12 @@ def image_inputs(node: ir.Node) -> list[int] | None:
     rank = _graph.rank(node.outputs[0])
     if rank not in (3, 4) or node.outputs[0].dtype not in _graph.FLOAT_TYPES:
         return None
-    if node.op_type in _BROADCASTING or node.op_type == "Concat":
+    if node.op_type in BROADCASTING or node.op_type == "Concat":
         inputs = _graph.present_inputs(node)
         images = [i for i, x in enumerate(inputs) if not _is_number(x) or _graph.rank(x) == rank]
         if all(_graph.rank(inputs[i]) == rank or _graph.is_constant(inputs[i]) for i in images):
             return images
-    if node.op_type in _UNARY or node.op_type == "Split":
+    if node.op_type in UNARY or node.op_type == "Split":
         return [0]
     if node.op_type == "Slice" and _graph.operand(node, 3, "axes") is not None:
         return [0]

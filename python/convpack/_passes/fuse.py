@@ -1,34 +1,24 @@
-"""Applies the rules to every graph of a model. The new nodes are all channels-first."""
+"""Applies the rules to every graph of a model. New nodes keep the layouts that the model had."""
 
 import fnmatch
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
 
 import onnx_ir as ir
 
-from convpack import _graph
+from convpack import _graph, _rules
+from convpack._operators.base import DOMAIN, DOMAIN_VERSION
+from convpack._passes.prepare import infer_shapes
 from convpack._report import FusedNode, LeftNode, Report
-from convpack._rules import ROUNDS
-from convpack._rules.match import Match, Unsupported
+from convpack._rules.match import Match, Rule, Unsupported
+from convpack._verify.nodes import Replacement
 from convpack._verify.snippet import isolate
 
 # Convolutions that users would expect to be rewritten, so that the report should mention them.
 _WITHOUT_RULE = {
-    "ConvTranspose": "there is no kernel for it yet",
     "ConvInteger": "it is quantized",
     "QLinearConv": "it is quantized",
     "DeformConv": "there is no kernel for it",
 }
-
-
-@dataclass(frozen=True)
-class Fusion:
-    """A new node, and a model of just the nodes that it replaced."""
-
-    node: ir.Node
-    original: ir.Model
-    image_names: list[str]
-    """For each input of the node that is an image, the input of `original` that it was."""
 
 
 class Fuser:
@@ -38,64 +28,79 @@ class Fuser:
         self._model, self._report = model, report
         self._skip, self._rewrite_all = skip, rewrite_all
         self._editor = _graph.Editor(model)
+        self.new_nodes: dict[ir.Node, FusedNode] = {}
+        self.replacements: list[Replacement] = []
 
-    def run(self) -> list[Fusion]:
+    def run(self) -> None:
         nodes = list(self._model.graph.all_nodes())
         for pattern in self._skip:
             if not any(_matches(node, pattern) for node in nodes):
                 self._report.warnings.append(f"no node matches the pattern to skip, {pattern!r}")
-        fusions = []
-        for rules in ROUNDS:
-            for node in nodes:
-                if node.graph is None or node.domain != "" or node.op_type not in rules:
-                    continue
-                try:
-                    match = rules[node.op_type](node, self._is_allowed)
-                    if match is not None:
-                        self._require_wanted(node, match)
-                        fusions.append(self._replace(node, match))
-                except Unsupported as reason:
-                    self._leave(node, str(reason))
+        self._apply(_rules.shift_rules(self._model), nodes)
+        if self.new_nodes:
+            infer_shapes(self._model)  # A shift's slices often hid the shapes after them.
+        for rules in _rules.fusion_rounds():
+            self._apply(rules, nodes)
         for node in nodes:
             if node.graph is not None and node.op_type in _WITHOUT_RULE:
                 self._leave(node, _WITHOUT_RULE[node.op_type])
-        return fusions
+        self._report.fused += self.new_nodes.values()
+
+    def _apply(self, rules: Mapping[str, Rule], nodes: list[ir.Node]) -> None:
+        for node in nodes:
+            if node.graph is None or node.domain != "" or node.op_type not in rules:
+                continue
+            try:
+                match = rules[node.op_type](node, self._is_allowed)
+                if match is not None:
+                    self._require_wanted(node, match)
+                    self._replace(node if node in match.nodes else match.nodes[-1], match)
+            except Unsupported as reason:
+                self._leave(node, str(reason))
 
     def _is_allowed(self, node: ir.Node) -> bool:
         return not any(_matches(node, pattern) for pattern in self._skip)
 
     def _require_wanted(self, node: ir.Node, match: Match) -> None:
-        if not self._is_allowed(node):
+        if node in match.nodes and not self._is_allowed(node):
             raise Unsupported("it matches --skip")
         if match.no_gain and not self._rewrite_all:
             raise Unsupported(f"{match.no_gain} (--all rewrites it)")
 
     def _leave(self, node: ir.Node, reason: str) -> None:
-        self._report.left.append(LeftNode(node.name or "", node.op_type, reason))
+        left = LeftNode(node.name or "", node.op_type, reason)
+        if left not in self._report.left[-1:]:
+            self._report.left.append(left)
 
-    def _replace(self, anchor: ir.Node, match: Match) -> Fusion:
-        graph, last, name = anchor.graph, match.nodes[-1], anchor.name or ""
+    def _replace(self, anchor: ir.Node, match: Match) -> None:
+        last, name, opsets = match.nodes[-1], anchor.name or "", self._model.opset_imports
+        graph, old = last.graph, last.outputs[0]
         assert graph is not None
-        images = [match.x] if match.residual is None else [match.x, match.residual]
-        constants = [
+        inputs = [match.x] + [
             self._editor.initializer(graph, f"{name}/{role}", array)
             for role, array in zip(match.operator.CONSTANTS, match.constants, strict=True)
         ]
-        old = last.outputs[0]
+        inputs += [] if match.residual is None else [match.residual]
         # Past an operator that ONNX does not know, only the weights give the type.
-        dtype = match.x.dtype or constants[0].dtype
-        shape = old.shape or ir.Shape([None] * len(match.operator.y_layout))
-        new = ir.val(old.name, dtype, shape, metadata_props=dict(old.metadata_props))
-        original = isolate(match.nodes, self._model.opset_imports)
-        node = match.operator.to_node([match.x, *constants, *images[1:]], new, name)
+        dtype = match.x.dtype or inputs[1].dtype
+        shape = match.output_shape or old.shape or ir.Shape([None] * len(match.operator.y_layout))
+        new = ir.val(old.name, dtype, shape.copy(), metadata_props=dict(old.metadata_props))
+        node = match.operator.to_node(inputs, new, name)
+
+        shapes = match.shapes and {value.name: sizes for value, sizes in match.shapes.items()}
+        before, after = isolate(match.nodes, opsets), isolate([node], opsets)
+        self.replacements.append(Replacement(name, before, after, [match.operator], shapes or None))
 
         # The residual may be computed after the anchor, but it is there before the last node.
         graph.insert_after(last, node)
+        opsets[DOMAIN] = DOMAIN_VERSION
         old.replace_all_uses_with(new, replace_graph_outputs=True)
-        graph.remove(match.nodes, safe=True)
-        replaced = tuple(replaced.op_type for replaced in match.nodes)
-        self._report.fused.append(FusedNode(name, node.op_type, replaced))
-        return Fusion(node, original, [image.name or "" for image in images])
+        old.name = self._editor.name(f"{old.name}/unused")
+        replaced: list[str] = []
+        for gone in _graph.remove_unused(match.nodes):
+            earlier = self.new_nodes.pop(gone, None)
+            replaced += earlier.replaced if earlier else [gone.op_type]
+        self.new_nodes[node] = FusedNode(name, node.op_type, tuple(replaced))
 
 
 def _matches(node: ir.Node, pattern: str) -> bool:

@@ -13,7 +13,7 @@ import onnx_ir as ir
 
 from convpack import _graph
 from convpack._operators import is_fused, operator_of
-from convpack._operators.base import channels_first, channels_last, permutation
+from convpack._operators.base import Operator, channels_first, channels_last, permutation
 from convpack._passes import carriers
 
 _SUFFIX = "/channels_last"
@@ -22,7 +22,7 @@ _SUFFIX = "/channels_last"
 def assign_layouts(model: ir.Model, new_nodes: Collection[ir.Node]) -> None:
     editor = _graph.Editor(model)
     for graph in list(model.graphs()):
-        _Regions(graph, set(new_nodes), editor).turn_channels_last()
+        _Regions(graph, new_nodes, editor).turn_channels_last()
 
 
 def _to_last(rank: int) -> list[int]:
@@ -37,10 +37,16 @@ def _permuted(shape: ir.Shape | None, order: list[int]) -> ir.Shape | None:
     return None if shape is None else ir.Shape([shape[axis] for axis in order])
 
 
-def _transposes(node: ir.Node | None, order: list[int]) -> bool:
-    if node is None or not _graph.is_standard(node, "Transpose"):
+def _channels_first_inputs(operator: Operator) -> dict[int, str]:
+    layouts = operator.layout_attributes().items()
+    return {i: name for i, name in layouts if getattr(operator, name) in ("NCHW", "NCW")}
+
+
+def _can_turn(node: ir.Node | None, members: Collection[ir.Node]) -> bool:
+    """Whether the node's output is channels-first, and need not be."""
+    if node is None or node not in members:
         return False
-    return list(_graph.attribute(node, "perm", ())) == order
+    return not is_fused(node) or operator_of(node).y_layout in ("NCHW", "NCW")
 
 
 def _is_one_pixel(value: ir.Value) -> bool:
@@ -49,20 +55,22 @@ def _is_one_pixel(value: ir.Value) -> bool:
 
 
 class _Regions:
-    def __init__(self, graph: ir.Graph, new_nodes: set[ir.Node], editor: _graph.Editor) -> None:
+    def __init__(
+        self, graph: ir.Graph, new_nodes: Collection[ir.Node], editor: _graph.Editor
+    ) -> None:
         self._graph, self._editor = graph, editor
         self._image_inputs = self._find_members(new_nodes)
         self._turned: set[ir.Value] = set()
         self._twins: dict[tuple[ir.Value, int], ir.Value] = {}
 
-    def _find_members(self, new_nodes: set[ir.Node]) -> dict[ir.Node, list[int]]:
+    def _find_members(self, new_nodes: Collection[ir.Node]) -> dict[ir.Node, list[int]]:
         members: dict[ir.Node, list[int]] = {}
         for node in self._graph:
             if node in new_nodes:
-                if len(operator_of(node).x_layout) > 2:
-                    members[node] = list(operator_of(node).layout_attributes())
+                members[node] = list(_channels_first_inputs(operator_of(node)))
             elif (images := carriers.image_inputs(node)) and any(
-                x is not None and x.producer() in members for x in (node.inputs[i] for i in images)
+                x is not None and _can_turn(x.producer(), members)
+                for x in (node.inputs[i] for i in images)
             ):
                 members[node] = images
         for node in reversed(list(members)):
@@ -81,21 +89,21 @@ class _Regions:
     def _turn_fused(self, node: ir.Node) -> None:
         operator = operator_of(node)
         needed, rank = operator.needs_channels_last(), len(operator.x_layout)
-        for index, attribute in operator.layout_attributes().items():
+        for index, attribute in _channels_first_inputs(operator).items():
             value = node.inputs[index]
             assert value is not None
             if value not in self._turned:
                 is_worth_it = attribute in needed and not _is_one_pixel(value)
-                if not (is_worth_it or _transposes(value.producer(), _to_first(rank))):
+                if not (is_worth_it or _graph.transposes(value.producer(), _to_first(rank))):
                     continue
                 node.replace_input_with(index, self._twin(value, rank, node))
             _graph.set_attribute(node, attribute, channels_last(rank))
 
         output, rank = node.outputs[0], len(operator.y_layout)
-        if rank > 2 and (
+        if operator.y_layout != channels_last(rank) and (
             "y_layout" in needed
             or any(
-                self._is_inside(use) or _transposes(use.node, _to_last(rank))
+                self._is_inside(use) or _graph.transposes(use.node, _to_last(rank))
                 for use in output.uses()
             )
         ):
@@ -121,7 +129,7 @@ class _Regions:
         outside = [use for use in value.uses() if not self._is_inside(use)]
         local = [use.node for use in outside if use.node.graph is self._graph]
         shapes = [node for node in local if _graph.is_standard(node, "Shape")]
-        undone = [node for node in local if _transposes(node, _to_last(rank))]
+        undone = [node for node in local if _graph.transposes(node, _to_last(rank))]
         readers = [use for use in outside if use.node not in shapes + undone]
         self._editor.divert(value, _SUFFIX, readers, "Transpose", perm=_to_first(rank))
         for node in shapes:
@@ -149,7 +157,7 @@ class _Regions:
             if (array := _graph.constant(value)) is not None:
                 array = array.reshape((1,) * (rank - array.ndim) + array.shape).transpose(order)
                 twin = self._editor.initializer(self._graph, name, array)
-            elif (producer := value.producer()) and _transposes(producer, _to_first(rank)):
+            elif (producer := value.producer()) and _graph.transposes(producer, _to_first(rank)):
                 twin = _graph.present_inputs(producer)[0]
             else:
                 name, shape = self._editor.name(name), _permuted(value.shape, order)

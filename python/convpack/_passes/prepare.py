@@ -2,6 +2,7 @@
 initializers, and shapes inferred afresh."""
 
 import contextlib
+import math
 from collections.abc import Iterator
 
 import onnx
@@ -11,14 +12,12 @@ import onnxscript.optimizer
 
 from convpack import _graph
 from convpack._errors import ConvpackError, first_line
+from convpack._limits import LARGEST_FOLDED_CONSTANT
 from convpack._operators import OPERATORS, is_fused, operator_of
 from convpack._operators.base import DOMAIN, DOMAIN_VERSION
 
 OLDEST_OPSET = 9
 """That the functions' bodies can be written in."""
-
-# In elements. Folding may keep a constant of any size, but not grow one beyond this.
-_LARGEST_FOLDED_CONSTANT = 2**24
 
 
 def check_convpack_nodes(model: ir.Model) -> None:
@@ -94,21 +93,24 @@ def simplify(model: ir.Model) -> None:
     passes.TopologicalSortPass()(model)
     passes.NameFixPass()(model)
     passes.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(model)
-    passes.RemoveUnusedNodesPass()(model)
+    _graph.remove_unused(model.graph.all_nodes())
     _forget_shapes(model)
-    infer_shapes = passes.ShapeInferencePass(check_type=False, strict_mode=False)
     infer_shapes(model)
     folded = onnxscript.optimizer.fold_constants(
         model,
         onnx_shape_inference=True,
         input_size_limit=2**62,
-        output_size_limit=_LARGEST_FOLDED_CONSTANT,
+        output_size_limit=LARGEST_FOLDED_CONSTANT,
         should_fold=_should_fold,
     )
     if folded.modified:
         passes.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(model)
-        passes.RemoveUnusedNodesPass()(model)
+        _graph.remove_unused(model.graph.all_nodes())
         infer_shapes(model)
+
+
+def infer_shapes(model: ir.Model) -> None:
+    passes.ShapeInferencePass(check_type=False, strict_mode=False)(model)
 
 
 def _forget_shapes(model: ir.Model) -> None:
@@ -123,17 +125,17 @@ def _should_fold(node: ir.Node) -> bool | None:
     # Runtimes fuse these with their neighbours, and folding would multiply the weights' size.
     if node.op_type in ("DequantizeLinear", "QuantizeLinear"):
         return False
-    if node.op_type in ("Expand", "Tile", "Range", "ConstantOfShape"):
-        sizes = _graph.static_dims(node.outputs[0])
-        elements = 1.0
-        for size in sizes:
-            elements *= float("inf") if size is None else size
-        return node.outputs[0].shape is not None and elements <= _LARGEST_FOLDED_CONSTANT
-    return None
+    # These can make far more than they read, and the folder would look only afterwards.
+    if node.op_type in ("Expand", "Tile", "Range", "ConstantOfShape", "Pad", "OneHot", "Resize"):
+        sizes = [math.inf if n is None else n for n in _graph.static_dims(node.outputs[0])]
+        return node.outputs[0].shape is not None and math.prod(sizes) <= LARGEST_FOLDED_CONSTANT
+    read = sum(x.const_value.size for x in _graph.present_inputs(node) if x.const_value is not None)
+    written = math.prod(size or 1 for size in _graph.static_dims(node.outputs[0]))
+    return None if written <= max(read, LARGEST_FOLDED_CONSTANT) else False
 
 
 def tidy(model: ir.Model) -> None:
-    passes.RemoveUnusedNodesPass()(model)
+    _graph.remove_unused(model.graph.all_nodes())
     for graph in model.graphs():
         for name, value in list(graph.initializers.items()):
             if not (value.uses() or value.is_graph_output() or value.is_graph_input()):

@@ -1,20 +1,35 @@
 """Rules that find standard nodes which one convpack operator can replace. They change nothing."""
 
-from convpack._rules.batch_norm import match_batch_norm
-from convpack._rules.conv import match_conv
-from convpack._rules.match import Rule
-from convpack._rules.pools import match_global_pool, match_reduction, match_window_pool
+from collections.abc import Iterator
 
-# Convolutions go first: they absorb most norms, and the rest is only worth it beside them.
-ROUNDS: tuple[dict[str, Rule], ...] = (
-    {"Conv": match_conv},
-    {
-        "BatchNormalization": match_batch_norm,
-        "MaxPool": match_window_pool,
-        "AveragePool": match_window_pool,
-        "GlobalMaxPool": match_global_pool,
-        "GlobalAveragePool": match_global_pool,
-        "ReduceMean": match_reduction,
-        "ReduceMax": match_reduction,
-    },
-)
+import onnx_ir as ir
+
+from convpack._rules import batch_norm, conv, pools, resize, shift
+from convpack._rules.match import Rule
+from convpack._shifts.movement import MOVES
+
+
+def shift_rules(model: ir.Model) -> dict[str, Rule]:
+    return dict.fromkeys(MOVES, shift.ShiftFinder(model).match) | {"Conv": shift.match_one_hot}
+
+
+def fusion_rounds() -> Iterator[dict[str, Rule]]:
+    """Convolutions go first: they absorb most norms, and the rest is only worth it beside them."""
+    yield {
+        "Conv": lambda *arguments: (
+            shift.match_shift_conv(*arguments) or conv.match_conv(*arguments)
+        ),
+        "ConvTranspose": conv.match_conv_transpose,
+        "MatMul": shift.match_shift_matmul,
+    }
+    yield {
+        "BatchNormalization": batch_norm.match_batch_norm,
+        "MaxPool": pools.match_window_pool,
+        "AveragePool": pools.match_window_pool,
+        "GlobalMaxPool": pools.match_global_pool,
+        "GlobalAveragePool": pools.match_global_pool,
+        "ReduceMean": pools.match_reduction,
+        "ReduceMax": pools.match_reduction,
+        "Resize": resize.match_resize,
+        "Upsample": resize.match_resize,
+    }

@@ -47,9 +47,9 @@ def norm_affine(node: ir.Node) -> Affine:
     return affine
 
 
-def affine_of(node: ir.Node, x: ir.Value, rank: int, channels: int) -> Affine | None:
+def affine_of(node: ir.Node, x: ir.Value, layout: str, channels: int) -> Affine | None:
     """What `node` does to `x`, if that is affine in each channel and keeps the shape."""
-    if is_standard(node, "BatchNormalization") and node.inputs[0] is x:
+    if is_standard(node, "BatchNormalization") and node.inputs[0] is x and layout[1] == "C":
         try:
             affine = norm_affine(node)
         except Unsupported:
@@ -62,7 +62,7 @@ def affine_of(node: ir.Node, x: ir.Value, rank: int, channels: int) -> Affine | 
     if not is_standard(node, "Mul", "Div", "Add", "Sub"):
         return None
     x_is_first = node.inputs[0] is x
-    other = _per_channel(constant(node.inputs[x_is_first]), rank, channels)
+    other = _per_channel(constant(node.inputs[x_is_first]), layout, channels)
     if other is None:
         return None
     match node.op_type:
@@ -75,11 +75,11 @@ def affine_of(node: ir.Node, x: ir.Value, rank: int, channels: int) -> Affine | 
     return Affine(1 / other) if x_is_first and other.all() else None
 
 
-def _per_channel(array: Array | None, rank: int, channels: int) -> Array | None:
-    if array is None or array.ndim > rank:
+def _per_channel(array: Array | None, layout: str, channels: int) -> Array | None:
+    if array is None or array.ndim > len(layout):
         return None
-    shape = (1,) * (rank - array.ndim) + array.shape
-    if array.size != shape[1] or shape[1] not in (1, channels):
+    shape = (1,) * (len(layout) - array.ndim) + array.shape
+    if array.size != shape[layout.index("C")] or array.size not in (1, channels):
         return None
     values = array.astype(np.float64).reshape(-1)
     return values if np.isfinite(values).all() else None

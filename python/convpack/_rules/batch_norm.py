@@ -7,6 +7,7 @@ import numpy as np
 import onnx_ir as ir
 
 from convpack import _graph
+from convpack._operators.base import channels_first
 from convpack._operators.batch_norm import BatchNormAct
 from convpack._passes.carriers import follows_fused_node
 from convpack._rules.affine import norm_affine
@@ -19,7 +20,7 @@ def match_batch_norm(node: ir.Node, allowed: Allowed) -> Match:
     x = image_input(node)
     require_float(x.dtype)
     rank, channels = require_rank(_graph.rank(x), 2, 3, 4), int(np.size(affine.scale))
-    epilogue = Epilogue(node, rank, channels, affine, allowed)
+    epilogue = Epilogue(node, channels_first(rank), channels, affine, allowed)
     is_alone = len(epilogue.nodes) == 1 and not follows_fused_node(x)
     return Match(
         BatchNormAct(channels=channels, **epilogue.fields()),

@@ -1,15 +1,22 @@
 """Convolution in one or two dimensions.
 
     [Mul by a number] -> [Pad with zeros] -> Conv -> epilogue   =>   ConvBiasAct
+    ConvTranspose -> epilogue                                   =>   ConvTransposeBiasAct
 
 A norm or a bias before the Conv stays: it would have to reach the padding too.
 """
+
+import math
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
 from convpack import _graph
-from convpack._operators.conv import ConvBiasAct
+from convpack._graph import Array
+from convpack._operators.base import channels_first
+from convpack._operators.conv import ConvBiasAct, WithFilters
+from convpack._operators.conv_transpose import ConvTransposeBiasAct
 from convpack._rules.affine import Affine, affine_of
 from convpack._rules.epilogue import Epilogue
 from convpack._rules.match import (
@@ -27,26 +34,60 @@ from convpack._rules.window import read_window
 # A layer this narrow takes too little time to be worth ending a region for.
 _FEW_CHANNELS = 16
 
+# A transposed convolution launches one kernel for each position within its stride.
+_MOST_PHASES, _MOST_PHASES_WORTH_IT = 4096, 16
 
-def match_conv(node: ir.Node, allowed: Allowed) -> Match:
+
+def _read_filters(node: ir.Node) -> tuple[Array, Array, dict[str, Any]]:
+    """The weights, the bias, and the fields that give the channels and the window."""
     weights = require_constant(node, 1, "weights")
     require_float(ir.DataType.from_numpy(weights.dtype))
-    rank = require_rank(weights.ndim, 3, 4)
+    require_rank(weights.ndim, 3, 4)
     group = _graph.attribute(node, "group", 1)
     filters, channels = weights.shape[0], weights.shape[1] * group
+    if node.op_type == "ConvTranspose":
+        filters, channels = channels, filters
     has_bias = _graph.input_at(node, 2) is not None
-    bias = require_constant(node, 2, "bias") if has_bias else np.zeros(filters)
-    if group < 1 or filters % group or bias.shape != (filters,) or weights.size == 0:
+    bias = require_constant(node, 2, "bias") if has_bias else np.zeros(max(filters, 0))
+    if group < 1 or len(weights) % group or bias.shape != (filters,) or weights.size == 0:
         raise Unsupported("its weights, bias and group do not fit together")
     if max(filters, channels) > LARGEST_ATTRIBUTE:
         raise Unsupported("it has too many channels")
-    window = read_window(node, weights.shape[2:])
+    fields = {"channels": channels, "filters": filters, "group": group}
+    return weights, bias.astype(np.float64), fields | read_window(node, weights.shape[2:])
 
+
+def match_conv_transpose(node: ir.Node, allowed: Allowed) -> Match:
+    weights, bias, fields = _read_filters(node)
+    if _graph.attribute(node, "output_shape") is not None:
+        raise Unsupported("its padding follows from output_shape")
+    extra = tuple(_graph.attribute(node, "output_padding") or [0] * (weights.ndim - 2))
+    if fields["auto_pad"] != "NOTSET":
+        # Unlike a Conv's, this padding is the same at every size.
+        totals = np.add(extra, weights.shape[2:]) - fields["strides"]
+        before = (totals + (fields["auto_pad"] == "SAME_LOWER")) // 2
+        fields |= {"auto_pad": "NOTSET", "pads": (*before.tolist(), *(totals - before).tolist())}
+    phases = math.prod(fields["strides"])
+    if phases > _MOST_PHASES or min(extra) < 0 or min(fields["pads"]) < 0:
+        raise Unsupported("its stride or its padding is out of range")
+
+    epilogue = Epilogue(node, channels_first(weights.ndim), len(bias), Affine(bias=bias), allowed)
+    operator = ConvTransposeBiasAct(output_padding=extra, **fields, **epilogue.fields())
+    no_gain = _no_gain(operator, weights.itemsize)
+    if phases > _MOST_PHASES_WORTH_IT:
+        no_gain = f"its stride would take {phases} launches"
+    constants = [operator.pack(weights), epilogue.table()]
+    return Match(operator, epilogue.nodes, image_input(node), constants, epilogue.residual, no_gain)
+
+
+def match_conv(node: ir.Node, allowed: Allowed) -> Match:
+    weights, bias, fields = _read_filters(node)
+    rank = weights.ndim
     x, scale = image_input(node), Affine()
     before: list[ir.Node] = []
     while (producer := x.producer()) and _graph.sole_consumer(x) and allowed(producer):
-        if window["auto_pad"] == "NOTSET" and (pads := _zero_padding(producer, rank)):
-            window["pads"] = tuple(a + b for a, b in zip(window["pads"], pads, strict=True))
+        if fields["auto_pad"] == "NOTSET" and (pads := _zero_padding(producer, rank)):
+            fields["pads"] = tuple(a + b for a, b in zip(fields["pads"], pads, strict=True))
             x = image_input(producer)
         elif scaling := _scaling(producer, rank):
             x, scale = scaling[0], scale.then(scaling[1])
@@ -54,11 +95,8 @@ def match_conv(node: ir.Node, allowed: Allowed) -> Match:
             break
         before.insert(0, producer)
 
-    start = Affine(scale.scale, bias.astype(np.float64))
-    epilogue = Epilogue(node, rank, filters, start, allowed)
-    operator = ConvBiasAct(
-        channels=channels, filters=filters, group=group, **window, **epilogue.fields()
-    )
+    epilogue = Epilogue(node, channels_first(rank), len(bias), Affine(scale.scale, bias), allowed)
+    operator = ConvBiasAct(**fields, **epilogue.fields())
     constants = [operator.pack(weights), epilogue.table()]
     return Match(
         operator,
@@ -93,13 +131,15 @@ def _scaling(node: ir.Node, rank: int) -> tuple[ir.Value, Affine] | None:
     if not _graph.is_standard(node, "Mul", "Div"):
         return None
     for x in _graph.present_inputs(node):
-        if _graph.rank(x) == rank and (affine := affine_of(node, x, rank, channels=1)):
+        if _graph.rank(x) == rank and (
+            affine := affine_of(node, x, channels_first(rank), channels=1)
+        ):
             # Beyond this range, sums of unscaled values could overflow where the model's did not.
             return (x, affine) if 2**-12 <= np.abs(affine.scale) <= 2**12 else None
     return None
 
 
-def _no_gain(conv: ConvBiasAct, element_bytes: int) -> str | None:
+def _no_gain(conv: WithFilters, element_bytes: int) -> str | None:
     """The kinds on which cuDNN was measured to be faster. docs/performance.md has the figures."""
     group_bytes = conv.channels // conv.group * element_bytes
     if conv.is_depthwise:

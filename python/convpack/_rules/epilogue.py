@@ -10,7 +10,6 @@ import onnx_ir as ir
 
 from convpack import _graph
 from convpack._graph import Array
-from convpack._operators.base import channels_first
 from convpack._rules.activation import Activation, find_activation
 from convpack._rules.affine import Affine, affine_of
 from convpack._rules.match import Allowed
@@ -18,11 +17,12 @@ from convpack._rules.match import Allowed
 
 class Epilogue:
     def __init__(
-        self, node: ir.Node, rank: int, channels: int, start: Affine, allowed: Allowed
+        self, node: ir.Node, layout: str, channels: int, start: Affine, allowed: Allowed
     ) -> None:
         self.nodes = [node]
         self.residual: ir.Value | None = None
-        self._rank, self._channels, self._allowed = rank, channels, allowed
+        self._layout, self._rank = layout, len(layout)
+        self._channels, self._allowed = channels, allowed
 
         self._before = self._absorb_affines(start)
         self._place = "before" if self._absorb_residual() else "none"
@@ -32,12 +32,11 @@ class Epilogue:
             self._place = "after"
 
     def fields(self) -> dict[str, Any]:
-        """Those of `WithEpilogue`, with every layout channels-first."""
-        layout = channels_first(self._rank)
+        """Those of `WithEpilogue`."""
         return {
-            "x_layout": layout,
-            "y_layout": layout,
-            "residual_layout": layout,
+            "x_layout": self._layout,
+            "y_layout": self._layout,
+            "residual_layout": self._layout,
             "activation": self._activation.name,
             "alpha": float(self._activation.alpha),
             "beta": float(self._activation.beta),
@@ -59,7 +58,7 @@ class Epilogue:
 
     def _absorb_affines(self, affine: Affine) -> Affine:
         while (node := self._next_node()) is not None:
-            step = affine_of(node, self._output, self._rank, self._channels)
+            step = affine_of(node, self._output, self._layout, self._channels)
             if step is None or not affine.then(step).fits_fp32():
                 break
             affine = affine.then(step)
@@ -83,7 +82,7 @@ class Epilogue:
         # The operator broadcasts as Add does, but repeats its work where its own result is the
         # smaller side. So it takes the Add only if that is not known to happen.
         own = _graph.static_dims(self._output) or [None] * self._rank
-        own[1] = self._channels
+        own[self._layout.index("C")] = self._channels
         if any(a == 1 and b != 1 for a, b in zip(own, _graph.static_dims(other), strict=True)):
             return False
         self.residual = other

@@ -1,6 +1,6 @@
 """What a rule takes and gives."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 import onnx_ir as ir
@@ -21,12 +21,16 @@ class Unsupported(Exception):
 class Match:
     operator: Operator
     nodes: list[ir.Node]
-    """In order of execution. Only the last one's output is read elsewhere."""
+    """In order of execution. The last one's output is replaced, and those then unused go."""
     x: ir.Value
     constants: list[Array] = field(default_factory=list)
     residual: ir.Value | None = None
     no_gain: str | None = None
     """Why the standard nodes are expected to be as fast, if they are."""
+    shapes: Mapping[ir.Value, tuple[int, ...]] | None = None
+    """Of all that the nodes read, if they do not run on just any."""
+    output_shape: ir.Shape | None = None
+    """If the rule knows it better than shape inference did."""
 
 
 # Whether the user lets a rule absorb a node.

@@ -42,11 +42,11 @@ def open_inputs(model: ir.Model, shapes: Shapes) -> list[str]:
 
 
 def random_feeds(
-    model: ir.Model, shapes: Shapes, open_size: int, flags: bool = True
+    model: ir.Model, shapes: Shapes, open_size: int, open_batch: int = 1, flags: bool = True
 ) -> dict[str, Array]:
     """Normal random floats, integers of 1 and booleans of `flags`.
 
-    An open first axis gets size 1, and any other `open_size`, unless `shapes` sets an axis of
+    An open first axis gets `open_batch`, and any other `open_size`, unless `shapes` sets an axis of
     the same name.
     """
     inputs = required_inputs(model)
@@ -66,7 +66,9 @@ def random_feeds(
             raise ConvpackError(f"input {name!r} has no shape")
         assert dtype is not None
         shape = shapes.get(name) or [
-            named.get(getattr(dim, "value", ""), open_size if axis else 1) if size is None else size
+            named.get(getattr(dim, "value", ""), open_size if axis else open_batch)
+            if size is None
+            else size
             for axis, (dim, size) in enumerate(
                 zip(value.shape or (), _graph.static_dims(value), strict=True)
             )

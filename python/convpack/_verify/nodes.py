@@ -4,83 +4,90 @@ This reaches every node, in any branch or loop and whatever the model's inputs a
 layer can hide a mistake.
 """
 
+import math
 import shlex
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 import onnx_ir as ir
 
-from convpack import _graph
 from convpack._errors import ConvpackError
 from convpack._graph import Array
-from convpack._operators import operator_of
-from convpack._operators.base import Operator, channels_first, permutation
+from convpack._operators.base import Operator
 from convpack._operators.functions import embed_functions
+from convpack._operators.shifts import WithShift
 from convpack._operators.window import WithWindow
-from convpack._passes.fuse import Fusion
 from convpack._verify.compare import relative_error, rounding_noise
 from convpack._verify.evaluate import CannotRun, evaluate, widened
-from convpack._verify.snippet import isolate
 
 TOLERANCE = 1e-4
 
 
-def verify_node(fusion: Fusion) -> float:
-    node = fusion.node
-    operator = operator_of(node)
-    original = _with_open_inputs(fusion.original)
-    rewritten = isolate([node], fusion.original.opset_imports)
-    embed_functions(rewritten)
-    rewritten = _with_open_inputs(rewritten)
+@dataclass(frozen=True)
+class Replacement:
+    """Two small models that must compute the same. The first input of `after` is its image."""
 
-    generator = np.random.default_rng(0)
-    x_name, *residual_names = fusion.image_names
-    images = {x_name: generator.standard_normal(_sample_shape(operator), np.float32)}
+    name: str
+    before: ir.Model
+    after: ir.Model
+    operators: Sequence[Operator]
+    """That the image passes through."""
+    shapes: Mapping[str | None, Sequence[int]] | None = None
+    """Of the inputs, if `before` does not run on just any."""
+
+
+def verify_replacement(replacement: Replacement) -> float:
+    before, after = _runnable(replacement.before), _runnable(replacement.after)
     try:
-        for name in set(residual_names) - {x_name}:
-            # A first run, with a residual that broadcasts, tells the shape of a full one.
-            images[name] = np.zeros([1] * len(operator.y_layout), np.float32)
-            shape = evaluate(original, [images])[0][0].shape
-            images[name] = generator.standard_normal(shape, np.float32)
-        expected = evaluate(original, [images])[0][0]
-        actual = evaluate(rewritten, [_in_node_layouts(fusion, images)])[0][0]
+        feeds = _random_inputs(replacement, before)
+        expected = evaluate(before, [feeds])[0][0]
+        actual = evaluate(after, [{x.name or "": feeds[x.name or ""] for x in after.graph.inputs}])
+        found = relative_error(expected, actual[0][0])
+        if found <= TOLERANCE or found <= rounding_noise(before, feeds, [expected])[0]:
+            return found
+        problem = f"it is off by {found:.1e} of the largest value"
     except CannotRun as error:
-        raise _failure(node, f"it cannot be run ({error})") from error
-    to_first = permutation(operator.y_layout, channels_first(len(operator.y_layout)))
-    error_found = relative_error(expected, actual.transpose(to_first))
-    if error_found > TOLERANCE and error_found > rounding_noise(original, images, [expected])[0]:
-        raise _failure(node, f"it is off by {error_found:.1e} of the largest value")
-    return error_found
-
-
-def _failure(node: ir.Node, problem: str) -> ConvpackError:
-    return ConvpackError(
-        f"verification failed at node {node.name!r}: {problem}. "
-        f"--skip {shlex.quote(node.name or '')} leaves it as it is"
+        problem = f"it cannot be run ({error})"
+    raise ConvpackError(
+        f"verification failed at node {replacement.name!r}: {problem}. "
+        f"--skip {shlex.quote(replacement.name)} leaves it as it is"
     )
 
 
-def _with_open_inputs(model: ir.Model) -> ir.Model:
+def _runnable(snippet: ir.Model) -> ir.Model:
+    model = snippet.clone()
+    embed_functions(model)
     model = widened(model)
     for value in (*model.graph.inputs, *model.graph.outputs):
         value.type, value.shape = ir.TensorType(ir.DataType.FLOAT), None
     return model
 
 
-def _sample_shape(operator: Operator) -> list[int]:
-    """Small, with room for a few windows, and with no two axes alike."""
-    sizes = [7, 10][: len(operator.x_layout) - 2]
-    if isinstance(operator, WithWindow):
-        reaches = zip(sizes, operator.spans(), operator.strides, strict=True)
-        sizes = [max(size, span + stride + size // 2) for size, span, stride in reaches]
-    return [2, getattr(operator, "channels", 3), *sizes]
-
-
-def _in_node_layouts(fusion: Fusion, images: dict[str, Array]) -> dict[str, Array]:
-    operator, feeds = operator_of(fusion.node), {}
-    inputs = operator.layout_attributes().items()
-    for (index, attribute), name in zip(inputs, fusion.image_names, strict=True):
-        value, layout = fusion.node.inputs[index], getattr(operator, attribute)
-        assert value is not None and not _graph.is_constant(value)
-        order = permutation(channels_first(len(layout)), layout)
-        feeds[value.name or ""] = np.ascontiguousarray(images[name].transpose(order))
+def _random_inputs(replacement: Replacement, before: ir.Model) -> dict[str, Array]:
+    generator = np.random.default_rng(0)
+    x_name = replacement.after.graph.inputs[0].name
+    shapes = replacement.shapes or {x_name: _sample_shape(replacement.operators)}
+    feeds = {
+        name or "": generator.standard_normal(shape, np.float32) for name, shape in shapes.items()
+    }
+    for name in {value.name or "" for value in before.graph.inputs} - feeds.keys():
+        # A first run, with a residual that broadcasts, tells the shape of a full one.
+        feeds[name] = np.zeros([1] * len(replacement.operators[-1].y_layout), np.float32)
+        feeds[name] = generator.standard_normal(evaluate(before, [feeds])[0][0].shape, np.float32)
     return feeds
+
+
+def _sample_shape(operators: Sequence[Operator]) -> list[int]:
+    """Small, with room for a few windows, and with no two axes alike."""
+    first = operators[0]
+    sizes = {"H": 7, "W": 10}
+    if isinstance(first, WithWindow):
+        axes = "HW"[-len(first.strides) :]
+        for axis, span, stride, pads in zip(
+            axes, first.spans(), first.strides, first.total_pads(), strict=True
+        ):
+            sizes[axis] = max(sizes[axis], max(span, pads) + stride + sizes[axis] // 2)
+    frames = math.lcm(*(o.frames for o in operators if isinstance(o, WithShift)))
+    sizes |= {"N": 2 * frames, "C": getattr(first, "channels", 3)}
+    return [sizes[axis] for axis in first.x_layout]

@@ -21,11 +21,12 @@ def isolate(nodes: Sequence[ir.Node], opset_imports: Mapping[str, int]) -> ir.Mo
                 graph.register_initializer(copy)
             else:
                 graph.inputs.append(copy)
-        output = copies[node.outputs[0]] = ir.val(node.outputs[0].name, node.outputs[0].dtype)
+        outputs = [ir.val(value.name, value.dtype) for value in node.outputs]
+        copies.update(zip(node.outputs, outputs, strict=True))
         inputs = [copies[value] for value in node.inputs]
         attributes = list(node.attributes.values())
         graph.append(
-            ir.Node(node.domain, node.op_type, inputs, attributes, outputs=[output], name=node.name)
+            ir.Node(node.domain, node.op_type, inputs, attributes, outputs=outputs, name=node.name)
         )
-    graph.outputs.append(output)
+    graph.outputs.append(graph[-1].outputs[0])
     return ir.Model(graph, ir_version=10)

@@ -4,12 +4,12 @@ This covers what lies between the new nodes: layouts, folded constants and the w
 """
 
 import functools
+import math
 import shlex
 from collections.abc import Collection, Iterator, Sequence
 
 import numpy as np
 import onnx_ir as ir
-import onnx_ir.passes.common as passes
 
 from convpack import _graph
 from convpack._errors import ConvpackError
@@ -42,11 +42,13 @@ class WholeModelCheck:
             raise CannotRun("all of its results depend on random numbers or on thresholds")
         model = self._original = widened(_probing(original, self._names))
         has_flags = any(value.dtype == ir.DataType.BOOL for value in required_inputs(model))
+        fused = filter(is_fused, rewritten.graph.all_nodes())
+        clip = math.lcm(*(_graph.attribute(node, "frames", 1) for node in fused))
         problems = []
         for size in _OPEN_SIZES if open_inputs(model, shapes) else _OPEN_SIZES[:1]:
             try:
                 self._runs: list[Feeds] = [
-                    random_feeds(model, shapes, size, flags)
+                    random_feeds(model, shapes, size, clip, flags)
                     for flags in ([True, False] if has_flags else [True])
                 ]
                 self._expected = evaluate(model, self._runs)
@@ -172,7 +174,7 @@ def _probing(model: ir.Model, names: Collection[str]) -> ir.Model:
     values = {value.name: value for node in model.graph for value in node.outputs}
     model.graph.outputs.clear()
     model.graph.outputs.extend(values[name] for name in names)
-    passes.RemoveUnusedNodesPass()(model)
+    _graph.remove_unused(model.graph.all_nodes())
     return model
 
 

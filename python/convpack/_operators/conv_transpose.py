@@ -1,0 +1,66 @@
+import dataclasses
+import itertools
+import math
+
+import numpy as np
+import onnx_ir as ir
+
+from convpack._graph import Array
+from convpack._operators.body import Body
+from convpack._operators.conv import WithFilters, pad_filters
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ConvTransposeBiasAct(WithFilters):
+    output_padding: tuple[int, ...]
+
+    def standard_weights_shape(self) -> tuple[int, ...]:
+        return (self.channels, self.filters // self.group, *self.kernel_shape)
+
+    def _phases(self) -> list[list[int]]:
+        """The taps that reach each position within the stride, in their packed order."""
+        axes = [
+            [
+                [tap for tap in reversed(range(size)) if tap * dilation % stride == phase]
+                for phase in range(stride)
+            ]
+            for size, stride, dilation in zip(
+                self.kernel_shape, self.strides, self.dilations, strict=True
+            )
+        ]
+        return [
+            [int(np.ravel_multi_index(tap, self.kernel_shape)) for tap in itertools.product(*phase)]
+            for phase in itertools.product(*axes)
+        ]
+
+    def pack(self, weights: Array) -> Array:
+        """From the layout of ONNX's ConvTranspose to the one that docs/operators.md describes."""
+        grouped = weights.reshape(self.group, self.channels // self.group, weights.shape[1], -1)
+        filters = np.moveaxis(grouped, 1, -1).reshape(self.filters, grouped.shape[-1], -1)
+        phases = [filters[:, taps].reshape(self.filters, -1) for taps in self._phases()]
+        return np.hstack(phases).T if self.is_depthwise else np.hstack([*map(pad_filters, phases)])
+
+    def _unpack(self, body: Body, packed: ir.Value) -> ir.Value:
+        group_channels, group_filters = self.channels // self.group, self.filters // self.group
+        starts, length = [0] * math.prod(self.kernel_shape), 0
+        for taps in self._phases():
+            for position, tap in enumerate(taps):
+                starts[tap] = length + position * group_channels
+            length += self.packed_length(len(taps))
+        rows = body.op("Transpose", packed) if self.is_depthwise else packed
+        channels = body.reshape(body.ints(range(group_channels)), -1, 1)
+        weights = body.op("Gather", rows, body.op("Add", channels, body.ints(starts)), axis=1)
+        grouped = body.reshape(weights, self.group, group_filters, group_channels, -1)
+        swapped = body.op("Transpose", grouped, perm=[0, 2, 1, 3])
+        return body.reshape(swapped, *self.standard_weights_shape())
+
+    def compute(self, body: Body, inputs: dict[str, ir.Value]) -> ir.Value:
+        sums = body.op(
+            "ConvTranspose",
+            inputs["x"],
+            self._unpack(body, inputs["weights"]),
+            group=self.group,
+            output_padding=self.output_padding,
+            **self.standard_window(),
+        )
+        return self.finish(body, sums, inputs)
