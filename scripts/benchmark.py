@@ -88,7 +88,8 @@ def main(
     times = ("ORT default", "convpack", "ratio", "ORT best", "convpack, graph", "ratio")
     print_row("model", "batch", *times, "ORT error", "convpack error")
     print_row(*["---"] * 10)
-    plain_ratios, graph_ratios = [], []
+    plain_ratios: list[float] = []
+    graph_ratios: list[float] = []
     for row, result in measure_all(rows, jobs):
         assert result.stock_best and result.convpack_graph, f"{row.name} cannot run as a CUDA graph"
         cells = []

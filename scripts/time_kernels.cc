@@ -46,17 +46,14 @@ const ShiftMap* shift_map(const std::string& kind, int channels) {
   const bool in_time = kind == "time";
   map.frames = Divisor(in_time ? 8 : 1);
   map.common_run = 8;
-  for (int i = 0; i < 9; ++i) {
-    const auto third = [](int digit) { return static_cast<int8_t>(digit % 3 - 1); };
-    map.directions[i] =
-        in_time ? Direction{third(2 * i + 2)} : Direction{0, third(i / 3), third(i)};
-  }
+  // As the rewriter orders them for a stride of 2.
+  const Direction grid[] = {{0, 0, 0},   {0, 0, -1}, {0, 0, 1},  {0, -1, 0}, {0, 1, 0},
+                            {0, -1, -1}, {0, -1, 1}, {0, 1, -1}, {0, 1, 1}};
+  const Direction time[9] = {{1}, {-1}};
+  std::copy_n(in_time ? time : grid, 9, map.directions);
   for (int c = 0; c < channels; ++c) {
-    const int run = c / 8 * 8;
-    map.direction_index[c] = in_time ? (run < channels / 8   ? 0
-                                        : run < channels / 4 ? 2
-                                                             : 1)
-                                     : 9 * run / channels;
+    const int first = c / 8 * 8;
+    map.direction_index[c] = in_time ? std::min(8 * first / channels, 2) : 9 * first / channels;
   }
   return &map;
 }

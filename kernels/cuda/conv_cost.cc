@@ -27,7 +27,7 @@ double gemm_microseconds(const ConvPlan& plan, const Convolution& conv, const De
   const int64_t waves = ceil_div<int64_t>(blocks, resident);
 
   const double area = tile.pixels * tile.filters / (64.0 * 64.0);
-  const bool by_element = plan.path == ConvPath::kGather || plan.path == ConvPath::kShiftAnyRuns;
+  const bool by_element = plan.path == ConvPath::kGather || plan.path == ConvPath::kAnyShift;
   const double narrow_loads =
       by_element * kLoadElements + (plan.path == ConvPath::kWindowWords) * kLoadWords;
   const double load =

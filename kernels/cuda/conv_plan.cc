@@ -1,7 +1,7 @@
 #include "kernels/cuda/conv_plan.h"
 
-#include "kernels/compute/shift.h"
 #include "kernels/cuda/depthwise.h"
+#include "kernels/cuda/gemm/shift_runs.h"
 #include "kernels/cuda/gemm/tiles.h"
 #include "kernels/cuda/stem.h"
 
@@ -16,8 +16,7 @@ bool is_pointwise(const Window& window) {
 // The widest loads that the problem allows. Narrower ones are never faster.
 ConvPath gemm_path(const Convolution& conv, bool strict_fp32) {
   if (conv.shift != nullptr) {
-    const bool vectors = conv.shift->allows_vectors(conv.x, conv.type) && !strict_fp32;
-    return vectors ? ConvPath::kShift : ConvPath::kShiftAnyRuns;
+    return !strict_fp32 && ShiftRuns::of(conv) ? ConvPath::kShift : ConvPath::kAnyShift;
   }
   const auto allows = [&](int bytes) {
     return conv.x.has_runs_of(bytes, conv.type) &&
@@ -57,7 +56,7 @@ std::string ConvPlan::name() const {
       return gemm("gather");
     case ConvPath::kShift:
       return gemm("shift");
-    case ConvPath::kShiftAnyRuns:
+    case ConvPath::kAnyShift:
       return gemm("anyshift");
     case ConvPath::kStem:
       return "stem";

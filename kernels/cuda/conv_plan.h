@@ -16,7 +16,7 @@ enum class ConvPath {
   kWindowWords,
   kGather,
   kShift,
-  kShiftAnyRuns,
+  kAnyShift,
   // Kernels of their own.
   kStem,
   kDepthwiseStrip,

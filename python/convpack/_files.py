@@ -11,6 +11,7 @@ import onnx
 import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
+from convpack import _graph
 from convpack._errors import ConvpackError, first_line
 
 # Protocol buffers stop at 2 GiB. The rest is room for the graph.
@@ -79,11 +80,10 @@ def _external_tensors(
     for value in _weights(model):
         if isinstance(value.const_value, ir.ExternalTensor):
             yield value, value.const_value
-    for body in (model.graph, *model.functions.values()):
-        for node in body.all_nodes():
-            for name, found in list(node.attributes.items()):
-                if isinstance(found.value, ir.ExternalTensor):
-                    yield (node, name), found.value
+    for node in _graph.nodes_with_functions(model):
+        for name, found in list(node.attributes.items()):
+            if isinstance(found.value, ir.ExternalTensor):
+                yield (node, name), found.value
 
 
 def _read_external(tensor: ir.ExternalTensor, label: str, folder: Path) -> ir.TensorProtocol:
@@ -106,9 +106,13 @@ def _read_external(tensor: ir.ExternalTensor, label: str, folder: Path) -> ir.Te
     return ir.Tensor(array.reshape(tensor.shape.numpy()), tensor.dtype, name=tensor.name)
 
 
-def needs_external_data(model: ir.Model) -> bool:
+def weight_bytes(model: ir.Model) -> int:
     tensors = (value.const_value for value in _weights(model))
-    return sum(tensor.nbytes for tensor in tensors if tensor is not None) > _LARGEST_INLINE_WEIGHTS
+    return sum(tensor.nbytes for tensor in tensors if tensor is not None)
+
+
+def needs_external_data(model: ir.Model) -> bool:
+    return weight_bytes(model) > _LARGEST_INLINE_WEIGHTS
 
 
 def data_file(path: Path) -> Path:

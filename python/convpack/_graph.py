@@ -113,6 +113,12 @@ def values_of(graph: ir.Graph) -> Iterator[ir.Value]:
         yield from node.outputs
 
 
+def nodes_with_functions(model: ir.Model) -> Iterator[ir.Node]:
+    yield from model.graph.all_nodes()
+    for function in model.functions.values():
+        yield from function.all_nodes()
+
+
 def count_nodes(model: ir.Model) -> int:
     """Constant nodes are left out, since they are only a way to store weights."""
     return sum(not is_standard(node, "Constant") for node in model.graph.all_nodes())

@@ -91,14 +91,14 @@ def test_one_dimension(device, arithmetic):
 def gemm_cases(loader):
     """Part tiles on every side, with depths that end inside a slice and on its edge."""
     if loader in ("shift", "anyshift"):
-        run = 8 if loader == "shift" else 37
+        run = 24 if loader == "shift" else 37
 
         def directions(c):
             return c // run % 3 - 1, c // run % 5 - 2, c // run % 2
 
         return [
             shift_conv((4, 584, 9, 7), 136, directions, frames=2, **FULL_EPILOGUE),
-            shift_conv((3, 512, 5, 7), 19, directions, frames=3, border="wrap", strides=(2, 1)),
+            shift_conv((3, 512, 5, 7), 19, directions, frames=3, border="keep", strides=(2, 1)),
         ]
     if loader == "pointwise":
         return [

@@ -63,6 +63,10 @@ def test_the_function_and_the_kernel_follow_the_definition(opset, border, stride
 def test_awkward_sizes_in_every_layout(device, arithmetic, border):
     patterns = [(1, by_runs(1)), (3, by_runs(1)), (19, by_runs(2)), (111, by_runs(13))]
     patterns += [(72, by_runs(8)), (72, by_runs(12)), (16, lambda c: far(c // 8 + 3))]
+    patterns += [
+        (72, lambda c: (0, c // 8 % 3 - 1, c // 24 - 1)),
+        (16, lambda c: (0, 0, 15 + c // 8)),
+    ]
     variants = [
         {},
         {"x_layout": "NCHW", "strides": (2, 2)},
@@ -77,4 +81,13 @@ def test_awkward_sizes_in_every_layout(device, arithmetic, border):
     for x in [(0, 16, 3, 3), (2, 16, 1, 1), (2, 4096, 2, 3)]:
         cases.append(shift(x, by_runs(x[1] // 2), **common))
         cases.append(shift_conv(x, 8, by_runs(x[1] // 2), residual="after", **common))
+    # The longest reach of the fast loader, on axes that are longer still.
+    reach = {"border": border, "frames": 17, "ring": (15, 15)}
+    cases.append(
+        shift_conv((17, 24, 33, 34), 8, lambda c: (0, 15 - c // 8 * 15, c // 8 * 15 - 15), **reach)
+    )
+    cases.append(
+        shift_conv((17, 16, 33, 34), 8, lambda c: (0, 15 * (c < 8), -15 * (c > 7)), **reach)
+    )
+    cases.append(shift_conv((17, 16, 2, 2), 8, lambda c: (15 - c // 8 * 30, 0, 0), **reach))
     check(cases, device, arithmetic)

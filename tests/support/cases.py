@@ -1,6 +1,7 @@
 """Single convpack nodes, and the check of a kernel against its function."""
 
 import dataclasses
+import functools
 import math
 import os
 import zlib
@@ -181,22 +182,27 @@ def feeds_of(all_operands):
     }
 
 
+@functools.lru_cache(maxsize=8)
+def oracle(*operators):
+    return stock_session(model_of(operators))
+
+
 def check(cases, device, arithmetic):
     """Hold each kernel to its function, element by element."""
     dtype, digits, rounding = ARITHMETIC[arithmetic]
     generator = np.random.default_rng(zlib.crc32(os.environ["PYTEST_CURRENT_TEST"].encode()))
     operators = [case.operator for case in cases]
     feeds = feeds_of([make_operands(case, generator, digits) for case in cases])
-    expected = stock_session(model_of(operators)).run(None, feeds)
+    expected = oracle(*operators).run(None, feeds)
     linear = [
         dataclasses.replace(o, activation="identity") if isinstance(o, WithEpilogue) else o
         for o in operators
     ]
-    magnitudes = stock_session(model_of(linear)).run(None, {k: abs(v) for k, v in feeds.items()})
+    magnitudes = oracle(*linear).run(None, {k: abs(v) for k, v in feeds.items()})
 
-    session = exposed_session(
-        model_of(operators, dtype), device, use_tf32=int(arithmetic != "fp32")
-    )
+    model = model_of(operators, dtype)
+    del model.functions[:]  # So that nothing but a kernel can run the nodes.
+    session = exposed_session(model, device, use_tf32=int(arithmetic != "fp32"))
     actual = session.run(None, feeds)
     failures = []
     for case, got, want, magnitude in zip(cases, actual, expected, magnitudes, strict=True):

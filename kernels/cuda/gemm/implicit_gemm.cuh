@@ -2,7 +2,7 @@
 // group. The first matrix is never stored; a loader reads it from the image.
 #pragma once
 
-#include <utility>
+#include <tuple>
 
 #include "kernels/cuda/gemm/multiply.cuh"
 #include "kernels/cuda/gemm/shift_loader.cuh"
@@ -12,20 +12,12 @@
 
 namespace convpack::cuda {
 
-// Only its return type is used.
-template <class T, int Rows, int Threads, ConvPath Path>
-auto loader_of() {
-  if constexpr (Path == ConvPath::kPointwise) {
-    return static_cast<PointwiseLoader<T, Rows, Threads>*>(nullptr);
-  } else if constexpr (Path == ConvPath::kGather) {
-    return static_cast<GatherLoader<T, Rows, Threads>*>(nullptr);
-  } else if constexpr (Path == ConvPath::kWindow || Path == ConvPath::kWindowWords) {
-    return static_cast<
-        WindowLoader<T, Rows, Threads, Path == ConvPath::kWindow ? kVectorBytes : 4>*>(nullptr);
-  } else {
-    return static_cast<ShiftLoader<T, Rows, Threads, Path == ConvPath::kShiftAnyRuns>*>(nullptr);
-  }
-}
+// In the order of ConvPath.
+template <class T, int Rows, int Threads>
+using PixelLoaders =
+    std::tuple<PointwiseLoader<T, Rows, Threads>, WindowLoader<T, Rows, Threads, kVectorBytes>,
+               WindowLoader<T, Rows, Threads, 4>, GatherLoader<T, Rows, Threads>,
+               ShiftLoader<T, Rows, Threads>, AnyShiftLoader<T, Rows, Threads>>;
 
 template <class T, bool StrictFp32, ConvPath Path, int TileIndex>
 struct Gemm {
@@ -41,10 +33,9 @@ struct Gemm {
   using Sums = WarpSums<kWarpPixels, kWarpFilters>;
   using Staged = StagedTile<kPixels, kFilters, kThreads>;
   using FilterLoader = RowLoader<T, kFilters, kThreads, /*ViaL1=*/(kFilters < 128)>;
-  using PixelLoader = std::remove_pointer_t<decltype(loader_of<T, kPixels, kThreads, Path>())>;
-
-  static constexpr bool kShifts = Path == ConvPath::kShift || Path == ConvPath::kShiftAnyRuns;
-  using Arguments = std::conditional_t<kShifts, ShiftGemmArguments, GemmArguments>;
+  using PixelLoader =
+      std::tuple_element_t<static_cast<int>(Path), PixelLoaders<T, kPixels, kThreads>>;
+  using Arguments = typename PixelLoader::Arguments;
 
   static_assert(kTile.shared_bytes(0) == Staged::kBytes);
   static_assert(kTile.shared_bytes(kStages) <= 99 * 1024, "sm_86 and sm_89 offer no more");
@@ -57,9 +48,12 @@ __device__ BlockPlace block_place(const GemmArguments& a) {
   const auto [rest, filter_tile] = a.filter_tiles.divide(blockIdx.x);
   const auto [group, pixel_tile] = a.pixel_tiles.divide(rest);
   const int first_pixel = pixel_tile * G::kPixels, filter_in_group = filter_tile * G::kFilters;
-  return {first_pixel, min(G::kPixels, a.conv.epilogue.y.pixels() - first_pixel),
+  return {first_pixel,
+          min(G::kPixels, a.conv.epilogue.y.pixels() - first_pixel),
           group * a.group_filters + filter_in_group,
-          min(G::kFilters, a.group_filters - filter_in_group), group * a.group_channels.value()};
+          min(G::kFilters, a.group_filters - filter_in_group),
+          group * a.group_channels.value(),
+          static_cast<int>(blockIdx.y) * a.slices_per_split};
 }
 
 // Fetches from DRAM during the main loop what the epilogue will read.
@@ -83,12 +77,11 @@ __global__ void __launch_bounds__(G::kThreads, G::kResidentBlocks)
   extern __shared__ __align__(128) char stages[];
 
   const BlockPlace place = block_place<G>(a);
-  const typename G::PixelLoader pixels(a, place);
-  const typename G::FilterLoader filters(a.padded_depth, place.filters, [&](int row) {
-    return static_cast<const T*>(a.conv.weights) +
-           (place.first_filter + row) * a.conv.filter_stride;
-  });
-  const int first_slice = blockIdx.y * a.slices_per_split;
+  typename G::PixelLoader pixels(a, place);
+  const typename G::FilterLoader filters(
+      a.conv.weights, a.padded_depth, place.filters,
+      [&](int row) { return (place.first_filter + row) * a.conv.filter_stride; });
+  const int first_slice = place.first_slice;
   const int end_slice = min(first_slice + a.slices_per_split, ceil_div(a.depth, kSliceDepth));
   if (place.first_pixel == 0) filters.prefetch(first_slice);
   wait_for_previous_kernel();
@@ -171,17 +164,12 @@ void launch_instance(const Convolution& conv, int splits, const Queue& queue) {
       conv.depth(),
       conv.padded_depth(),
       ceil_div(depth_slices(conv), splits),
-      conv.x.has_runs_of(kVectorBytes, conv.type),
       conv.epilogue.allows_vectors(conv.type) &&
           conv.group_filters() % kVectorWidth<typename G::Element> == 0,
   };
   const LaunchShape shape{dim3(filter_tiles * pixel_tiles * conv.groups, splits), dim3(G::kThreads),
                           G::kTile.shared_bytes(arguments.slices_per_split), splits};
-  if constexpr (G::kShifts) {
-    launch<implicit_gemm_kernel<G>>(shape, queue, ShiftGemmArguments{arguments, *conv.shift});
-  } else {
-    launch<implicit_gemm_kernel<G>>(shape, queue, arguments);
-  }
+  launch<implicit_gemm_kernel<G>>(shape, queue, typename G::Arguments(arguments));
 }
 
 template <class T, bool StrictFp32, ConvPath Path, int Tile = 0>
@@ -203,7 +191,7 @@ void launch_gemm(const ConvPlan& plan, const Convolution& conv, const Queue& que
   launch_if_planned<T, StrictFp32, ConvPath::kWindowWords>(plan, conv, queue);
   launch_if_planned<T, StrictFp32, ConvPath::kGather>(plan, conv, queue);
   launch_if_planned<T, StrictFp32, ConvPath::kShift>(plan, conv, queue);
-  launch_if_planned<T, StrictFp32, ConvPath::kShiftAnyRuns>(plan, conv, queue);
+  launch_if_planned<T, StrictFp32, ConvPath::kAnyShift>(plan, conv, queue);
 }
 
 }  // namespace convpack::cuda

@@ -14,7 +14,7 @@ struct GemmArguments {
   Divisor group_channels, window_columns;  // Depth runs over rows, then columns, then channels.
   Divisor filter_tiles, pixel_tiles;
   int group_filters, depth, padded_depth, slices_per_split;
-  bool vector_input, vector_output;
+  bool vector_output;
 };
 
 // The part of the problem that one block computes.
@@ -22,7 +22,13 @@ struct BlockPlace {
   int first_pixel, pixels;
   int first_filter, filters;
   int first_channel;
+  int first_slice;
 };
+
+__device__ __forceinline__ Pixel window_origin(const GemmArguments& a, const BlockPlace& place,
+                                               int row) {
+  return a.conv.window.origin(a.indexer(place.first_pixel + min(row, place.pixels - 1)));
+}
 
 // Where a byte of a stage lives. Permuting each row's 16-byte chunks avoids bank conflicts.
 __device__ __forceinline__ int swizzled(int row, int byte) {
@@ -40,6 +46,17 @@ struct CopyShare {
   static __device__ int byte() { return threadIdx.x % kLanes * Bytes; }
   static __device__ int depth(int slice) { return (slice * kSliceBytes + byte()) / int{sizeof(T)}; }
 
+  // The lanes of a row all need to know where each of their rows is. So each works out one row,
+  // and they exchange the results.
+  static __device__ int row_to_prepare() { return row(threadIdx.x % kCopies); }
+
+  template <class Value>
+  static __device__ void exchange(Value (&of_each_row)[kCopies], Value prepared) {
+    static_assert(kLanes % kCopies == 0);
+#pragma unroll
+    for (int i = 0; i < kCopies; ++i) of_each_row[i] = __shfl_sync(~0u, prepared, i, kLanes);
+  }
+
   template <bool ViaL1 = false>
   static __device__ void copy(char* stage, int copy, const T* source, bool valid) {
     copy_global_to_shared<Bytes, ViaL1>(shared_address(stage) + swizzled(row(copy), byte()), source,
@@ -53,10 +70,13 @@ class RowLoader {
   using Share = CopyShare<T, Rows, Threads, kVectorBytes>;
 
  public:
-  template <class RowStart>
-  __device__ RowLoader(int depth, int rows, RowStart row_start) : depth_(depth), rows_(rows) {
+  template <class RowOffset>
+  __device__ RowLoader(const void* data, int depth, int rows, RowOffset row_offset)
+      : depth_(depth), rows_(rows) {
+    int offsets[Share::kCopies];
+    Share::exchange(offsets, row_offset(min(Share::row_to_prepare(), rows - 1)));
 #pragma unroll
-    for (int i = 0; i < Share::kCopies; ++i) starts_[i] = row_start(min(Share::row(i), rows - 1));
+    for (int i = 0; i < Share::kCopies; ++i) starts_[i] = static_cast<const T*>(data) + offsets[i];
   }
 
   __device__ void load(char* stage, int slice) const {
@@ -83,10 +103,11 @@ class RowLoader {
 
 template <class T, int Rows, int Threads>
 struct PointwiseLoader : RowLoader<T, Rows, Threads> {
+  using Arguments = GemmArguments;
+
   __device__ PointwiseLoader(const GemmArguments& a, const BlockPlace& place)
-      : RowLoader<T, Rows, Threads>(a.depth, place.pixels, [&](int row) {
-          const Pixel source = a.conv.window.origin(a.indexer(place.first_pixel + row));
-          return a.conv.x.at<const T>(source, place.first_channel);
+      : RowLoader<T, Rows, Threads>(a.conv.x.data, a.depth, place.pixels, [&](int row) {
+          return a.conv.x.offset(window_origin(a, place, row)) + place.first_channel;
         }) {}
 };
 
@@ -114,13 +135,13 @@ class WindowLoader {
   using Share = CopyShare<T, Rows, Threads, Bytes>;
 
  public:
+  using Arguments = GemmArguments;
+
   __device__ WindowLoader(const GemmArguments& a, const BlockPlace& place) : a_(a) {
-#pragma unroll
-    for (int i = 0; i < Share::kCopies; ++i) {
-      const int pixel = place.first_pixel + min(Share::row(i), place.pixels - 1);
-      const Pixel origin = a.conv.window.origin(a.indexer(pixel));
-      origins_[i] = {a.conv.x.offset(origin) + place.first_channel, origin.h, origin.w};
-    }
+    const Pixel origin = window_origin(a, place, Share::row_to_prepare());
+    Share::exchange(offsets_, a.conv.x.offset(origin) + place.first_channel);
+    Share::exchange(rows_, origin.h);
+    Share::exchange(columns_, origin.w);
   }
 
   __device__ void load(char* stage, int slice) const {
@@ -128,16 +149,14 @@ class WindowLoader {
     const T* x = static_cast<const T*>(a_.conv.x.data);
 #pragma unroll
     for (int i = 0; i < Share::kCopies; ++i) {
-      Share::copy(stage, i, x + (origins_[i].offset + position.offset),
-                  position.inside(a_.conv.x, origins_[i].h, origins_[i].w));
+      Share::copy(stage, i, x + (offsets_[i] + position.offset),
+                  position.inside(a_.conv.x, rows_[i], columns_[i]));
     }
   }
 
  private:
   const GemmArguments& a_;
-  struct {
-    int offset, h, w;
-  } origins_[Share::kCopies];
+  int offsets_[Share::kCopies], rows_[Share::kCopies], columns_[Share::kCopies];
 };
 
 // Any layout and channel count, element by element. Neighbouring threads take neighbouring
@@ -149,9 +168,11 @@ class GatherLoader {
   static_assert(Threads % Rows == 0);
 
  public:
+  using Arguments = GemmArguments;
+
   __device__ GatherLoader(const GemmArguments& a, const BlockPlace& place)
       : a_(a),
-        origin_(a.conv.window.origin(a.indexer(place.first_pixel + min(row(), place.pixels - 1)))),
+        origin_(window_origin(a, place, row())),
         start_(a.conv.x.at<const T>(origin_, place.first_channel)) {}
 
   __device__ void load(char* stage, int slice) const {

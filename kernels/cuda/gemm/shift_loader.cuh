@@ -1,72 +1,106 @@
 // Shift-conv is a 1x1 convolution whose loads are offset. The shifted tensor never exists.
 #pragma once
 
-#include "kernels/compute/shift.h"
 #include "kernels/cuda/gemm/loaders.cuh"
+#include "kernels/cuda/gemm/shift_runs.h"
 
 namespace convpack::cuda {
 
-struct ShiftGemmArguments : GemmArguments {
-  ShiftMap shift;
+// For a shift that ShiftRuns can describe.
+template <class T, int Rows, int Threads>
+class ShiftLoader {
+  using Share = CopyShare<T, Rows, Threads, kVectorBytes>;
+
+ public:
+  struct Arguments : GemmArguments {
+    explicit Arguments(const GemmArguments& common)
+        : GemmArguments(common), shift(ShiftRuns::of(common.conv).value()) {}
+
+    ShiftRuns shift;
+  };
+
+  __device__ ShiftLoader(const Arguments& a, const BlockPlace& place) : a_(a) {
+    const Image& x = a.conv.x;
+    const Pixel at = window_origin(a, place, Share::row_to_prepare());
+    const int frame = a.shift.frames.divide(at.n).remainder;
+    Share::exchange(offsets_, x.offset(at));
+    Share::exchange(rooms_, Margins::kGuards |
+                                Margins::along(0, frame, a.shift.frames.value() - 1 - frame) |
+                                Margins::along(1, at.h, x.h - 1 - at.h) |
+                                Margins::along(2, at.w, x.w - 1 - at.w));
+    upcoming_ = a.shift.slices[place.first_slice];
+    look_ahead(place.first_slice + 1);
+  }
+
+  // Slices must come in order. There is no branch here, so these loads mix with the products.
+  __device__ void load(char* stage, int slice) {
+    const int channel = Share::depth(slice);
+    const bool exists = channel < a_.depth, exists_at_border = exists & !a_.shift.border_is_zero;
+    const T* start = static_cast<const T*>(a_.conv.x.data) + channel;
+#pragma unroll
+    for (int i = 0; i < Share::kCopies; ++i) {
+      const bool inside = Margins::suffice(rooms_[i], direction_.needed);
+      Share::copy(
+          stage, i,
+          start + (offsets_[i] + (inside ? direction_.offset : direction_.offset_at_border)),
+          inside ? exists : exists_at_border);
+    }
+    look_ahead(slice + 2);
+  }
+
+ private:
+  // Each of the two lookups runs a slice before its result is needed.
+  __device__ void look_ahead(int slice) {
+    direction_ = a_.shift.directions[upcoming_ >> 8 * (threadIdx.x % Share::kLanes) & 0xff];
+    upcoming_ = a_.shift.slices[slice];
+  }
+
+  const Arguments& a_;
+  ShiftRuns::Entry direction_;
+  uint64_t upcoming_;
+  int offsets_[Share::kCopies];
+  uint32_t rooms_[Share::kCopies];
 };
 
-// Without `AnyRuns`, x is channels-last and each 16 bytes of channels share a direction. With it,
-// the chunks for which that fails are read element by element.
-template <class T, int Rows, int Threads, bool AnyRuns>
-class ShiftLoader {
+// For any shift in any layout. Chunks that are not one aligned run go element by element.
+template <class T, int Rows, int Threads>
+class AnyShiftLoader {
   using Share = CopyShare<T, Rows, Threads, kVectorBytes>;
   static constexpr int kWidth = kVectorWidth<T>;
 
  public:
-  __device__ ShiftLoader(const ShiftGemmArguments& a, const BlockPlace& place)
-      : a_(a), place_(place) {
-#pragma unroll
-    for (int i = 0; i < Share::kCopies; ++i) {
-      const Pixel pixel = origin(i);
-      offsets_[i] = a.conv.x.offset(pixel);
-      places_[i] = a.shift.place(pixel);
-    }
-  }
+  struct Arguments : GemmArguments {
+    explicit Arguments(const GemmArguments& common)
+        : GemmArguments(common),
+          vector_input(conv.x.has_runs_of(kVectorBytes, conv.type)),
+          shift(*conv.shift) {}
+
+    bool vector_input;
+    ShiftMap shift;
+  };
+
+  __device__ AnyShiftLoader(const Arguments& a, const BlockPlace& place) : a_(a), place_(place) {}
 
   __device__ void load(char* stage, int slice) const {
-    const ShiftMap& map = a_.shift;
     const Image& x = a_.conv.x;
-    const bool exists = Share::depth(slice) < a_.depth;
-    const int channel = exists ? Share::depth(slice) : 0;
-    if (AnyRuns && exists && !is_one_run(channel)) return gather(stage, channel);
-
-    const Direction direction = map.direction(channel);
-    const T* start = static_cast<const T*>(x.data) + channel;
-    if (map.border == Border::kZero) {
-      const Pixel step{direction.t, direction.y, direction.x};
-      start += x.offset(step);
-#pragma unroll
-      for (int i = 0; i < Share::kCopies; ++i) {
-        copy(stage, i, start + offsets_[i], exists && map.is_inside(x, places_[i], step));
-      }
-    } else {
-#pragma unroll
-      for (int i = 0; i < Share::kCopies; ++i) {
-        const ShiftMap::Source source = map.source(x, places_[i], direction);
-        copy(stage, i, start + (offsets_[i] + x.offset(source.step)), exists && source.exists);
+    const int channel = Share::depth(slice);
+    const bool is_one_run = channel < a_.depth && a_.vector_input && has_one_direction(channel);
+#pragma unroll 1
+    for (int i = 0; i < Share::kCopies; ++i) {
+      const Pixel pixel = window_origin(a_, place_, Share::row(i));
+      if (is_one_run) {
+        const auto source = a_.shift.source(x, a_.shift.place(pixel), a_.shift.direction(channel));
+        Share::copy(stage, i, x.at<const T>(pixel, channel) + x.offset(source.step), source.exists);
+      } else {
+        gather(pixel, channel)
+            .store(reinterpret_cast<T*>(stage + swizzled(Share::row(i), Share::byte())));
       }
     }
   }
 
  private:
-  __device__ Pixel origin(int copy) const {
-    const int row = min(Share::row(copy), place_.pixels - 1);
-    return a_.conv.window.origin(a_.indexer(place_.first_pixel + row));
-  }
-
-  __device__ void copy(char* stage, int i, const T* source, bool valid) const {
-    // Even a copy that reads nothing needs an aligned address, which such an x may not give.
-    if (AnyRuns && !valid) source = static_cast<const T*>(a_.conv.weights);
-    Share::copy(stage, i, source, valid);
-  }
-
-  __device__ bool is_one_run(int channel) const {
-    bool same = a_.vector_input;
+  __device__ bool has_one_direction(int channel) const {
+    bool same = true;
 #pragma unroll
     for (int i = 1; i < kWidth; ++i) {
       same &= a_.shift.direction_index[channel + i] == a_.shift.direction_index[channel];
@@ -74,25 +108,20 @@ class ShiftLoader {
     return same;
   }
 
-  __device__ void gather(char* stage, int first_channel) const {
-#pragma unroll 1
-    for (int i = 0; i < Share::kCopies; ++i) {
-      const Pixel pixel = origin(i);
-      Run<T, kWidth> run;
+  __device__ Run<T, kWidth> gather(Pixel pixel, int first_channel) const {
+    Run<T, kWidth> run{};
+    if (first_channel >= a_.depth) return run;
 #pragma unroll
-      for (int j = 0; j < kWidth; ++j) {
-        const int channel = min(first_channel + j, a_.depth - 1);
-        const T value = a_.shift.read<T, 1>(a_.conv.x, pixel, channel).element[0];
-        run.element[j] = channel == first_channel + j ? value : T{};
-      }
-      run.store(reinterpret_cast<T*>(stage + swizzled(Share::row(i), Share::byte())));
+    for (int j = 0; j < kWidth; ++j) {
+      const int channel = min(first_channel + j, a_.depth - 1);
+      const T value = a_.shift.template read<T, 1>(a_.conv.x, pixel, channel).element[0];
+      run.element[j] = channel == first_channel + j ? value : T{};
     }
+    return run;
   }
 
-  const ShiftGemmArguments& a_;
+  const Arguments& a_;
   BlockPlace place_;
-  int offsets_[Share::kCopies];
-  ShiftMap::Place places_[Share::kCopies];
 };
 
 }  // namespace convpack::cuda

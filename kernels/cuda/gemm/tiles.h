@@ -39,7 +39,7 @@ constexpr int kGemmTileCount = std::size(kGemmTiles);
 constexpr bool has_gemm_instance(ConvPath path, int tile, bool strict_fp32) {
   const GemmTile& shape = kGemmTiles[tile];
   const bool small_square = shape.pixels == shape.filters && shape.pixels <= 64;
-  const bool is_fallback = path == ConvPath::kGather || path == ConvPath::kShiftAnyRuns;
+  const bool is_fallback = path == ConvPath::kGather || path == ConvPath::kAnyShift;
   if (strict_fp32) return small_square && (is_fallback || path == ConvPath::kWindow);
   return small_square || !(is_fallback || path == ConvPath::kWindowWords);
 }

@@ -58,7 +58,11 @@ def align_shifts(model: ir.Model, new_nodes: Collection[ir.Node]) -> list[Replac
 def _aligned(shift: ShiftConv) -> tuple[ShiftConv, Array]:
     """The new operator, and for each of its channels the old one, or -1 for padding."""
     order, directions = [], []
-    for direction, channels in shift.channel_groups().items():
+    groups, (down, across) = shift.channel_groups(), shift.strides
+    # With a stride, each input pixel serves only some directions. Those go together, so that the
+    # bytes that are read of it share cache lines.
+    for direction in sorted(groups, key=lambda d: (d[1] % down, d[2] % across)):
+        channels = groups[direction]
         padded = channels + [-1] * (-len(channels) % FILTER_ALIGNMENT)
         order += padded
         directions += [direction] * len(padded)

@@ -87,9 +87,9 @@ class Fuser:
         new = ir.val(old.name, dtype, shape.copy(), metadata_props=dict(old.metadata_props))
         node = match.operator.to_node(inputs, new, name)
 
-        shapes = match.shapes and {value.name: sizes for value, sizes in match.shapes.items()}
+        shapes = {value.name: sizes for value, sizes in (match.shapes or {}).items()}
         before, after = isolate(match.nodes, opsets), isolate([node], opsets)
-        self.replacements.append(Replacement(name, before, after, [match.operator], shapes or None))
+        self.replacements.append(Replacement(name, before, after, [match.operator], shapes))
 
         # The residual may be computed after the anchor, but it is there before the last node.
         graph.insert_after(last, node)

@@ -110,14 +110,16 @@ def _unary(node: ir.Node, x: Formula) -> Formula:
         case "LeakyRelu":
             return _leaky(x, attribute(node, "alpha", 0.01))
         case "HardSigmoid":
-            line = x * attribute(node, "alpha", 0.2) + Formula.of(attribute(node, "beta", 0.5))
+            line: Formula = x * attribute(node, "alpha", 0.2) + Formula.of(
+                attribute(node, "beta", 0.5)
+            )
             return line.clamped(0.0, 1.0)
         case "HardSwish":
             return x * (x * (1 / 6) + Formula.of(0.5)).clamped(0.0, 1.0)
         case "Sigmoid" | "Erf" | "Tanh":
             return x.through(node.op_type)
         case "Swish":
-            return x * (x * attribute(node, "alpha", 1.0)).through("Sigmoid")
+            return x * (x * float(attribute(node, "alpha", 1.0))).through("Sigmoid")
         case "Gelu" if attribute(node, "approximate", "none") == "tanh":
             cubic = (x + x * x * x * 0.044715) * math.sqrt(2 / math.pi)
             return x * (cubic.through("Tanh") + Formula.of(1.0)) * 0.5

@@ -9,6 +9,9 @@ from convpack._graph import Array
 from convpack._operators.base import permutation
 from convpack._operators.shifts import Direction, Shift, encode_runs
 
+# Compared at a time: enough to amortize Python, and few enough to stay in the cache.
+_BLOCK_ELEMENTS = 2**18
+
 
 def deduce(result: Array) -> Shift | None:
     """`result` holds, for each output, the index in the input that it was read from."""
@@ -74,9 +77,10 @@ def agrees(shift: Shift, result: Array) -> bool:
     planes = result.transpose(permutation(shift.x_layout, "NCHW"))
     for direction, channels in shift.channel_groups().items():
         source = _first_channel_sources(shift, direction, sizes, strides)
-        exists = source > 0
-        for channel in channels:
-            if not np.array_equal(planes[:, channel], (source + channel * strides[1]) * exists):
+        exists = source[:, None] > 0
+        for block in np.array_split(channels, 1 + len(channels) * source.size // _BLOCK_ELEMENTS):
+            starts = (block * strides[1]).astype(np.int32).reshape(-1, 1, 1)
+            if not np.array_equal(planes[:, block], (source[:, None] + starts) * exists):
                 return False
     return True
 
@@ -97,7 +101,7 @@ def _first_channel_sources(
         t, y, x = t % shift.frames, y % h, x % w
 
     def index(image: Array, row: Array, column: Array) -> Array:
-        return 1 + image * strides[0] + row * strides[2] + column * strides[3]
+        return np.asarray(1 + image * strides[0] + row * strides[2] + column * strides[3])
 
     inside = (t >= 0) & (t < shift.frames) & (y >= 0) & (y < h) & (x >= 0) & (x < w)
     otherwise = index(images, rows, columns) if shift.border == "keep" else 0

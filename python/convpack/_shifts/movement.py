@@ -41,7 +41,9 @@ def data_ports(node: ir.Node) -> list[int] | None:
 
 
 def as_indices(constant: Array) -> Array:
-    return np.where(constant == 0, np.int32(0), np.int32(FOREIGN))
+    # A tensor of zeros is usually one element, broadcast, and can stay so.
+    distinct = constant[tuple(slice(None if stride else 1) for stride in constant.strides)]
+    return np.broadcast_to(np.where(distinct == 0, np.int32(0), np.int32(FOREIGN)), constant.shape)
 
 
 def integers(node: ir.Node, operands: Operands, index: int, name: str) -> list[int] | None:

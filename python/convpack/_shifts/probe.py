@@ -90,6 +90,8 @@ class Probe:
         if node not in self._evaluators:
             proto = ir.serde.serialize_node(node)
             self._evaluators[node] = onnx.reference.ReferenceEvaluator(proto, {"": self._opset})
-        feeds = {v.name: a for v, a in zip(node.inputs, operands, strict=True) if v is not None}
+        feeds = {
+            v.name or "": a for v, a in zip(node.inputs, operands, strict=True) if v is not None
+        }
         with np.errstate(all="ignore"):
             return [np.asarray(array) for array in self._evaluators[node].run(None, feeds)]

@@ -61,7 +61,7 @@ class Sampler:
         shift = deduce(trace.result)
         if shift is None:
             return None
-        for roots in self._other_sizes(trace, clip) if self._handles else ():
+        for roots in self._other_sizes(trace, clip, shift) if self._handles else ():
             shapes = self._shapes(roots)
             if min(min(shape, default=1) for shape in shapes.values()) < 1:
                 continue
@@ -94,7 +94,7 @@ class Sampler:
                 return batch
         raise Undecided
 
-    def _other_sizes(self, typical: Trace, clip: int) -> Iterator[Roots]:
+    def _other_sizes(self, typical: Trace, clip: int, shift: Shift) -> Iterator[Roots]:
         larger = self._roots(_TYPICAL_SIZE + 1, 5 * clip)
         constants = _constants_met(typical, self._probe.run(self._shapes(larger)))
         beyond = 2 * sum(constants) + _TYPICAL_SIZE
@@ -104,7 +104,11 @@ class Sampler:
         yield larger
         for size in range(1, _SMALL_SIZES + 1):
             yield self._roots(size, clip, spread=0)
-        others = self._roots(_TYPICAL_SIZE, clip)
+        # While one size varies, the others need only room for the shift, if the model allows that.
+        reach = int(np.abs([direction[1:] for direction in shift.channel_groups()]).max())
+        others = self._roots(2 * max(reach, *shift.ring) + 2, clip, spread=1)
+        if self._probe.run(self._shapes(others)).result is None:
+            others = self._roots(_TYPICAL_SIZE, clip)
         for root in self._handles:
             values = batches if root == self._batch else sizes
             ends = {self._root_for(root, n, highest) for n in values for highest in (False, True)}
@@ -121,10 +125,17 @@ def _constants_met(first: Trace, second: Trace) -> set[int]:
         if node.op_type == "Slice":
             cuts = zip(slice_bounds(node, before), slice_bounds(node, after), strict=True)
             for (axis, *bounds), (_, *others) in cuts:
-                if np.shape(before[0])[axis] != np.shape(after[0])[axis] or bounds != others:
+                if (
+                    len({x.shape[axis] for x in (before[0], after[0]) if x is not None}) > 1
+                    or bounds != others
+                ):
                     numbers += [a for a, b in zip(bounds, others, strict=True) if a == b]
         elif node.op_type not in MOVES or node.op_type in ("Sub", "Mul"):
-            pairs = [(a, b) for a, b in zip(before, after, strict=True) if a is not None]
+            pairs = [
+                (a, b)
+                for a, b in zip(before, after, strict=True)
+                if a is not None and b is not None
+            ]
             same = [a for a, b in pairs if np.array_equal(a, b)]
             if len(same) < len(pairs):
                 numbers += [number for a in same if a.size <= 8 for number in a.flat]

@@ -115,7 +115,7 @@ def _derive(node: ir.Node, sources: list[list[Size]]) -> list[Size | None] | Non
 
 def _windowed(node: ir.Node, x: list[Size], weights: list[Size] | None) -> list[Size | None]:
     axes = len(x) - 2
-    kernel = attribute(node, "kernel_shape") or (weights or [])[2:]
+    kernel = attribute(node, "kernel_shape") or (weights or [])[2:] or [None] * axes
     strides = attribute(node, "strides") or [1] * axes
     dilations = attribute(node, "dilations") or [1] * axes
     pads = attribute(node, "pads") or [0] * 2 * axes
@@ -123,9 +123,9 @@ def _windowed(node: ir.Node, x: list[Size], weights: list[Size] | None) -> list[
     for i, size in enumerate(x[2:]):
         if attribute(node, "auto_pad", "").startswith("SAME"):
             result.append(_then(size, strides[i] - 1, strides[i]))
-        elif attribute(node, "ceil_mode", 0) or not isinstance(kernel[i], int):
+        elif attribute(node, "ceil_mode", 0) or not isinstance(taps := kernel[i], int):
             result.append(None)
         else:
-            slack = pads[i] + pads[axes + i] - (kernel[i] - 1) * dilations[i] - 1
+            slack = pads[i] + pads[axes + i] - (taps - 1) * dilations[i] - 1
             result.append(_then(size, slack + strides[i], strides[i]))
     return result

@@ -60,7 +60,8 @@ class Explorer:
 
     def bottlenecks(self, y: ir.Value) -> list[ir.Value]:
         """`y`, and going upstream each value through which all of its elements pass."""
-        found, frontier = [], {y}
+        found: list[ir.Value] = []
+        frontier = {y}
         pending = [(0, 0, y)]
         for step in range(_MOST_NODES):
             if len(frontier) == 1 and not frontier & set(found[-1:]):
@@ -93,7 +94,8 @@ class Explorer:
     def between(self, x: ir.Value, y: ir.Value) -> Subgraph | None:
         """For two bottlenecks of one value. None if the nodes are too many."""
         nodes: set[ir.Node] = set()
-        moved, measured, pending = {x}, [], [y]
+        measured: list[ir.Value] = []
+        moved, pending = {x}, [y]
         while pending:
             value = pending.pop()
             producer = value.producer()

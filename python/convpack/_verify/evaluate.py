@@ -16,6 +16,9 @@ from convpack._graph import Array
 
 Feeds = Mapping[str, Array]
 
+# Through a file, the weights exist once less in each of protobuf, Python and the runtime.
+_LARGEST_IN_MEMORY = 2**26
+
 
 class CannotRun(Exception):
     pass
@@ -24,11 +27,13 @@ class CannotRun(Exception):
 @contextlib.contextmanager
 def serialized(model: ir.Model) -> Iterator[bytes | Path]:
     """The model in a form that ONNX Runtime loads, whatever its size."""
-    if not _files.needs_external_data(model):
+    if _files.weight_bytes(model) < _LARGEST_IN_MEMORY:
         yield ir.to_proto(model).SerializeToString()
         return
     with tempfile.TemporaryDirectory() as scratch:
-        _files.write(model, Path(scratch, "model.onnx"))
+        ir.save(
+            model, Path(scratch, "model.onnx"), external_data="weights", size_threshold_bytes=2**16
+        )
         yield Path(scratch, "model.onnx")
 
 
@@ -62,7 +67,7 @@ def _with_reference(model: ir.Model, runs: Sequence[Feeds]) -> list[list[Array]]
     model.functions.clear()
     evaluator = onnx.reference.ReferenceEvaluator(ir.to_proto(model))
     with np.errstate(all="ignore"):
-        return [list(evaluator.run(None, dict(feeds))) for feeds in runs]
+        return [[np.asarray(y) for y in evaluator.run(None, dict(feeds))] for feeds in runs]
 
 
 def widened(model: ir.Model) -> ir.Model:
@@ -78,13 +83,12 @@ def widened(model: ir.Model) -> ir.Model:
                 value.type = _widened_type(value.type)
             if value.const_value is not None:
                 value.const_value = _widened_tensor(value.const_value)
-    for body in (model.graph, *model.functions.values()):
-        for node in body.all_nodes():
-            for name, found in list(node.attributes.items()):
-                if found.type == ir.AttributeType.TENSOR and not found.is_ref():
-                    node.attributes[name] = ir.AttrTensor(name, _widened_tensor(found.as_tensor()))
-                elif name in ("to", "dtype", "output_dtype") and found.value in _graph.HALF_TYPES:
-                    node.attributes[name] = ir.AttrInt64(name, ir.DataType.FLOAT)
+    for node in _graph.nodes_with_functions(model):
+        for name, found in list(node.attributes.items()):
+            if found.type == ir.AttributeType.TENSOR and not found.is_ref():
+                node.attributes[name] = ir.AttrTensor(name, _widened_tensor(found.as_tensor()))
+            elif name in ("to", "dtype", "output_dtype") and found.value in _graph.HALF_TYPES:
+                node.attributes[name] = ir.AttrInt64(name, ir.DataType.FLOAT)
     return model
 
 

@@ -40,7 +40,8 @@ class WholeModelCheck:
         self._outputs = {value.name for value in original.graph.outputs}
         if not self._names:
             raise CannotRun("all of its results depend on random numbers or on thresholds")
-        model = self._original = widened(_probing(original, self._names))
+        self._original = _probing(original, self._names)
+        model = widened(self._original)
         has_flags = any(value.dtype == ir.DataType.BOOL for value in required_inputs(model))
         fused = filter(is_fused, rewritten.graph.all_nodes())
         clip = math.lcm(*(_graph.attribute(node, "frames", 1) for node in fused))
@@ -78,7 +79,8 @@ class WholeModelCheck:
     @functools.cached_property
     def _noise(self) -> dict[str, float]:
         runs = zip(self._runs, self._expected, strict=True)
-        noise = np.max([rounding_noise(self._original, *run) for run in runs], axis=0)
+        model = widened(self._original)
+        noise = np.max([rounding_noise(model, *run) for run in runs], axis=0)
         return dict(zip(self._names, noise, strict=True))
 
     def measure_drift(self, lowered: ir.Model, report: Report) -> None:

@@ -1,0 +1,31 @@
+"""Models that a release wrote keep working. Never regenerate or edit the files in released/."""
+
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+
+import convpack
+from convpack._operators import OPERATORS
+from support.graphs import assert_close, op_counts
+from support.sessions import library_session, stock_session
+
+MODELS = sorted(Path(__file__).with_name("released").glob("*.onnx"))
+
+
+@pytest.mark.parametrize("path", MODELS, ids=lambda path: path.stem)
+def test_a_stored_model_gives_its_stored_result(device, path):
+    stored = np.load(path.with_suffix(".npz"))
+    model = onnx.load(path)
+    lowered, _ = convpack.rewrite(path, precision="fp16")
+    for session, tolerance in [
+        (stock_session(model), 1e-5),
+        (library_session(model, device, use_tf32=0), 1e-5),
+        (library_session(lowered, device), 5e-3),
+    ]:
+        assert_close(session.run(None, {"x": stored["x"]}), [stored["y"]], tolerance)
+
+
+def test_every_operator_is_in_a_stored_model():
+    assert OPERATORS.keys() <= {name for path in MODELS for name in op_counts(onnx.load(path))}
