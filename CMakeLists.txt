@@ -45,7 +45,7 @@ target_include_directories(convpack_kernels PUBLIC "${PROJECT_SOURCE_DIR}")
 target_include_directories(convpack_kernels SYSTEM PUBLIC ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
 target_link_libraries(convpack_kernels PUBLIC ${CMAKE_DL_LIBS})
 
-file(GLOB adapter_sources CONFIGURE_DEPENDS onnx_ops/*.cc)
+file(GLOB adapter_sources CONFIGURE_DEPENDS onnx_ops/*.cc plugins/*.cc)
 add_library(convpack MODULE ${adapter_sources})
 target_include_directories(convpack SYSTEM PRIVATE "${ONNXRUNTIME_INCLUDE}")
 target_link_libraries(convpack PRIVATE convpack_kernels)

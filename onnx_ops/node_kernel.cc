@@ -1,8 +1,5 @@
 #include "onnx_ops/node_kernel.h"
 
-#include <cstdlib>
-#include <string_view>
-
 #include "kernels/contract/require.h"
 
 namespace convpack::ort {
@@ -58,13 +55,6 @@ std::string node_name(const OrtApi& api, const OrtKernelInfo* info) {
   std::string name(size, '\0');
   check(api, api.KernelInfo_GetNodeName(info, name.data(), &size));
   return name.c_str();
-}
-
-// cuDNN and cuBLAS obey this variable, so users expect it to cover the whole model.
-bool environment_allows_tf32() {
-  static const char* const setting = std::getenv("NVIDIA_TF32_OVERRIDE");
-  static const bool allowed = setting == nullptr || std::string_view(setting) != "0";
-  return allowed;
 }
 
 }  // namespace
@@ -139,7 +129,7 @@ cuda::Queue NodeKernel::queue(OrtKernelContext* context) const {
   void* stream = nullptr;
   check(api_, api_.KernelContext_GetGPUComputeStream(context, &stream));
   return {cuda::device_with_id(option(kDeviceId)), static_cast<CUstream_st*>(stream),
-          option(kUseTf32) != 0 && environment_allows_tf32(), diagnostics_};
+          option(kUseTf32) != 0 && cuda::environment_allows_tf32(), choice_};
 }
 
 }  // namespace convpack::ort

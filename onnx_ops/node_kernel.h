@@ -24,7 +24,7 @@ class NodeKernel {
   bool on_gpu_;
   std::string subject_;
   std::unique_ptr<Operator> operator_;
-  cuda::Diagnostics diagnostics_ = cuda::Diagnostics::from_environment();
+  cuda::KernelChoice choice_ = cuda::KernelChoice::from_environment();
 };
 
 }  // namespace convpack::ort

@@ -114,8 +114,8 @@ float microseconds(const cuda::ConvPlan& plan, const Convolution& conv, const cu
 int main() try {
   cudaStream_t stream;
   check(cudaStreamCreate(&stream));
-  const cuda::Diagnostics diagnostics;
-  const cuda::Queue queue{cuda::device_with_id(0), stream, /*allow_tf32=*/true, diagnostics};
+  const cuda::KernelChoice choice;
+  const cuda::Queue queue{cuda::device_with_id(0), stream, /*allow_tf32=*/true, choice};
   for (std::string line; std::getline(std::cin, line);) {
     const Convolution conv = parse(line);
     std::cout << line;

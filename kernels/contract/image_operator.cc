@@ -68,10 +68,31 @@ Sizes ImageOperator::result_sizes(const Sizes& x) const {
   return result;
 }
 
+int ImageOperator::input_count() const {
+  return 1 + static_cast<int>(signature_.constants.size()) + signature_.residual.has_value();
+}
+
+std::vector<OutputAxis> ImageOperator::output_axes() const {
+  std::vector<OutputAxis> axes(y_layout_.spatial_rank() + 2);
+  for (size_t position = 0; position < axes.size(); ++position) {
+    const Axis axis = y_layout_.axis_at(static_cast<int>(position));
+    axes[position] = {signature_.extents[axis], {0, x_layout_.position_of(axis)}};
+    if (signature_.residual) {
+      axes[position].broadcasts_with = {input_count() - 1, signature_.residual->position_of(axis)};
+    }
+  }
+  return axes;
+}
+
+bool ImageOperator::is_nchw(int position) const {
+  if (position == 0) return x_layout_.is_nchw();
+  if (position == input_count()) return y_layout_.is_nchw();
+  return position == input_count() - 1 && signature_.residual && signature_.residual->is_nchw();
+}
+
 Shape ImageOperator::output_shape(const std::vector<Tensor>& inputs) const {
-  const size_t expected = 1 + signature_.constants.size() + signature_.residual.has_value();
-  require(inputs.size() == expected, "it has ", inputs.size(),
-          " inputs, but its attributes call for ", expected);
+  require(static_cast<int>(inputs.size()) == input_count(), "it has ", inputs.size(),
+          " inputs, but its attributes call for ", input_count());
   for (size_t i = 0; i < signature_.constants.size(); ++i) {
     const auto& [name, shape] = signature_.constants[i];
     require(inputs[1 + i].shape == shape, "input '", name, "' has shape ", inputs[1 + i].shape,
@@ -105,24 +126,39 @@ Shape ImageOperator::output_shape(const std::vector<Tensor>& inputs) const {
   return y_layout_.shape(y);
 }
 
-void ImageOperator::run(DataType type, const std::vector<Tensor>& inputs, const Tensor& output,
-                        const cuda::Queue* queue) const {
+template <class Function>
+void ImageOperator::for_each_piece(DataType type, const std::vector<Tensor>& inputs,
+                                   const Tensor& output, const Function& function) const {
   const ImageBatch x = x_layout_.view(inputs[0], type), whole_y = y_layout_.view(output, type);
   if (std::count(whole_y.sizes.begin(), whole_y.sizes.end(), 0) > 0) return;
   const ImageBatch whole_residual =
       signature_.residual ? signature_.residual->view(inputs.back(), type) : ImageBatch{};
 
-  const auto launch_in_pieces = [&](const ImageBatch& y, const ImageBatch& residual) {
+  const auto cut_batch = [&](const ImageBatch& y, const ImageBatch& residual) {
     const int64_t step = images_per_launch({x, y, residual}, signature_.frames);
     for (int64_t first = 0; first < y.sizes[kN]; first += step) {
       const int64_t count = std::min(step, y.sizes[kN] - first);
       const auto piece = [&](const ImageBatch& all) {
         return all.slice(kN, first, count).narrow();
       };
-      launch({type, piece(x), piece(y), piece(residual), inputs}, queue);
+      function(Operands{type, piece(x), piece(y), piece(residual), inputs});
     }
   };
-  for_each_repeat(result_sizes(x.sizes), whole_y, whole_residual, launch_in_pieces);
+  for_each_repeat(result_sizes(x.sizes), whole_y, whole_residual, cut_batch);
+}
+
+void ImageOperator::run(DataType type, const std::vector<Tensor>& inputs, const Tensor& output,
+                        const cuda::Queue* queue) const {
+  for_each_piece(type, inputs, output, [&](const Operands& piece) { launch(piece, queue); });
+}
+
+std::vector<int> ImageOperator::tactics(DataType type, const std::vector<Tensor>& inputs,
+                                        const Tensor& output) const {
+  std::vector<int> found;
+  for_each_piece(type, inputs, output, [&](const Operands& piece) {
+    if (found.empty()) found = tactics_for(piece);
+  });
+  return found;
 }
 
 }  // namespace convpack

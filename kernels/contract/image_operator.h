@@ -37,9 +37,14 @@ class ImageOperator : public Operator {
  public:
   void visit_attributes(AttributeVisitor& visit) final;
   void prepare() final;
+  int input_count() const final;
+  std::vector<OutputAxis> output_axes() const final;
+  bool is_nchw(int position) const final;
   Shape output_shape(const std::vector<Tensor>& inputs) const final;
   void run(DataType type, const std::vector<Tensor>& inputs, const Tensor& output,
            const cuda::Queue* queue) const final;
+  std::vector<int> tactics(DataType type, const std::vector<Tensor>& inputs,
+                           const Tensor& output) const final;
 
  private:
   virtual void visit_own_attributes(AttributeVisitor& visit) = 0;
@@ -48,6 +53,11 @@ class ImageOperator : public Operator {
   // No operand is empty, and y has the size that the signature's extents give for x.
   virtual void launch(const Operands& operands, const cuda::Queue* queue) const = 0;
 
+  virtual std::vector<int> tactics_for(const Operands&) const { return {}; }
+
+  template <class Function>
+  void for_each_piece(DataType type, const std::vector<Tensor>& inputs, const Tensor& output,
+                      const Function& function) const;
   Sizes result_sizes(const Sizes& x) const;
 
   StringAttribute x_layout_attribute_{"x_layout"}, y_layout_attribute_{"y_layout"};

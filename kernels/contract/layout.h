@@ -34,13 +34,15 @@ class Layout {
 
   int spatial_rank() const { return static_cast<int>(letters_.size()) - 2; }
 
+  bool is_nchw() const { return letters_ == "NCHW"; }
+  Axis axis_at(int position) const;
+  int position_of(Axis axis) const { return static_cast<int>(letters_.find("NCHW"[axis])); }
+
   Sizes sizes(const char* input, const Shape& shape) const;
   Shape shape(const Sizes& sizes) const;
   ImageBatch view(const Tensor& tensor, DataType type) const;
 
  private:
-  Axis axis_at(int position) const;
-
   std::string letters_;
 };
 

@@ -2,9 +2,11 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
+#include "kernels/contract/extent.h"
 #include "kernels/contract/tensor.h"
 #include "kernels/cuda/queue.h"
 
@@ -22,6 +24,17 @@ class AttributeVisitor {
   virtual void operator()(const char* name, std::vector<int64_t>& values) = 0;
 };
 
+// One size of an output, for a runtime with symbolic shapes.
+struct OutputAxis {
+  struct Source {
+    int input, axis;
+  };
+
+  Extent extent;
+  Source source;  // Unused if the extent is constant.
+  std::optional<Source> broadcasts_with;
+};
+
 // Every method reports bad attributes or shapes with std::invalid_argument.
 class Operator {
  public:
@@ -33,6 +46,16 @@ class Operator {
   // any number of threads can run it.
   virtual void prepare() = 0;
 
+  virtual int input_count() const = 0;
+  virtual std::vector<OutputAxis> output_axes() const = 0;
+
+  // Whether that input, or after them the output, is an image with an NCHW shape. Its memory can
+  // then be in any order.
+  virtual bool is_nchw(int position) const = 0;
+
+  // No kernel needs scratch memory so far.
+  size_t workspace_bytes() const { return 0; }
+
   // Checks the inputs' shapes too.
   virtual Shape output_shape(const std::vector<Tensor>& inputs) const = 0;
 
@@ -40,6 +63,10 @@ class Operator {
   // it only launches kernels, and never allocates device memory or synchronizes.
   virtual void run(DataType type, const std::vector<Tensor>& inputs, const Tensor& output,
                    const cuda::Queue* queue) const = 0;
+
+  // The kernels that a runtime may time for such a call, as values of KernelChoice::tactic.
+  virtual std::vector<int> tactics(DataType type, const std::vector<Tensor>& inputs,
+                                   const Tensor& output) const = 0;
 };
 
 struct InputSlot {

@@ -3,6 +3,7 @@
 #include "kernels/cuda/depthwise.h"
 #include "kernels/cuda/gemm/shift_runs.h"
 #include "kernels/cuda/gemm/tiles.h"
+#include "kernels/cuda/kernels.h"
 #include "kernels/cuda/stem.h"
 
 namespace convpack::cuda {
@@ -88,15 +89,32 @@ std::vector<ConvPlan> conv_candidates(const Convolution& conv, const Queue& queu
 
 ConvPlan choose_conv_plan(const Convolution& conv, const Queue& queue) {
   const std::vector<ConvPlan> plans = conv_candidates(conv, queue);
-  const std::string& preferred = queue.diagnostics.preferred_kernel;
+  const std::string& preferred = queue.choice.preferred_kernel;
   ConvPlan best = plans.front();
   double best_time = INFINITY;
   for (const ConvPlan& plan : plans) {
+    if (plan.tactic() == queue.choice.tactic) return plan;
     if (!preferred.empty() && plan.name() == preferred) return plan;
     const double time = estimated_cost(plan, conv, queue.device);
     if (time < best_time) best = plan, best_time = time;
   }
   return best;
+}
+
+std::vector<int> conv_tactics(const Convolution& conv) {
+  // An engine may be built for a GPU that is not there, so this ranks them for a large one. Timing
+  // more than the first few would slow a build down and gain nothing.
+  constexpr size_t kMostTactics = 6;
+  const Device large{0, 90, 132, 99 << 10, 228 << 10};
+  const KernelChoice none;
+  std::vector<ConvPlan> plans = conv_candidates(conv, {large, nullptr, /*allow_tf32=*/true, none});
+  std::stable_sort(plans.begin(), plans.end(), [&](const ConvPlan& a, const ConvPlan& b) {
+    return estimated_cost(a, conv, large) < estimated_cost(b, conv, large);
+  });
+  std::vector<int> tactics;
+  for (size_t i = 0; i < std::min(plans.size(), kMostTactics); ++i)
+    tactics.push_back(plans[i].tactic());
+  return tactics;
 }
 
 }  // namespace convpack::cuda

@@ -28,6 +28,9 @@ struct ConvPlan {
   // For example "window_128x64", "pointwise_32x32_split4" or "stem".
   std::string name() const;
 
+  // Stored engines hold these, so paths and tiles keep their numbers: new ones go at the end.
+  int tactic() const { return 1000 * (1 + static_cast<int>(path)) + 10 * tile + splits; }
+
   ConvPath path;
   int tile = 0;    // Into kGemmTiles.
   int splits = 1;  // Blocks of a cluster that share the depth of one tile.

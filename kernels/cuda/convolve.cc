@@ -21,7 +21,7 @@ void run_conv_plan(const ConvPlan& plan, const Convolution& conv, const Queue& q
 
 void convolve(const Convolution& conv, const Queue& queue) {
   const ConvPlan plan = choose_conv_plan(conv, queue);
-  if (queue.diagnostics.log_kernels) {
+  if (queue.choice.log_kernels) {
     const Image &x = conv.x, &y = conv.epilogue.y;
     std::fprintf(stderr, "convpack: %dx%dx%dx%d to %dx%dx%dx%d, window %dx%d: %s\n", x.n, x.c, x.h,
                  x.w, y.n, y.c, y.h, y.w, conv.window.h.size, conv.window.w.size,

@@ -1,6 +1,8 @@
 // Each of these chooses a kernel and launches it on the queue's stream.
 #pragma once
 
+#include <vector>
+
 #include "kernels/compute/convolution.h"
 #include "kernels/compute/magnification.h"
 #include "kernels/compute/normalization.h"
@@ -15,5 +17,8 @@ void normalize(const Normalization& norm, const Queue& queue);
 void pool(const Pooling& pooling, const Queue& queue);
 void shift(const Shifting& shifting, const Queue& queue);
 void magnify(const Magnification& magnification, const Queue& queue);
+
+// The values of KernelChoice::tactic that are worth timing for `convolve`. It launches nothing.
+std::vector<int> conv_tactics(const Convolution& conv);
 
 }  // namespace convpack::cuda

@@ -1,6 +1,5 @@
 #include "kernels/cuda/queue.h"
 
-#include <cstdlib>
 #include <vector>
 
 #include "kernels/cuda/support/check.h"
@@ -45,9 +44,10 @@ const Device& device_with_id(int id) {
   return devices[id];
 }
 
-Diagnostics Diagnostics::from_environment() {
-  const char* preferred = std::getenv("CONVPACK_PREFER_KERNEL");
-  return {preferred ? preferred : "", std::getenv("CONVPACK_LOG_KERNELS") != nullptr};
+const Device& current_device() {
+  int id = 0;
+  check(cudaGetDevice(&id));
+  return device_with_id(id);
 }
 
 DeviceScope::DeviceScope(int id) {

@@ -24,11 +24,17 @@ struct Device {
 };
 
 const Device& device_with_id(int id);
+const Device& current_device();
 
-// Switches for tests and tuning. docs/development.md describes their variables.
-struct Diagnostics {
-  static Diagnostics from_environment();
+// cuDNN, cuBLAS and TensorRT obey NVIDIA_TF32_OVERRIDE, so users expect it to cover a whole model.
+bool environment_allows_tf32();
 
+// What overrides the cost model. docs/development.md describes the variables.
+struct KernelChoice {
+  static KernelChoice from_environment();
+
+  // Each is ignored where it names no kernel that applies.
+  int tactic = 0;
   std::string preferred_kernel;
   bool log_kernels = false;
 };
@@ -38,7 +44,7 @@ struct Queue {
   const Device& device;
   CUstream_st* stream;
   bool allow_tf32;
-  const Diagnostics& diagnostics;
+  const KernelChoice& choice;
 };
 
 // Makes a device current for the calling thread, until the scope ends.

@@ -24,12 +24,19 @@ class ConvBiasAct final : public ImageOperator {
     return signature;
   }
 
+  Convolution bind(const Operands& operands) const {
+    return {operands.type,           operands.x,
+            operands.constant(0),    static_cast<int>(packed_length()),
+            window_.bind(operands),  filters_.groups(),
+            epilogue_.bind(operands)};
+  }
+
   void launch(const Operands& operands, const cuda::Queue* queue) const override {
-    const Convolution conv{operands.type,           operands.x,
-                           operands.constant(0),    static_cast<int>(packed_length()),
-                           window_.bind(operands),  filters_.groups(),
-                           epilogue_.bind(operands)};
-    queue ? cuda::convolve(conv, *queue) : cpu::convolve(conv);
+    queue ? cuda::convolve(bind(operands), *queue) : cpu::convolve(bind(operands));
+  }
+
+  std::vector<int> tactics_for(const Operands& operands) const override {
+    return cuda::conv_tactics(bind(operands));
   }
 
   int64_t packed_length() const { return filters_.packed_length(window_.declared().taps()); }

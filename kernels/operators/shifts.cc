@@ -43,17 +43,24 @@ class ShiftConv final : public ImageOperator {
     return signature;
   }
 
+  Convolution bind(const Operands& operands, const ShiftMap& map) const {
+    return {operands.type,
+            operands.x,
+            operands.constant(0),
+            round_up(operands.x.c, kFilterAlignment),
+            shift_.window(),
+            /*groups=*/1,
+            epilogue_.bind(operands),
+            &map};
+  }
+
   void launch(const Operands& operands, const cuda::Queue* queue) const override {
     const ShiftMap map = shift_.bind(operands.x);
-    const Convolution conv{operands.type,
-                           operands.x,
-                           operands.constant(0),
-                           round_up(operands.x.c, kFilterAlignment),
-                           shift_.window(),
-                           /*groups=*/1,
-                           epilogue_.bind(operands),
-                           &map};
-    queue ? cuda::convolve(conv, *queue) : cpu::convolve(conv);
+    queue ? cuda::convolve(bind(operands, map), *queue) : cpu::convolve(bind(operands, map));
+  }
+
+  std::vector<int> tactics_for(const Operands& operands) const override {
+    return cuda::conv_tactics(bind(operands, shift_.bind(operands.x)));
   }
 
   IntAttribute filters_{"filters"};

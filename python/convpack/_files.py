@@ -3,7 +3,7 @@
 import contextlib
 import os
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -139,3 +139,15 @@ def atomic(path: Path) -> Iterator[Path]:
                 file.replace(path.parent / file.name)
     except OSError as error:
         raise ConvpackError(f"cannot write {path}: {error.strerror or error}") from error
+
+
+def check_target(target: Path, others: Iterable[Path]) -> None:
+    """Refuse a bad place before the work, and above all one that would destroy the input."""
+    for other in others:
+        both_exist = target.exists() and other.exists()
+        if target.resolve() == other.resolve() or (both_exist and target.samefile(other)):
+            raise ConvpackError(f"writing {target} would overwrite {other}: choose another name")
+    if target.exists() and not target.is_file():
+        raise ConvpackError(f"cannot write {target}: it exists, and is not a regular file")
+    if not target.parent.is_dir():
+        raise ConvpackError(f"cannot write {target}: there is no folder {target.parent}")

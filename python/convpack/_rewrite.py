@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal
+from typing import Literal, get_args
 
 import onnx
 import onnx_ir as ir
@@ -12,13 +12,12 @@ import onnx_ir as ir
 from convpack import _files, _graph
 from convpack._errors import ConvpackError
 from convpack._limits import check_limits
-from convpack._operators import is_fused
 from convpack._operators.functions import embed_functions
-from convpack._passes import prepare
+from convpack._passes import prepare, tensorrt
 from convpack._passes.align_shifts import align_shifts
 from convpack._passes.fuse import Fuser
 from convpack._passes.layout import assign_layouts
-from convpack._passes.precision import lower_precision
+from convpack._passes.precision import can_lower, lower_precision
 from convpack._report import Report
 from convpack._verify.evaluate import CannotRun
 from convpack._verify.feeds import Shapes, check_shapes, open_inputs
@@ -26,6 +25,7 @@ from convpack._verify.nodes import Replacement, verify_replacement
 from convpack._verify.whole import WholeModelCheck
 
 Precision = Literal["keep", "fp16", "bf16"]
+Target = Literal["onnxruntime", "tensorrt"]
 Progress = Callable[[str], None]
 
 _TYPES = {"keep": None, "fp16": ir.DataType.FLOAT16, "bf16": ir.DataType.BFLOAT16}
@@ -39,11 +39,13 @@ class Options:
     skip: Sequence[str] = ()
     input_shapes: Shapes = field(default_factory=dict)
     verify: bool = True
+    target: Target = "onnxruntime"
 
 
 def rewrite(
     model: str | os.PathLike[str] | onnx.ModelProto,
     *,
+    target: Target = "onnxruntime",
     precision: Precision = "keep",
     rewrite_all: bool = False,
     skip: Sequence[str] = (),
@@ -62,39 +64,60 @@ def rewrite(
         original = _files.from_proto(copy, "the model")
     else:
         original = _files.load(Path(model))
-    patterns = [skip] if isinstance(skip, str) else skip
-    options = Options(precision, rewrite_all, patterns, input_shapes or {}, verify)
+    options = Options(precision, rewrite_all, as_patterns(skip), input_shapes or {}, verify, target)
     rewritten, report = rewrite_model(original, options)
     return ir.to_proto(rewritten), report
+
+
+def as_patterns(skip: Sequence[str]) -> Sequence[str]:
+    """A string is a sequence of strings too, but its letters are not what was meant."""
+    return [skip] if isinstance(skip, str) else skip
 
 
 def rewrite_model(
     original: ir.Model, options: Options, progress: Progress = lambda step: None
 ) -> tuple[ir.Model, Report]:
-    if options.precision not in _TYPES:
-        raise ConvpackError(f"precision is {options.precision!r}, not one of {', '.join(_TYPES)}")
+    for name, choices in (("precision", get_args(Precision)), ("target", get_args(Target))):
+        if (value := getattr(options, name)) not in choices:
+            raise ConvpackError(f"{name} is {value!r}, not one of {', '.join(choices)}")
     check_limits(original)
     check_shapes(original, options.input_shapes)
+    had_plugins = tensorrt.has_plugin_nodes(original)
+    original = tensorrt.from_plugin_nodes(original) if had_plugins else original
     prepare.check_convpack_nodes(original)
+    if had_plugins:
+        embed_functions(original)
+
     nodes = _graph.count_nodes(original)
     report = Report(nodes_before=nodes, nodes_after=nodes)
-    target = _TYPES[options.precision]
+    model = _transform(original, options, report, progress)
+    if options.target == "tensorrt":
+        model = model.clone()
+        tensorrt.to_plugin_nodes(model)
+    report.nodes_after = _graph.count_nodes(model)
+    return model, report
 
+
+def _transform(
+    original: ir.Model, options: Options, report: Report, progress: Progress
+) -> ir.Model:
     progress("Folding constants")
-    is_bf16 = target == ir.DataType.BFLOAT16
+    dtype, for_tensorrt = _TYPES[options.precision], options.target == "tensorrt"
+    is_bf16 = dtype == ir.DataType.BFLOAT16
     model = prepare.with_opset(
         original, _FIRST_OPSET_WITH_BF16 if is_bf16 else prepare.OLDEST_OPSET
     )
     with prepare.interface_kept(model):
         prepare.simplify(model)
         progress("Fusing")
-        fuser = Fuser(model, report, options.skip, options.rewrite_all)
+        fuser = Fuser(model, report, options.skip, options.rewrite_all, for_tensorrt)
         fuser.run()
         replacements = fuser.replacements + align_shifts(model, fuser.new_nodes)
-        assign_layouts(model, fuser.new_nodes)
-    types = {node.outputs[0].dtype for node in model.graph.all_nodes() if is_fused(node)}
-    if not replacements and (target is None or types <= {target}):
-        return original, report
+        # TensorRT keeps NCHW shapes, and chooses the order in memory itself.
+        if not for_tensorrt:
+            assign_layouts(model, fuser.new_nodes)
+    if not replacements and (dtype is None or not can_lower(model, dtype)):
+        return original
     _finish(model)
 
     whole = (
@@ -102,17 +125,16 @@ def rewrite_model(
         if options.verify
         else None
     )
-    if target is not None:
+    if dtype is not None:
         progress(f"Converting to {options.precision}")
-        lower_precision(model, target, report)
+        lower_precision(model, dtype, report)
         _finish(model)
         if whole is not None:
             try:
                 whole.measure_drift(model, report)
             except CannotRun as error:
                 report.warnings.append(f"the drift at this precision was not measured: {error}")
-    report.nodes_after = _graph.count_nodes(model)
-    return model, report
+    return model
 
 
 def _finish(model: ir.Model) -> None:

@@ -32,6 +32,9 @@ SkipOption = Annotated[
         help="Leave nodes of this type, or whose name matches this glob. Can be repeated.",
     ),
 ]
+NoVerifyOption = Annotated[
+    bool, typer.Option("--no-verify", help="Do not check the rewrite against the original.")
+]
 InputShapeOption = Annotated[
     list[str] | None,
     typer.Option(
@@ -46,14 +49,24 @@ def console(stderr: bool = False) -> Console:
     return Console(stderr=stderr, markup=False, emoji=False, highlight=False)
 
 
-def parse_shapes(texts: Sequence[str] | None) -> dict[str, list[int]]:
+def parse_shapes(
+    texts: Sequence[str] | None, option: str = "--input-shape", separator: str = "="
+) -> dict[str, list[int]]:
     shapes = {}
     for text in texts or ():
-        found = re.fullmatch(r"(.+)=([0-9]+(?:x[0-9]+)*)", text)
+        found = re.fullmatch(f"(.+){separator}([0-9]+(?:x[0-9]+)*)", text)
         if found is None:
-            raise ConvpackError(f"--input-shape is {text!r}, but should look like x=1x3x224x224")
+            raise ConvpackError(
+                f"{option} is {text!r}, but should look like x{separator}1x3x224x224"
+            )
         shapes[found[1]] = [int(size) for size in found[2].split("x")]
     return shapes
+
+
+def parse_trtexec_shapes(text: str | None, option: str) -> dict[str, list[int]]:
+    """Such as `x:1x3x8x8,'odd:name':1x4`."""
+    shapes = parse_shapes(text.split(",") if text else None, option, ":")
+    return {name.strip("'"): shape for name, shape in shapes.items()}
 
 
 @contextlib.contextmanager

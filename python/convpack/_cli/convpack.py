@@ -1,11 +1,15 @@
 import importlib.metadata
+from pathlib import Path
+from typing import Annotated, Any
 
 import typer
 from rich.table import Column, Table
 
 from convpack import _bench, _files, _library, _runtime
 from convpack._cli import common
+from convpack._cli.summary import print_summary
 from convpack._rewrite import Options
+from convpack._tensorrt import build as tensorrt
 
 app = typer.Typer(
     add_completion=False,
@@ -53,6 +57,46 @@ def bench(
     )
 
 
+def _shapes_option(*names: str, help: str) -> Any:
+    return typer.Option(*names, metavar="NAME:1x3x224x224,...", help=help)
+
+
+@app.command()
+def build_engine(
+    model: common.ModelArgument,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", help="By default, MODEL's stem + .engine.")
+    ] = None,
+    min_shapes: Annotated[
+        str | None, _shapes_option("--min-shapes", "--minShapes", help="The smallest inputs.")
+    ] = None,
+    opt_shapes: Annotated[
+        str | None, _shapes_option("--opt-shapes", "--optShapes", help="The inputs to tune for.")
+    ] = None,
+    max_shapes: Annotated[
+        str | None, _shapes_option("--max-shapes", "--maxShapes", help="The largest inputs.")
+    ] = None,
+    timing_cache: Annotated[
+        Path | None, typer.Option(help="Read, then updated. By default, the output + .timing.")
+    ] = None,
+    precision: common.PrecisionOption = "keep",
+    rewrite_all: common.AllOption = False,
+    skip: common.SkipOption = None,
+    no_verify: common.NoVerifyOption = False,
+) -> None:
+    """Build a TensorRT engine from MODEL, rewriting it first if it needs that."""
+    with common.running() as progress:
+        shapes = (
+            common.parse_trtexec_shapes(min_shapes, "--min-shapes"),
+            common.parse_trtexec_shapes(opt_shapes, "--opt-shapes"),
+            common.parse_trtexec_shapes(max_shapes, "--max-shapes"),
+        )
+        output = output or model.parent / f"{model.stem}.engine"
+        options = Options(precision, rewrite_all, skip or (), verify=not no_verify)
+        report = tensorrt.build(model, output, shapes, timing_cache, options, progress)
+    print_summary(report, output)
+
+
 @app.command()
 def info() -> None:
     """Say what is installed, where models will run, and what to do about a gap."""
@@ -66,6 +110,7 @@ def info() -> None:
             "Library": _library.library_path(),
             "Operators": ", ".join(library["operators"]),
             "Runtime": ", ".join(f"{name} {version}" for name, version in packages.items()),
+            "TensorRT": tensorrt.installed_package() or "",
             "Driver": f"for CUDA {cuda // 1000}.{cuda % 1000 // 10}" if cuda else "",
             "GPUs": ", ".join(gpus),
             "Models run": _where_models_run(),

@@ -18,7 +18,11 @@ def print_summary(report: Report, output: Path) -> None:
         out.print(_fused_table(report), "")
     if report.left:
         out.print(_left_table(report), "")
-    if report.nodes_before == report.nodes_after and not report.fused:
+    if (
+        report.nodes_before == report.nodes_after
+        and not report.fused
+        and report.largest_error is None
+    ):
         out.print("Nothing to rewrite: the output computes as the input does.")
     else:
         out.print(f"Nodes: {report.nodes_before} before, {report.nodes_after} after.")

@@ -12,10 +12,14 @@ _IR_VERSION_WITH_OVERLOADS = 10
 _GUARD_DOMAIN = "convpack.guard"
 
 
-def embed_functions(model: ir.Model) -> None:
-    """Replace the model's convpack functions with one for each variant that its nodes use."""
+def remove_functions(model: ir.Model) -> None:
     for key in [key for key in model.functions if key[0] == DOMAIN]:
         del model.functions[key]
+
+
+def embed_functions(model: ir.Model) -> None:
+    """Replace the model's convpack functions with one for each variant that its nodes use."""
+    remove_functions(model)
     opset = model.opset_imports[""]
     for node in filter(is_fused, model.graph.all_nodes()):
         operator, dtype = operator_of(node), node.outputs[0].dtype

@@ -8,6 +8,7 @@ import onnx_ir as ir
 from convpack import _graph, _rules
 from convpack._operators.base import DOMAIN, DOMAIN_VERSION
 from convpack._passes.prepare import infer_shapes
+from convpack._passes.tensorrt import OPERATORS_WORTH_A_PLUGIN
 from convpack._report import FusedNode, LeftNode, Report
 from convpack._rules.match import Match, Rule, Unsupported
 from convpack._verify.nodes import Replacement
@@ -23,10 +24,15 @@ _WITHOUT_RULE = {
 
 class Fuser:
     def __init__(
-        self, model: ir.Model, report: Report, skip: Sequence[str], rewrite_all: bool
+        self,
+        model: ir.Model,
+        report: Report,
+        skip: Sequence[str],
+        rewrite_all: bool,
+        for_tensorrt: bool,
     ) -> None:
         self._model, self._report = model, report
-        self._skip, self._rewrite_all = skip, rewrite_all
+        self._skip, self._rewrite_all, self._for_tensorrt = skip, rewrite_all, for_tensorrt
         self._editor = _graph.Editor(model)
         self.new_nodes: dict[ir.Node, FusedNode] = {}
         self.replacements: list[Replacement] = []
@@ -64,8 +70,11 @@ class Fuser:
     def _require_wanted(self, node: ir.Node, match: Match) -> None:
         if node in match.nodes and not self._is_allowed(node):
             raise Unsupported("it matches --skip")
-        if match.no_gain and not self._rewrite_all:
-            raise Unsupported(f"{match.no_gain} (--all rewrites it)")
+        no_gain = match.no_gain
+        if self._for_tensorrt and type(match.operator).__name__ not in OPERATORS_WORTH_A_PLUGIN:
+            no_gain = "TensorRT has its own fused kernels for it"
+        if no_gain and not self._rewrite_all:
+            raise Unsupported(f"{no_gain} (--all rewrites it)")
 
     def _leave(self, node: ir.Node, reason: str) -> None:
         left = LeftNode(node.name or "", node.op_type, reason)

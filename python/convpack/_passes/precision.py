@@ -7,15 +7,38 @@ from convpack import _graph
 from convpack._operators import is_fused, operator_of
 from convpack._report import Report
 
-# These follow into fp16 when all that they read is fp16 already. Sums of many terms, exponentials
+# Those that were left still go to fp16, which is where the time is.
+_CONVOLUTIONS = ("Conv", "ConvTranspose")
+
+# These follow into fp16 when all that they read is fp16 already. Reductions, exponentials
 # and divisions stay in fp32, where they cannot overflow. None follows into bf16, which ONNX
 # Runtime's CPU provider cannot compute in.
 _FOLLOW_ALL_INPUTS = {"Add", "Sub", "Mul", "Max", "Min", "Concat", "Clip", "PRelu"}
-_FOLLOW_ALL_INPUTS |= {"Conv", "ConvTranspose", "Gemm", "MatMul"}
+_FOLLOW_ALL_INPUTS |= {*_CONVOLUTIONS, "Gemm", "MatMul"}
 _FOLLOW_FIRST_INPUT = {
     *("Relu", "LeakyRelu", "Sigmoid", "HardSigmoid", "HardSwish", "Tanh", "MaxPool", "Identity"),
-    *("Transpose", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Slice", "Split", "Resize"),
+    *(
+        "GlobalAveragePool",
+        "AveragePool",
+        "Transpose",
+        "Reshape",
+        "Flatten",
+        "Squeeze",
+        "Unsqueeze",
+        "Slice",
+        "Split",
+        "Resize",
+    ),
 }
+
+
+def can_lower(model: ir.Model, target: ir.DataType) -> bool:
+    standard = _CONVOLUTIONS if target == ir.DataType.FLOAT16 else ()
+    return any(
+        node.outputs[0].dtype in {*_graph.FLOAT_TYPES} - {target}
+        for node in model.graph.all_nodes()
+        if is_fused(node) or _graph.is_standard(node, *standard)
+    )
 
 
 def lower_precision(model: ir.Model, target: ir.DataType, report: Report) -> None:
@@ -69,6 +92,7 @@ class _Lowering:
         values = [value for i in inputs if (value := node.inputs[i]) is not None]
         computed = [value for value in values if not _graph.is_constant(value)]
         follows = computed and all(value.producer() in self._lowered_inputs for value in computed)
+        follows = follows or node.op_type in _CONVOLUTIONS
         return inputs if follows and all(map(self._fits, values)) else []
 
     def _fits(self, value: ir.Value | None) -> bool:

@@ -1,0 +1,135 @@
+#include "plugins/layer.h"
+
+#include "kernels/contract/require.h"
+#include "plugins/tensors.h"
+
+namespace convpack::trt {
+
+Layer::Layer(const OperatorType& type, std::string layer_name, const FieldList& fields, Phase phase)
+    : type_(type) {
+  std::unique_ptr<Operator> op = type.create();
+  read_fields(fields, phase, *op);
+  shared_.reset(new Shared{std::move(layer_name), std::move(op)});
+}
+
+Interface* Layer::capability(Capability which) noexcept {
+  switch (which) {
+    case Capability::kCore:
+      return static_cast<CoreCapability*>(this);
+    case Capability::kBuild:
+      return static_cast<BuildCapability*>(this);
+    case Capability::kRuntime:
+      return static_cast<RuntimeCapability*>(this);
+  }
+  return nullptr;
+}
+
+Plugin* Layer::clone() noexcept {
+  return or_else<Plugin*>(nullptr, type_.name, shared_->layer_name.c_str(),
+                          [&] { return new Layer(*this); });
+}
+
+int32_t Layer::output_types(ElementType* outputs, int32_t output_count, const ElementType* inputs,
+                            int32_t input_count) const noexcept {
+  return status_of([&] {
+    require(output_count == 1 && input_count == shared_->op->input_count(), "it has ", input_count,
+            " inputs, but its fields call for ", shared_->op->input_count());
+    require(data_type(inputs[0]).has_value(), "input 'x' is not fp32, fp16 or bf16");
+    outputs[0] = inputs[0];
+  });
+}
+
+int32_t Layer::output_shapes(const ShapeExpression* inputs, int32_t input_count,
+                             const ShapeExpression*, int32_t, ShapeExpression* outputs, int32_t,
+                             ExpressionBuilder& builder) noexcept {
+  return status_of([&] {
+    outputs[0] = express(shared_->op->output_axes(), inputs, input_count, *builder.factory);
+  });
+}
+
+// `position` counts the inputs, and then the output.
+bool Layer::is_supported(int position, const TensorDesc& tensor, ElementType like,
+                         int input_count) const {
+  if (input_count != shared_->op->input_count() || !data_type(like)) return false;
+  const bool is_output = position == input_count;
+  const bool is_fp32 = !is_output && type_.inputs[position].element == InputSlot::kFloat32;
+  if (tensor.type != (is_fp32 ? ElementType::kFloat32 : like)) return false;
+  if (tensor.format == Format::kLinear) return true;
+  // No kernel writes the zeros with which TensorRT pads channels.
+  const bool needs_padding =
+      tensor.format == Format::kChannelsLastBy8 && tensor.dims.sizes[1] % 8 != 0;
+  return tensor.format == channels_last_format(like) && shared_->op->is_nchw(position) &&
+         !(is_output && needs_padding);
+}
+
+bool Layer::supports_format(int32_t position, const DynamicDesc* tensors, int32_t input_count,
+                            int32_t) noexcept {
+  return is_supported(position, tensors[position].desc, tensors[0].desc.type, input_count);
+}
+
+Layer::Call Layer::bind(const TensorDesc* inputs, int count, const TensorDesc& output,
+                        const void* const* input_data, void* output_data) const {
+  Call call{};
+  for (int i = 0; i < count; ++i) {
+    call.inputs.push_back(
+        tensor_of(input_data ? input_data[i] : nullptr, inputs[i].dims, inputs[i].format));
+  }
+  call.output = tensor_of(output_data, output.dims, output.format);
+  const Shape expected = shared_->op->output_shape(call.inputs);
+  require(call.output.shape == expected, "its output has shape ", call.output.shape, ", not ",
+          expected);
+  for (int i = 0; i <= count; ++i) {
+    require(is_supported(i, i < count ? inputs[i] : output, inputs[0].type, count), "'",
+            i < count ? type_.inputs[i].name : "y", "' has a type or a format that was not agreed");
+  }
+  call.type = *data_type(inputs[0].type);
+  return call;
+}
+
+int32_t Layer::configure(const DynamicDesc* inputs, int32_t input_count, const DynamicDesc* outputs,
+                         int32_t) noexcept {
+  return status_of([&] {
+    const auto at_optimum = [](const DynamicDesc& tensor) {
+      TensorDesc desc = tensor.desc;
+      for (int axis = 0; axis < desc.dims.rank; ++axis) {
+        if (desc.dims.sizes[axis] < 0) desc.dims.sizes[axis] = tensor.optimal.sizes[axis];
+      }
+      return desc;
+    };
+    std::vector<TensorDesc> descs(input_count);
+    std::transform(inputs, inputs + input_count, descs.begin(), at_optimum);
+    const Call call = bind(descs.data(), input_count, at_optimum(outputs[0]));
+    tactics_ = shared_->op->tactics(call.type, call.inputs, call.output);
+  });
+}
+
+int32_t Layer::list_tactics(int32_t* tactics, int32_t count) noexcept {
+  return status_of([&] {
+    require(count == tactic_count(), "it was asked for ", count, " tactics, of ", tactic_count());
+    std::copy(tactics_.begin(), tactics_.end(), tactics);
+  });
+}
+
+int32_t Layer::set_tactic(int32_t tactic) noexcept {
+  choice_.tactic = tactic;
+  return 0;
+}
+
+int32_t Layer::on_shape_change(const TensorDesc* inputs, int32_t input_count,
+                               const TensorDesc* outputs, int32_t) noexcept {
+  return status_of([&] { bind(inputs, input_count, outputs[0]); });
+}
+
+int32_t Layer::enqueue(const TensorDesc* input_descs, const TensorDesc* output_descs,
+                       const void* const* inputs, void* const* outputs, void*,
+                       CUstream_st* stream) noexcept {
+  return status_of([&] {
+    const Call call =
+        bind(input_descs, shared_->op->input_count(), output_descs[0], inputs, outputs[0]);
+    const cuda::Queue queue{cuda::current_device(), stream, cuda::environment_allows_tf32(),
+                            choice_};
+    shared_->op->run(call.type, call.inputs, call.output, &queue);
+  });
+}
+
+}  // namespace convpack::trt
