@@ -12,30 +12,12 @@
 namespace convpack::cuda {
 namespace {
 
-constexpr int kMaxChannels = 4;
-constexpr int kTileHeight = 8, kTileWidth = 16, kThreads = 128, kMaxResidentBlocks = 5;
+constexpr int kTileHeight = StemStorage::kTileHeight, kTileWidth = StemStorage::kTileWidth;
+constexpr int kThreads = 128, kMaxResidentBlocks = 5;
 constexpr int kRowsPerWarp = kTileHeight / (kThreads / 32);
 
 template <int Filters>
 using Staged = StagedTile<kTileHeight * kTileWidth, Filters, kThreads>;
-
-// Shared memory holds the staged sums, the filters, each depth's offset into the patch, the patch.
-struct StemStorage {
-  explicit StemStorage(const Convolution& conv)
-      : filters(conv.epilogue.y.c <= 32 ? 32 : 64),
-        patch_height((kTileHeight - 1) * conv.window.h.stride + conv.window.h.span()),
-        patch_width((kTileWidth - 1) * conv.window.w.stride + conv.window.w.span()),
-        steps(ceil_div(conv.depth() * size_of(conv.type), kStepBytes)),
-        filter_pitch(steps * kStepBytes + kVectorBytes),  // An odd count of chunks: no conflicts.
-        filters_at(filters == 32 ? Staged<32>::kBytes : Staged<64>::kBytes),
-        offsets_at(filters_at + filters * filter_pitch),
-        patch_at(offsets_at + steps * kStepBytes / size_of(conv.type) * sizeof(int)),
-        bytes(patch_at + int64_t{patch_height} * patch_width * conv.x.c * size_of(conv.type)) {}
-
-  int filters, patch_height, patch_width, steps, filter_pitch;
-  int filters_at, offsets_at, patch_at;
-  int64_t bytes;
-};
 
 struct StemArguments {
   Convolution conv;
@@ -162,11 +144,6 @@ __global__ void __launch_bounds__(kThreads, Filters == 32 ? kMaxResidentBlocks :
 }
 
 }  // namespace
-
-bool fits_stem(const Convolution& conv, const Device& device) {
-  return conv.groups == 1 && conv.shift == nullptr && conv.x.c <= kMaxChannels &&
-         StemStorage(conv).bytes <= device.shared_bytes_per_block;
-}
 
 void launch_stem(const Convolution& conv, const Queue& queue) {
   const Image& y = conv.epilogue.y;

@@ -113,9 +113,7 @@ def _transform(
         fuser = Fuser(model, report, options.skip, options.rewrite_all, for_tensorrt)
         fuser.run()
         replacements = fuser.replacements + align_shifts(model, fuser.new_nodes)
-        # TensorRT keeps NCHW shapes, and chooses the order in memory itself.
-        if not for_tensorrt:
-            assign_layouts(model, fuser.new_nodes)
+        assign_layouts(model, fuser.new_nodes, for_tensorrt)
     if not replacements and (dtype is None or not can_lower(model, dtype)):
         return original
     _finish(model)

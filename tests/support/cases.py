@@ -187,29 +187,42 @@ def oracle(*operators):
     return stock_session(model_of(operators))
 
 
-def check(cases, device, arithmetic):
-    """Hold each kernel to its function, element by element."""
-    dtype, digits, rounding = ARITHMETIC[arithmetic]
-    generator = np.random.default_rng(zlib.crc32(os.environ["PYTEST_CURRENT_TEST"].encode()))
-    operators = [case.operator for case in cases]
-    feeds = feeds_of([make_operands(case, generator, digits) for case in cases])
-    expected = oracle(*operators).run(None, feeds)
-    linear = [
-        dataclasses.replace(o, activation="identity") if isinstance(o, WithEpilogue) else o
-        for o in operators
-    ]
-    magnitudes = oracle(*linear).run(None, {k: abs(v) for k, v in feeds.items()})
+class Expectation:
+    """Random operands for some cases, and what the functions make of them."""
 
-    model = model_of(operators, dtype)
-    del model.functions[:]  # So that nothing but a kernel can run the nodes.
-    session = exposed_session(model, device, use_tf32=int(arithmetic != "fp32"))
-    actual = session.run(None, feeds)
-    failures = []
-    for case, got, want, magnitude in zip(cases, actual, expected, magnitudes, strict=True):
+    def __init__(self, cases, arithmetic):
+        _, digits, self.rounding = ARITHMETIC[arithmetic]
+        generator = np.random.default_rng(zlib.crc32(os.environ["PYTEST_CURRENT_TEST"].encode()))
+        self.cases, self.operators = cases, [case.operator for case in cases]
+        self.operands = [make_operands(case, generator, digits) for case in cases]
+        self.feeds = feeds_of(self.operands)
+        self.results = oracle(*self.operators).run(None, self.feeds)
+        linear = [
+            dataclasses.replace(o, activation="identity") if isinstance(o, WithEpilogue) else o
+            for o in self.operators
+        ]
+        self.magnitudes = oracle(*linear).run(None, {k: abs(v) for k, v in self.feeds.items()})
+
+    def mismatch(self, index, got):
+        """What is wrong with a kernel's result, element by element; None if nothing is."""
+        want, case = self.results[index], self.cases[index]
         assert got.shape == want.shape, case
         # The 1 stands for the activations, which are accurate relative to 1 and not to 0.
-        wrong = ~(abs(got - want) <= rounding * abs(want) + SUM_ERROR * (magnitude + 1))
-        if wrong.any():
-            at = tuple(np.argwhere(wrong)[0].tolist())
-            failures.append(f"{wrong.sum()} wrong, first {at}: {got[at]} for {want[at]} in {case}")
-    assert not failures, "\n".join(failures)
+        allowed = self.rounding * abs(want) + SUM_ERROR * (self.magnitudes[index] + 1)
+        wrong = ~(abs(got - want) <= allowed)
+        if not wrong.any():
+            return None
+        at = tuple(np.argwhere(wrong)[0].tolist())
+        return f"{wrong.sum()} wrong, first {at}: {got[at]} for {want[at]} in {case}"
+
+
+def check(cases, device, arithmetic):
+    """Hold each kernel to its function."""
+    expectation = Expectation(cases, arithmetic)
+    model = model_of(expectation.operators, ARITHMETIC[arithmetic][0])
+    del model.functions[:]  # So that nothing but a kernel can run the nodes.
+    session = exposed_session(model, device, use_tf32=int(arithmetic != "fp32"))
+    errors = [
+        expectation.mismatch(*result) for result in enumerate(session.run(None, expectation.feeds))
+    ]
+    assert not any(errors), "\n".join(filter(None, errors))

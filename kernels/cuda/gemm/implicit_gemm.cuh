@@ -37,7 +37,6 @@ struct Gemm {
       std::tuple_element_t<static_cast<int>(Path), PixelLoaders<T, kPixels, kThreads>>;
   using Arguments = typename PixelLoader::Arguments;
 
-  static_assert(kTile.shared_bytes(0) == Staged::kBytes);
   static_assert(kTile.shared_bytes(kStages) <= 99 * 1024, "sm_86 and sm_89 offer no more");
   static_assert(kPixels % kMaxSplits == 0);
 };

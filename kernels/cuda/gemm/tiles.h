@@ -5,6 +5,7 @@
 #include <iterator>
 
 #include "kernels/cuda/conv_plan.h"
+#include "kernels/cuda/support/sizes.h"
 
 namespace convpack::cuda {
 
@@ -20,7 +21,7 @@ struct GemmTile {
 
   // The sums reuse the pipeline's memory, and a shallow product needs few stages.
   constexpr int shared_bytes(int slices) const {
-    return std::max(std::min(stages, slices) * stage_bytes(), pixels * (filters + 8) * 4);
+    return std::max(std::min(stages, slices) * stage_bytes(), staged_bytes(pixels, filters));
   }
 
   int pixels, filters;

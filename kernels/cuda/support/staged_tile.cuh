@@ -3,6 +3,7 @@
 #pragma once
 
 #include "kernels/compute/epilogue.h"
+#include "kernels/cuda/support/sizes.h"
 
 namespace convpack::cuda {
 
@@ -10,13 +11,13 @@ namespace convpack::cuda {
 template <int Rows, int Columns, int Threads>
 class StagedTile {
  public:
-  // With this padding and the order of `position`, neither side has bank conflicts.
-  static constexpr int kPitch = Columns + 8;
-  static constexpr int kBytes = Rows * kPitch * sizeof(float);
+  static constexpr int kPitch = Columns + kStagedPadding;
+  static constexpr int kBytes = staged_bytes(Rows, Columns);
 
   __device__ explicit StagedTile(void* shared) : sums_(static_cast<float*>(shared)) {}
 
-  // Groups of four columns stay adjacent.
+  // Groups of four columns stay adjacent, and alternate between the halves of a row, so that
+  // threads which read eight each meet no bank conflicts.
   __device__ float* position(int row, int column) const {
     return sums_ + row * kPitch + column / 4 % 2 * (Columns / 2 + 4) + column / 8 * 4 + column % 4;
   }

@@ -5,10 +5,9 @@
 
 #include "kernels/compute/portable.h"
 #include "kernels/cuda/support/ptx.cuh"
+#include "kernels/cuda/support/sizes.h"
 
 namespace convpack::cuda {
-
-constexpr int kStepBytes = 32;
 
 // A warp's sums, in tiles of 16x8. In each, a lane holds two adjacent columns of two rows.
 template <int Rows, int Columns>

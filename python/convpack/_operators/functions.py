@@ -26,7 +26,7 @@ def embed_functions(model: ir.Model) -> None:
         assert dtype is not None
         node.overload = hashlib.sha256(f"{operator} {dtype.name}".encode()).hexdigest()[:12]
         if (DOMAIN, node.op_type, "") not in model.functions:
-            model.functions[DOMAIN, node.op_type, ""] = _guard(node.op_type)
+            model.functions[DOMAIN, node.op_type, ""] = _guard(operator)
         if node.op_identifier() not in model.functions:
             model.functions[node.op_identifier()] = _function(operator, dtype, opset, node.overload)
         model.opset_imports[DOMAIN] = DOMAIN_VERSION
@@ -51,13 +51,13 @@ def _function(operator: Operator, dtype: ir.DataType, opset: int, overload: str)
     return ir.Function(DOMAIN, type(operator).__name__, overload, graph=graph, attributes=declared)
 
 
-def _guard(op_type: str) -> ir.Function:
+def _guard(operator: Operator) -> ir.Function:
     """A function that nothing calls, and that no runtime can run.
 
     TensorRT's parser ignores overloads and gives every node the first function of its name. With
     this one first, it refuses the model instead of computing the wrong thing.
     """
-    x = ir.Value(name="x")
-    node = ir.node("NeedsConvpack", [x], domain=_GUARD_DOMAIN, outputs=[ir.Value(name="y")])
-    graph = ir.Graph([x], node.outputs, nodes=[node], opset_imports={_GUARD_DOMAIN: 1})
-    return ir.Function(DOMAIN, op_type, graph=graph, attributes=[])
+    inputs = [ir.Value(name=name) for name in operator.input_names()]
+    node = ir.node("NeedsConvpack", inputs, domain=_GUARD_DOMAIN, outputs=[ir.Value(name="y")])
+    graph = ir.Graph(inputs, node.outputs, nodes=[node], opset_imports={_GUARD_DOMAIN: 1})
+    return ir.Function(DOMAIN, type(operator).__name__, graph=graph, attributes=[])

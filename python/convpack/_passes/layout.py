@@ -4,6 +4,9 @@ A region is the new nodes, and the carriers that lie between two of them. A new 
 reads or writes NCHW itself. Transpose appears only where a tensor is needed in both layouts, where
 a carrier takes one from outside, and where it is faster than a kernel's NCHW path. The model's own
 transpositions to and from channels-last cancel.
+
+TensorRT can lay channels-last memory under an NCHW shape, so for it a new node never adds a
+Transpose. Inside a region the shapes are NHWC all the same, which leaves it nothing to reformat.
 """
 
 from collections.abc import Collection
@@ -19,10 +22,10 @@ from convpack._passes import carriers
 _SUFFIX = "/channels_last"
 
 
-def assign_layouts(model: ir.Model, new_nodes: Collection[ir.Node]) -> None:
+def assign_layouts(model: ir.Model, new_nodes: Collection[ir.Node], for_tensorrt: bool) -> None:
     editor = _graph.Editor(model)
     for graph in list(model.graphs()):
-        _Regions(graph, new_nodes, editor).turn_channels_last()
+        _Regions(graph, new_nodes, editor, for_tensorrt).turn_channels_last()
 
 
 def _to_last(rank: int) -> list[int]:
@@ -56,9 +59,14 @@ def _is_one_pixel(value: ir.Value) -> bool:
 
 class _Regions:
     def __init__(
-        self, graph: ir.Graph, new_nodes: Collection[ir.Node], editor: _graph.Editor
+        self,
+        graph: ir.Graph,
+        new_nodes: Collection[ir.Node],
+        editor: _graph.Editor,
+        for_tensorrt: bool,
     ) -> None:
         self._graph, self._editor = graph, editor
+        self._for_tensorrt = for_tensorrt
         self._image_inputs = self._find_members(new_nodes)
         self._turned: set[ir.Value] = set()
         self._twins: dict[tuple[ir.Value, int], ir.Value] = {}
@@ -88,7 +96,8 @@ class _Regions:
 
     def _turn_fused(self, node: ir.Node) -> None:
         operator = operator_of(node)
-        needed, rank = operator.needs_channels_last(), len(operator.x_layout)
+        needed = set() if self._for_tensorrt else operator.needs_channels_last()
+        rank = len(operator.x_layout)
         for index, attribute in _channels_first_inputs(operator).items():
             value = node.inputs[index]
             assert value is not None
@@ -100,13 +109,12 @@ class _Regions:
             _graph.set_attribute(node, attribute, channels_last(rank))
 
         output, rank = node.outputs[0], len(operator.y_layout)
-        if operator.y_layout != channels_last(rank) and (
-            "y_layout" in needed
-            or any(
-                self._is_inside(use) or _graph.transposes(use.node, _to_last(rank))
-                for use in output.uses()
-            )
-        ):
+        wanted = [
+            self._is_inside(use) or _graph.transposes(use.node, _to_last(rank))
+            for use in output.uses()
+        ]
+        is_wanted = any(wanted) and (all(wanted) or not self._for_tensorrt)
+        if operator.y_layout != channels_last(rank) and (is_wanted or "y_layout" in needed):
             _graph.set_attribute(node, "y_layout", channels_last(rank))
             self._turn_output(output, rank)
 

@@ -1,0 +1,16 @@
+// Sizes that the kernels and the planner must agree on.
+#pragma once
+
+namespace convpack::cuda {
+
+// The depth of one tensor core product.
+constexpr int kStepBytes = 32;
+
+// With this padding of each row, a StagedTile has no bank conflicts.
+constexpr int kStagedPadding = 8;
+
+constexpr int staged_bytes(int rows, int columns) {
+  return rows * (columns + kStagedPadding) * sizeof(float);
+}
+
+}  // namespace convpack::cuda

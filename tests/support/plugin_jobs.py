@@ -1,0 +1,96 @@
+"""Jobs for tests/plugins/host.cc, and the programs that run them."""
+
+import dataclasses
+import importlib.metadata
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import onnx_ir as ir
+
+ROOT = Path(__file__).parents[2]
+BUILD, RUNTIME = 0, 1
+FLOAT32, INT32, CHAR, INT64 = 1, 5, 6, 10
+LINEAR, HWC8, HWC = 0, 2, 8
+ELEMENT_TYPES = {ir.DataType.FLOAT: 0, ir.DataType.FLOAT16: 1, ir.DataType.BFLOAT16: 7}
+SANITIZERS = ("-fsanitize=address,undefined", "-fno-sanitize=vptr", "-fno-sanitize-recover=all")
+
+
+def compile_cxx(*arguments):
+    subprocess.run(["g++", "-std=c++17", f"-I{ROOT}", *arguments], check=True)
+
+
+def build_host(folder, *flags):
+    compile_cxx(*flags, ROOT / "tests/plugins/host.cc", "-o", folder / "host", "-ldl")
+    return folder / "host"
+
+
+def build_sanitized_library(folder):
+    """All but the CUDA files, whose functions only enqueue would call."""
+    files = importlib.metadata.files("nvidia-cuda-runtime")
+    headers = next(file.locate().parent for file in files if file.name == "cuda_fp16.h")
+    sources = [*ROOT.glob("plugins/*.cc"), *ROOT.glob("kernels/*/**/*.cc")]
+    objects = [folder / f"{index}.o" for index in range(len(sources))]
+    flags = [*SANITIZERS, "-fPIC", f"-isystem{headers}", "-c"]
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(lambda source, to: compile_cxx(*flags, source, "-o", to), sources, objects))
+    compile_cxx(*SANITIZERS, "-shared", "-Wl,-z,lazy", *objects, "-o", folder / "sanitized.so")
+    return folder / "sanitized.so"
+
+
+def fields_of(operator):
+    """As TensorRT's parser passes them: each name gives a type and values."""
+    fields = {}
+    for name, value in dataclasses.asdict(operator).items():
+        if isinstance(value, str):
+            fields[name] = CHAR, [*value.encode(), 0]
+        else:
+            fields[name] = FLOAT32 if isinstance(value, float) else INT32, np.ravel(value).tolist()
+    return fields
+
+
+@dataclasses.dataclass
+class Buffer:
+    shape: tuple
+    dtype: ir.DataType
+    format: int
+    path: Path
+
+    def _memory(self):
+        """NaNs in the shape of the memory, and the view of it that has the tensor's shape."""
+        if self.format == LINEAR:
+            memory = np.full(self.shape, np.nan, self.dtype.numpy())
+            return memory, memory
+        n, c, h, w = self.shape
+        memory = np.full((n, h, w, c + -c % 8 * (self.format == HWC8)), np.nan, self.dtype.numpy())
+        return memory, memory[..., :c].transpose(0, 3, 1, 2)
+
+    def write(self, array):
+        memory, view = self._memory()
+        view[...] = array
+        memory.tofile(self.path)
+
+    def results(self):
+        for path in self.path.parent.glob(f"{self.path.name}.*"):
+            memory, view = self._memory()
+            memory[...] = np.fromfile(path, memory.dtype).reshape(memory.shape)
+            yield view.astype(np.float32)
+
+    def words(self):
+        sizes = [len(self.shape), *self.shape, self._memory()[0].nbytes]
+        return [ELEMENT_TYPES[self.dtype], self.format, *sizes, self.path]
+
+
+def job(op_type, fields, calls, phase=BUILD):
+    words = [op_type, phase, len(fields)]
+    for name, (kind, values) in fields.items():
+        words += [name, kind, len(values), *values]
+    words += [len(calls), len(calls[0])]
+    words += [word for call in calls for buffer in call for word in buffer.words()]
+    return " ".join(map(str, words))
+
+
+def run_host(host, library, device, jobs):
+    command = [host, library, device]
+    return subprocess.run(command, input="\n".join(jobs), capture_output=True, text=True)
