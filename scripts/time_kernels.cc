@@ -51,9 +51,11 @@ const ShiftMap* shift_map(const std::string& kind, int channels) {
                             {0, -1, -1}, {0, -1, 1}, {0, 1, -1}, {0, 1, 1}};
   const Direction time[9] = {{1}, {-1}};
   std::copy_n(in_time ? time : grid, 9, map.directions);
+  // The first of the nine groups takes what is left over.
+  const int group = std::max(8, channels / (in_time ? 8 : 9) / 8 * 8);
   for (int c = 0; c < channels; ++c) {
-    const int first = c / 8 * 8;
-    map.direction_index[c] = in_time ? std::min(8 * first / channels, 2) : 9 * first / channels;
+    map.direction_index[c] =
+        in_time ? std::min(c / group, 2) : std::max(0, 8 - (channels - 1 - c) / group);
   }
   return &map;
 }

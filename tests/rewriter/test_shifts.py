@@ -217,7 +217,7 @@ def test_interleaved_directions_are_sorted_in_the_producer(device, precision):
     tolerance = 1e-5 if precision == "keep" else 4e-3
     result = rewritten(model, device=device, precision=precision, tolerance=tolerance)
     (node,) = (node for node in result.graph.node if node.op_type == "ShiftConv")
-    assert attributes_of(node)["shifts"][::4] == [8] * 9
+    assert attributes_of(node)["shifts"][::4] == [8] * 8 + [16]
 
 
 def test_the_report_names_the_shift_and_skip_leaves_it():

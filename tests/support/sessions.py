@@ -39,8 +39,18 @@ def driver():
     return ctypes.CDLL("libcuda.so.1")
 
 
+def _enter_context():
+    """ONNX Runtime goes on using this allocator for later sessions' inputs, on any thread."""
+    context = ctypes.c_void_p()
+    driver().cuCtxGetCurrent(ctypes.byref(context))
+    if not context:
+        driver().cuDevicePrimaryCtxRetain(ctypes.byref(context), 0)
+        driver().cuCtxSetCurrent(context)
+
+
 @ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_size_t)
 def _allocate_poisoned(size):
+    _enter_context()
     pointer = ctypes.c_void_p()
     driver().cuMemAlloc_v2(ctypes.byref(pointer), ctypes.c_size_t(size))
     driver().cuMemsetD8_v2(pointer, 0xFF, ctypes.c_size_t(size))
@@ -50,6 +60,7 @@ def _allocate_poisoned(size):
 
 @ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 def _free(pointer):
+    _enter_context()
     driver().cuCtxSynchronize()
     driver().cuMemFree_v2(ctypes.c_void_p(pointer))
 

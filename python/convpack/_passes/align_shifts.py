@@ -5,6 +5,7 @@ interleaves its directions, and nine equal groups rarely end on multiples of eig
 """
 
 import dataclasses
+import itertools
 from collections.abc import Collection
 
 import numpy as np
@@ -15,9 +16,12 @@ from convpack._graph import Array
 from convpack._operators import operator_of
 from convpack._operators.base import Operator
 from convpack._operators.conv import FILTER_ALIGNMENT, ConvBiasAct
-from convpack._operators.shifts import ShiftConv, encode_runs
+from convpack._operators.shifts import Direction, ShiftConv, encode_runs
 from convpack._verify.nodes import Replacement
 from convpack._verify.snippet import isolate
+
+# Memory is fetched in sectors of 32 bytes.
+_SECTOR_CHANNELS = 16
 
 
 def align_shifts(model: ir.Model, new_nodes: Collection[ir.Node]) -> list[Replacement]:
@@ -57,15 +61,24 @@ def align_shifts(model: ir.Model, new_nodes: Collection[ir.Node]) -> list[Replac
 
 def _aligned(shift: ShiftConv) -> tuple[ShiftConv, Array]:
     """The new operator, and for each of its channels the old one, or -1 for padding."""
-    order, directions = [], []
+    order: list[int] = []
+    directions: list[Direction] = []
     groups, (down, across) = shift.channel_groups(), shift.strides
-    # With a stride, each input pixel serves only some directions. Those go together, so that the
-    # bytes that are read of it share cache lines.
-    for direction in sorted(groups, key=lambda d: (d[1] % down, d[2] % across)):
-        channels = groups[direction]
-        padded = channels + [-1] * (-len(channels) % FILTER_ALIGNMENT)
-        order += padded
-        directions += [direction] * len(padded)
+
+    def phase(direction: Direction) -> tuple[int, int]:
+        return direction[1] % down, direction[2] % across
+
+    def pad(direction: Direction, multiple: int) -> None:
+        order.extend([-1] * (-len(order) % multiple))
+        directions.extend([direction] * (len(order) - len(directions)))
+
+    # With a stride, each input pixel serves only the directions of one phase. Those go together
+    # and fill whole sectors, so that little is fetched that is not used.
+    for _, together in itertools.groupby(sorted(groups, key=phase), phase):
+        for direction in together:
+            order += groups[direction]
+            pad(direction, FILTER_ALIGNMENT)
+        pad(direction, _SECTOR_CHANNELS)
     return dataclasses.replace(shift, shifts=encode_runs(directions)), np.array(order)
 
 
