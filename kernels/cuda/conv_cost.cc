@@ -12,6 +12,8 @@ constexpr double kLoadWords = 0.14, kLoadElements = 0.55;  // Extra, for 64 pixe
 constexpr double kExchangeSums = 0.8;                      // Of a unit tile, within a cluster.
 constexpr double kSliceLatency = 0.056, kSliceLatencyPerTile = 0.041;
 constexpr double kEpilogueLatency = 0.83, kClusterLatency = 1.18;
+constexpr double kBytesPerMultiprocessor = 22700;  // From DRAM, in a microsecond.
+constexpr double kRefetchPerFilterTile = 0.1, kRefetchOnRefill = 0.05;
 
 // The busiest multiprocessor does the work of all its blocks, and waits out one block's latency
 // for each wave of them.
@@ -39,6 +41,22 @@ double gemm_microseconds(const ConvPlan& plan, const Convolution& conv, const De
   return blocks * work + waves * latency;
 }
 
+// Once memory bounds a shift-conv, what counts is how far apart in time the parts of a cache line
+// are fetched: they belong to different slices of different pixels.
+double shift_microseconds(const ConvPlan& plan, const Convolution& conv, const Device& device) {
+  const GemmTile& tile = kGemmTiles[plan.tile];
+  const Image& y = conv.epilogue.y;
+  const int output_passes = 1 + (conv.epilogue.residual_place != Residual::kNone);
+  const double bytes = 1.0 * y.pixels() * (conv.x.c + output_passes * y.c) * size_of(conv.type);
+  const bool refills = ceil_div(depth_slices(conv), plan.splits) > tile.stages;
+  const double refetching =
+      kRefetchPerFilterTile * (ceil_div(y.c, tile.filters) - 1) + kRefetchOnRefill * refills;
+  const double memory =
+      bytes / (kBytesPerMultiprocessor * device.multiprocessors) * (1 + refetching);
+  const double gemm = gemm_microseconds(plan, conv, device);
+  return std::max(gemm, memory) + gemm / 1000;  // The last term breaks ties.
+}
+
 // Strips save loads, but leave a quarter of the threads: too few for a small problem.
 bool fills_device_with_strips(const Convolution& conv, const Device& device) {
   const Image& y = conv.epilogue.y;
@@ -59,6 +77,8 @@ double estimated_cost(const ConvPlan& plan, const Convolution& conv, const Devic
       return 1;
     case ConvPath::kDepthwiseAny:
       return 3;
+    case ConvPath::kShift:
+      return shift_microseconds(plan, conv, device);
     default:
       return gemm_microseconds(plan, conv, device);
   }

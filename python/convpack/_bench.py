@@ -24,6 +24,7 @@ _STOCK_GRAPH_SETTINGS = (
     _GRAPH | {"prefer_nhwc": "1", "fuse_conv_bias": "1"},
 )
 
+_ERRORS_ONLY = 3
 _WARM_UP_RUNS, _LEAST_RUNS, _SECONDS = 10, 30, 0.3
 
 
@@ -121,6 +122,7 @@ def prepare(original: ir.Model, options: Options, progress: Progress) -> Contest
         raise ConvpackError(f"timing needs the GPU, but {gap}")
     if unknown := open_inputs(original, options.input_shapes):
         raise ConvpackError(f"the model leaves sizes open: give --input-shape {unknown[0]}=...")
+    _runtime.import_onnxruntime().set_default_logger_severity(_ERRORS_ONLY)
     rewritten, _ = rewrite_model(original, options, progress)
     feeds = random_feeds(original, options.input_shapes, open_size=0)
 

@@ -48,6 +48,10 @@ def from_proto(proto: onnx.ModelProto, label: str, folder: Path | None = None) -
         raise ConvpackError(f"{label} is not an ONNX model, or is cut short")
     try:
         model = ir.serde.deserialize_model(proto)
+        model.graph.sort()  # ONNX asks for sorted nodes, but ONNX Runtime does not.
+        for value in _weights(model):
+            if isinstance(value.const_value, ir.serde.TensorProtoTensor):
+                value.const_value.numpy()  # Raises if the data does not fill the shape.
     except Exception as error:
         cause = first_line(error.__cause__ or error)
         raise ConvpackError(f"{label} is not a valid ONNX model: {cause}") from error

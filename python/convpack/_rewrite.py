@@ -1,16 +1,18 @@
 """The rewrite, from one end to the other."""
 
+import contextlib
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal, get_args
 
 import onnx
 import onnx_ir as ir
+import onnx_ir.passes.common as passes
 
 from convpack import _files, _graph
-from convpack._errors import ConvpackError
+from convpack._errors import ConvpackError, first_line
 from convpack._limits import check_limits
 from convpack._operators.functions import embed_functions
 from convpack._passes import prepare, tensorrt
@@ -90,12 +92,29 @@ def rewrite_model(
 
     nodes = _graph.count_nodes(original)
     report = Report(nodes_before=nodes, nodes_after=nodes)
-    model = _transform(original, options, report, progress)
+    with _invalid_model_named(original):
+        model = _transform(original, options, report, progress)
     if options.target == "tensorrt":
         model = model.clone()
         tensorrt.to_plugin_nodes(model)
     report.nodes_after = _graph.count_nodes(model)
     return model, report
+
+
+@contextlib.contextmanager
+def _invalid_model_named(model: ir.Model) -> Iterator[None]:
+    """Runtimes accept models that ONNX's checker does not, so it is asked only on a failure."""
+    try:
+        yield
+    except (ConvpackError, MemoryError):
+        raise
+    except Exception:
+        try:
+            passes.CheckerPass(full_check=True)(model)
+        except Exception as invalid:
+            cause = first_line(invalid.__cause__ or invalid)
+            raise ConvpackError(f"the model is not valid ONNX: {cause}") from invalid
+        raise
 
 
 def _transform(

@@ -8,7 +8,7 @@ import pytest
 from onnx import helper
 
 import convpack
-from support.graphs import Graph, op_counts, rewritten, small_network
+from support.graphs import Graph, assert_same, op_counts, rewritten, small_network
 
 X = [2, 8, 6, 10]
 
@@ -121,3 +121,33 @@ def test_the_first_function_of_each_name_cannot_run():
     first = {function.name: function for function in reversed(model.functions)}
     assert first.keys() == {"ConvBiasAct", "WindowPool", "GlobalPool"}
     assert {function.node[0].domain for function in first.values()} == {"convpack.guard"}
+
+
+def test_unsorted_and_unnamed_nodes_and_no_shapes():
+    model = small_network()
+    nodes = copy.deepcopy(list(model.graph.node)[::-1])
+    model.graph.ClearField("node")
+    model.graph.node.extend(nodes)
+    for node in model.graph.node:
+        node.name = ""
+    model.graph.input[0].type.tensor_type.ClearField("shape")
+    result, report = convpack.rewrite(model, input_shapes={"x": (1, 3, 9, 9)})
+    assert (op_counts(result)["Conv"], report.warnings) == (0, [])
+    assert len({node.name for node in report.fused}) == len(report.fused)
+    assert_same(model, result, x=(2, 3, 8, 5))
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda graph: setattr(graph.initializer[0], "raw_data", b"1234"),
+        lambda graph: graph.node[0].input.__setitem__(0, graph.node[1].output[0]),
+        lambda graph: graph.node[0].input.__setitem__(0, ""),
+        lambda graph: graph.node.remove(graph.node[2]),
+    ],
+)
+def test_an_invalid_model_is_a_plain_error(damage):
+    model = small_network()
+    damage(model.graph)
+    with pytest.raises(convpack.ConvpackError, match=r"not (a )?valid ONNX"):
+        convpack.rewrite(model)

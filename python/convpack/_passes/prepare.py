@@ -90,7 +90,6 @@ def interface_kept(model: ir.Model) -> Iterator[None]:
 
 
 def simplify(model: ir.Model) -> None:
-    passes.TopologicalSortPass()(model)
     passes.NameFixPass()(model)
     passes.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(model)
     _graph.remove_unused(model.graph.all_nodes())
