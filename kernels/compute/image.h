@@ -67,27 +67,18 @@ template <class T, int Width>
 struct alignas(sizeof(T) * Width < kVectorBytes ? sizeof(T) * Width : kVectorBytes) Run {
   T element[Width];
 
-  static CONVPACK_PORTABLE Run load(const T* source) {
-#ifdef __CUDA_ARCH__
-    // Without the detour through integers, nvcc loads 16-bit elements one by one.
-    if constexpr (sizeof(Run) == kVectorBytes) {
-      Run run;
-      *reinterpret_cast<uint4*>(&run) = *reinterpret_cast<const uint4*>(source);
-      return run;
-    } else
-#endif
-      return *reinterpret_cast<const Run*>(source);
-  }
+  static CONVPACK_PORTABLE Run load(const T* source) { return load_or_zero(source, true); }
 
   static CONVPACK_PORTABLE Run load_or_zero(const T* source, bool valid) {
 #ifdef __CUDA_ARCH__
+    // Without the detour through integers, nvcc loads 16-bit elements one by one.
     if constexpr (sizeof(Run) == kVectorBytes) {
       Run run;
       *reinterpret_cast<uint4*>(&run) = valid ? *reinterpret_cast<const uint4*>(source) : uint4{};
       return run;
     } else
 #endif
-      return valid ? load(source) : Run{};
+      return valid ? *reinterpret_cast<const Run*>(source) : Run{};
   }
 
   CONVPACK_PORTABLE void store(T* target) const {
