@@ -18,7 +18,7 @@ using namespace convpack;
 using cuda::check;
 
 constexpr size_t kBufferBytes = size_t{1} << 30;
-constexpr int kLaunches = 8, kRepeats = 3;
+constexpr int kLaunches = 8, kRepeats = 10;
 
 // Values of order 1 whether read as fp16 or as fp32: zeros would run faster than real data.
 char* random_buffer() {
@@ -86,6 +86,19 @@ Convolution parse(const std::string& line) {
           words >> shift ? shift_map(shift, c) : nullptr};
 }
 
+// An input that is larger than L2 cannot be there in a model either. Launches take turns among
+// copies of it, or else the part that a strided layer reads would stay in the cache.
+Convolution for_launch(Convolution conv, int launch) {
+  int l2_bytes = 0;
+  check(cudaDeviceGetAttribute(&l2_bytes, cudaDevAttrL2CacheSize, 0));
+  const size_t bytes =
+      round_up<size_t>(size_t{1} * conv.x.pixels() * conv.x.c * size_of(conv.type), 256);
+  if (bytes > static_cast<size_t>(l2_bytes)) {
+    conv.x.data = static_cast<char*>(conv.x.data) + launch % (kBufferBytes / bytes) * bytes;
+  }
+  return conv;
+}
+
 // In a CUDA graph, so that the host's launch time does not count.
 float microseconds(const cuda::ConvPlan& plan, const Convolution& conv, const cuda::Queue& queue) {
   cudaGraph_t graph;
@@ -94,7 +107,7 @@ float microseconds(const cuda::ConvPlan& plan, const Convolution& conv, const cu
   check(cudaEventCreate(&start));
   check(cudaEventCreate(&stop));
   check(cudaStreamBeginCapture(queue.stream, cudaStreamCaptureModeRelaxed));
-  for (int i = 0; i < kLaunches; ++i) cuda::run_conv_plan(plan, conv, queue);
+  for (int i = 0; i < kLaunches; ++i) cuda::run_conv_plan(plan, for_launch(conv, i), queue);
   check(cudaStreamEndCapture(queue.stream, &graph));
   check(cudaGraphInstantiate(&replay, graph, 0));
   check(cudaGraphLaunch(replay, queue.stream));
