@@ -20,6 +20,10 @@ def is_standard(node: ir.Node, *op_types: str) -> bool:
     return node.domain == "" and node.op_type in op_types
 
 
+def reads_sizes(node: ir.Node) -> bool:
+    return is_standard(node, "Shape", "Size")
+
+
 def input_at(node: ir.Node, index: int) -> ir.Value | None:
     return node.inputs[index] if index < len(node.inputs) else None
 
@@ -128,7 +132,6 @@ class Editor:
     """Adds values and nodes to a model, under names that no graph of it has used."""
 
     def __init__(self, model: ir.Model) -> None:
-        self.opset = model.opset_imports.get("", 0)
         self._taken = {value.name for graph in model.graphs() for value in values_of(graph)}
         self._taken |= {node.name for node in model.graph.all_nodes()}
         self._counter = itertools.count(2)

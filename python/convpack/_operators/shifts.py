@@ -53,9 +53,6 @@ class WithShift(Operator):
             and int(np.abs(directions).max()) <= _LONGEST_OFFSET
         )
 
-    def needs_channels_last(self) -> set[str]:
-        return {"x_layout"} if self.channels >= 16 and self.channels % 8 == 0 else set()
-
     def shifted(self, body: Body, x: ir.Value) -> ir.Value:
         groups = self.channel_groups()
         parts = [
@@ -123,9 +120,6 @@ def _rolled(body: Body, x: ir.Value, rank: int, axis: int, offset: int) -> ir.Va
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Shift(WithShift):
-    def needs_channels_last(self) -> set[str]:
-        return set()
-
     def compute(self, body: Body, inputs: dict[str, ir.Value]) -> ir.Value:
         return self.shifted(body, inputs["x"])
 
@@ -135,6 +129,9 @@ class ShiftConv(WithShift, WithEpilogue):
     CONSTANTS = ("weights", "table")
 
     filters: int
+
+    def needs_channels_last(self) -> set[str]:
+        return {"x_layout"} if self.channels >= 16 and self.channels % 8 == 0 else set()
 
     def standard_weights_shape(self) -> tuple[int, ...]:
         return (self.filters, self.channels)

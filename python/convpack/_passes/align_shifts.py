@@ -37,12 +37,12 @@ def align_shifts(model: ir.Model, new_nodes: Collection[ir.Node]) -> list[Replac
         )
         if not is_dense or len(producer.inputs) > 3 or not _graph.sole_consumer(x):
             continue
+        if all(count % FILTER_ALIGNMENT == 0 for count in shift.shifts[::4]):
+            continue
         aligned, order = _aligned(shift)
         # Padding is work for both nodes, so it has to stay a small part of theirs.
         is_cheap = len(order) <= max(1.5 * shift.channels, shift.channels + 64)
         if not is_cheap or not aligned.is_within_limits():
-            continue
-        if all(count % FILTER_ALIGNMENT == 0 for count in shift.shifts[::4]):
             continue
 
         before = isolate([producer, node], model.opset_imports)

@@ -10,25 +10,15 @@ from convpack._report import Report
 # Those that were left still go to fp16, which is where the time is.
 _CONVOLUTIONS = ("Conv", "ConvTranspose")
 
-# These follow into fp16 when all that they read is fp16 already. Reductions, exponentials
+# These follow into fp16 when all that they read is fp16 already. Sums, exponentials
 # and divisions stay in fp32, where they cannot overflow. None follows into bf16, which ONNX
 # Runtime's CPU provider cannot compute in.
 _FOLLOW_ALL_INPUTS = {"Add", "Sub", "Mul", "Max", "Min", "Concat", "Clip", "PRelu"}
 _FOLLOW_ALL_INPUTS |= {*_CONVOLUTIONS, "Gemm", "MatMul"}
 _FOLLOW_FIRST_INPUT = {
     *("Relu", "LeakyRelu", "Sigmoid", "HardSigmoid", "HardSwish", "Tanh", "MaxPool", "Identity"),
-    *(
-        "GlobalAveragePool",
-        "AveragePool",
-        "Transpose",
-        "Reshape",
-        "Flatten",
-        "Squeeze",
-        "Unsqueeze",
-        "Slice",
-        "Split",
-        "Resize",
-    ),
+    *("GlobalAveragePool", "AveragePool", "Resize"),
+    *("Transpose", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Slice", "Split"),
 }
 
 

@@ -20,7 +20,7 @@ from convpack._rules.epilogue import Epilogue
 from convpack._rules.match import Allowed, Match, image_input
 from convpack._shifts.sampling import Sampler
 from convpack._shifts.sizes import Sizes
-from convpack._shifts.subgraph import Explorer, reads_sizes
+from convpack._shifts.subgraph import Explorer
 
 # Of the bottlenecks in one run of moves, so that a long run takes no quadratic time.
 _MOST_CANDIDATES = 12
@@ -48,7 +48,7 @@ class ShiftFinder:
     def _ends_a_run(self, value: ir.Value) -> bool:
         """A Concat of several tensors moves data too, but starts a new run."""
         return value.is_graph_output() or any(
-            not reads_sizes(reader) and value not in self._reach(reader)
+            not _graph.reads_sizes(reader) and value not in self._reach(reader)
             for reader in value.consumers()
         )
 

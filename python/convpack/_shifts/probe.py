@@ -11,7 +11,7 @@ import onnx_ir as ir
 from convpack import _graph
 from convpack._graph import Array
 from convpack._shifts.movement import MOVES, Operands, as_indices, data_ports
-from convpack._shifts.subgraph import Subgraph, reads_sizes
+from convpack._shifts.subgraph import Subgraph
 
 _MOST_ELEMENTS = 2**28
 
@@ -73,7 +73,7 @@ class Probe:
                 if node.inputs[port] not in self._subgraph.moved:
                     operands[port] = as_indices(np.asarray(operands[port]))
         first = np.asarray(operands[0])
-        if reads_sizes(node):
+        if _graph.reads_sizes(node):
             part = slice(_graph.attribute(node, "start"), _graph.attribute(node, "end"))
             return [
                 np.array(first.shape[part] if node.op_type == "Shape" else first.size, np.int64)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from convpack import _graph
+from convpack._graph import reads_sizes
 from convpack._shifts.movement import MOVES, data_ports
 
 # What exporters compute indices and sizes with.
@@ -17,10 +18,6 @@ _INDEX_OPS = {
     *("Range", "ConstantOfShape", "Tile", "CastLike"),
 }
 _MOST_NODES = 5000
-
-
-def reads_sizes(node: ir.Node) -> bool:
-    return _graph.is_standard(node, "Shape", "Size")
 
 
 @dataclass(frozen=True)

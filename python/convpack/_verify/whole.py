@@ -135,7 +135,7 @@ def _is_float(value: ir.Value) -> bool:
 
 def _is_stepped(node: ir.Node) -> bool:
     """Whether the last bit of an input can change an output by a whole step."""
-    if node.op_type in ("Shape", "Size") or not any(map(_is_float, _graph.present_inputs(node))):
+    if _graph.reads_sizes(node) or not any(map(_is_float, _graph.present_inputs(node))):
         return False
     to_integers = any(v.dtype is not None and not _is_float(v) and v.uses() for v in node.outputs)
     return node.op_type in _STEPPED or to_integers
@@ -149,7 +149,7 @@ def _comparable(graph: ir.Graph) -> list[str]:
     for node in graph:
         nodes, reads = _with_inner_nodes(node), list(_reads(node))
         differs = any(map(is_fused, nodes)) or any(value in rounded for value in reads)
-        if differs and node.op_type not in ("Shape", "Size"):
+        if differs and not _graph.reads_sizes(node):
             rounded.update(node.outputs)
         if (
             any(value in unstable for value in reads)
