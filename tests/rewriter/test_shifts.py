@@ -236,3 +236,12 @@ def test_rewriting_again_changes_nothing():
     once, _ = convpack.rewrite(g.model(g.conv(by_padding(g, g.conv("x", 18, 18)), 18, 8, 1)))
     onnx.checker.check_model(once)
     assert convpack.rewrite(once)[0] == once
+
+
+def test_a_node_that_two_rules_turn_down_is_reported_once():
+    g = Graph(x=FIXED)
+    y = "x"
+    for name in ("first", "second"):
+        y = g.Conv(y, one_hot(18), group=18, pads=[1] * 4, name=name)
+    left = convpack.rewrite(g.model(y), skip=["Conv"])[1].left
+    assert [node.name for node in left] == ["first", "second"]

@@ -34,6 +34,7 @@ class Fuser:
         self._model, self._report = model, report
         self._skip, self._rewrite_all, self._for_tensorrt = skip, rewrite_all, for_tensorrt
         self._editor = _graph.Editor(model)
+        self._left: dict[ir.Node, LeftNode] = {}  # Several rules may turn one node down.
         self.new_nodes: dict[ir.Node, FusedNode] = {}
         self.replacements: list[Replacement] = []
 
@@ -51,6 +52,7 @@ class Fuser:
             if node.graph is not None and node.op_type in _WITHOUT_RULE:
                 self._leave(node, _WITHOUT_RULE[node.op_type])
         self._report.fused += self.new_nodes.values()
+        self._report.left += self._left.values()
 
     def _apply(self, rules: Mapping[str, Rule], nodes: list[ir.Node]) -> None:
         for node in nodes:
@@ -77,9 +79,7 @@ class Fuser:
             raise Unsupported(f"{no_gain} (--all rewrites it)")
 
     def _leave(self, node: ir.Node, reason: str) -> None:
-        left = LeftNode(node.name or "", node.op_type, reason)
-        if left not in self._report.left[-1:]:
-            self._report.left.append(left)
+        self._left[node] = LeftNode(node.name or "", node.op_type, reason)
 
     def _replace(self, anchor: ir.Node, match: Match) -> None:
         last, name, opsets = match.nodes[-1], anchor.name or "", self._model.opset_imports
