@@ -39,11 +39,24 @@ set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
 add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-missing-field-initializers>")
 
+set(generated "${PROJECT_BINARY_DIR}/generated")
+execute_process(
+  COMMAND "${Python_EXECUTABLE}" "${PROJECT_SOURCE_DIR}/scripts/generate_kernels.py" "${generated}"
+  COMMAND_ERROR_IS_FATAL ANY)
+set_property(DIRECTORY APPEND PROPERTY
+  CMAKE_CONFIGURE_DEPENDS scripts/generate_kernels.py scripts/kernel_instances.toml)
+include_directories("${PROJECT_SOURCE_DIR}" "${PROJECT_BINARY_DIR}")
+include_directories(SYSTEM ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
+
+# wgmma exists on sm_90 alone, and no later GPU can compile it.
+file(GLOB hopper_sources "${generated}/warpgroup_*.cu")
+add_library(convpack_hopper OBJECT ${hopper_sources})
+set_target_properties(convpack_hopper PROPERTIES CUDA_ARCHITECTURES 90a-real)
+
 file(GLOB_RECURSE kernel_sources CONFIGURE_DEPENDS kernels/*.cc kernels/*.cu)
-add_library(convpack_kernels OBJECT ${kernel_sources})
-target_include_directories(convpack_kernels PUBLIC "${PROJECT_SOURCE_DIR}")
-target_include_directories(convpack_kernels SYSTEM PUBLIC ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
-target_link_libraries(convpack_kernels PUBLIC ${CMAKE_DL_LIBS})
+file(GLOB instance_sources "${generated}/warp_*.cu" "${generated}/*.cc")
+add_library(convpack_kernels OBJECT ${kernel_sources} ${instance_sources})
+target_link_libraries(convpack_kernels PUBLIC ${CMAKE_DL_LIBS} $<TARGET_OBJECTS:convpack_hopper>)
 
 file(GLOB adapter_sources CONFIGURE_DEPENDS onnx_ops/*.cc plugins/*.cc)
 add_library(convpack MODULE ${adapter_sources})

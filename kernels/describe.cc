@@ -1,5 +1,6 @@
 // The C door of the library: what it holds and what it finds, as JSON for the Python package.
 #include "kernels/contract/operator.h"
+#include "kernels/cuda/choice/tuning.h"
 #include "kernels/cuda/driver.h"
 
 namespace convpack {
@@ -58,8 +59,14 @@ std::string describe() {
 }  // namespace
 }  // namespace convpack
 
-// Private to the Python package, which always ships with the library that it calls.
+// These are private to the Python package, which always ships with the library that it calls.
 extern "C" __attribute__((visibility("default"))) const char* convpack_private_describe() noexcept {
   static const std::string description = convpack::describe();
   return description.c_str();
+}
+
+extern "C" __attribute__((visibility("default"))) const char*
+convpack_private_tuning_path() noexcept {
+  thread_local std::string path;
+  return (path = convpack::cuda::tuning_path()).c_str();
 }

@@ -1,6 +1,7 @@
 #include "onnx_ops/node_kernel.h"
 
 #include "kernels/contract/require.h"
+#include "kernels/cuda/choice/survey.h"
 
 namespace convpack::ort {
 namespace {
@@ -57,6 +58,15 @@ std::string node_name(const OrtApi& api, const OrtKernelInfo* info) {
   return name.c_str();
 }
 
+std::string describe_call(const std::string& subject, const std::vector<Tensor>& inputs,
+                          const Tensor& output) {
+  std::ostringstream text;
+  text << subject << "\t[";
+  for (const Tensor& input : inputs) text << input.shape << ", ";
+  text << output.shape << ']';
+  return text.str();
+}
+
 }  // namespace
 
 NodeKernel::NodeKernel(const OrtApi& api, const OperatorType& type, DataType element, bool on_gpu)
@@ -79,7 +89,9 @@ OrtStatus* NodeKernel::compute(OrtKernelContext* context) const noexcept {
     if (!on_gpu_) return operator_->run(element_, inputs, output, nullptr);
     const cuda::Queue gpu = queue(context);
     const cuda::DeviceScope scope(gpu.device.id);
-    operator_->run(element_, inputs, output, &gpu);
+    const auto run = [&](const cuda::Queue& on) { operator_->run(element_, inputs, output, &on); };
+    choice_.survey_file.empty() ? run(gpu)
+                                : cuda::survey(describe_call(subject_, inputs, output), gpu, run);
   });
 }
 

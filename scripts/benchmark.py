@@ -1,21 +1,24 @@
-"""Export the benchmark's networks, and time each beside its rewrite on this machine's GPU.
+"""Export the benchmark's networks, and time each beside its peers on this machine's GPU.
 
-Prints the table of docs/performance.md. Needs PyTorch and torchvision, besides convpack[gpu].
+Prints the table of docs/performance.md, and writes it and the README's chart to the folder.
+Needs PyTorch and torchvision, besides convpack[gpu].
 """
 
 import multiprocessing
-import statistics
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 from threading import Barrier
-from typing import Annotated
+from typing import Annotated, TypeVar
 
 import typer
 
-from convpack import _bench, _files
+from benchmark_report import Compiled, Result, chart, table
+from convpack import _files
+from convpack._bench import contest
+from convpack._bench.device_run import median_milliseconds
 from convpack._rewrite import Options
 
 MODELS = (
@@ -23,87 +26,112 @@ MODELS = (
     *("tsm_resnet50", "shiftnet"),
 )
 
+Outcome = TypeVar("Outcome")
+
 
 @dataclass(frozen=True)
 class Row:
     name: str
     batch: int
+    size: int
     half: bool
     rewrite_all: bool
     folder: Path
 
 
-def measure(
-    row: Row, all_ready: Barrier, turn: AbstractContextManager[object]
-) -> _bench.Comparison:
-    """Rows export and warm up side by side, which is the slow part, and are then timed in turn."""
-    try:
-        path = row.folder / f"{row.name}.{row.batch}.{'fp16' if row.half else 'fp32'}.onnx"
-        if not path.exists():
-            import benchmark_models
+def prepare_onnx(row: Row) -> Callable[[], contest.Comparison]:
+    path = row.folder / f"{row.name}.{row.batch}x{row.size}.{'fp16' if row.half else 'fp32'}.onnx"
+    if not path.exists():
+        import benchmark_models
 
-            with _files.atomic(path) as place:
-                benchmark_models.export(row.name, row.batch, row.half, place)
-        # The contest checks the results on the GPU, which is quicker than on the CPU.
-        options = Options(rewrite_all=row.rewrite_all, verify=False)
-        contest = _bench.prepare(_files.load(path), options, lambda step: None)
+        with _files.atomic(path) as place:
+            benchmark_models.export(row.name, row.batch, row.size, row.half, place)
+    # The contest checks the results on the GPU, which is quicker than on the CPU.
+    options = Options(rewrite_all=row.rewrite_all, verify=False)
+    entry = contest.enter(_files.load(path), options, lambda step: None)
+    _files.write(entry.rewritten, path.with_suffix(".convpack.onnx"))
+    return contest.prepare(entry, lambda step: None).time
+
+
+def prepare_compiled(row: Row) -> Callable[[], Compiled]:
+    import benchmark_models
+
+    replay, error = benchmark_models.compiled(row.name, row.batch, row.size, row.half)
+    floor = benchmark_models.layer_floor(row.name, row.batch, row.size, row.half)
+    return lambda: Compiled(median_milliseconds(replay), error, floor)
+
+
+def measure(
+    prepare: Callable[[Row], Callable[[], Outcome]],
+    row: Row,
+    all_ready: Barrier,
+    turn: AbstractContextManager[object],
+) -> Outcome:
+    """All export, compile and warm up side by side, which is slow, and are then timed in turn."""
+    try:
+        time = prepare(row)
     finally:
         all_ready.wait()
-    with turn:
-        result = contest.time()
-        # Freeing GPU memory would disturb the next row's turn.
-        del contest
-    return result
+    try:
+        with turn:
+            return time()
+    finally:
+        all_ready.wait()  # Freeing GPU memory would disturb another's turn.
 
 
-def measure_all(rows: list[Row], jobs: int) -> Iterator[tuple[Row, _bench.Comparison]]:
+def measure_all(rows: list[Row], jobs: int, with_compile: bool) -> Iterator[Result]:
     context = multiprocessing.get_context("spawn")
     for first in range(0, len(rows), jobs):
         group = rows[first : first + jobs]
-        with context.Manager() as manager, ProcessPoolExecutor(len(group), context) as pool:
-            shared = manager.Barrier(len(group)), manager.Lock()
-            futures = [pool.submit(measure, row, *shared) for row in group]
-            yield from zip(group, (future.result() for future in futures), strict=True)
-
-
-def print_row(*cells: object) -> None:
-    print("|", " | ".join(map(str, cells)), "|", flush=True)
+        workers = len(group) * (1 + with_compile)
+        with context.Manager() as manager, ProcessPoolExecutor(workers, context) as pool:
+            ready, turn = manager.Barrier(workers), manager.Lock()
+            onnx = [pool.submit(measure, prepare_onnx, row, ready, turn) for row in group]
+            peers = [
+                pool.submit(measure, prepare_compiled, row, ready, turn) if with_compile else None
+                for row in group
+            ]
+            for row, own, peer in zip(group, onnx, peers, strict=True):
+                yield Result(row.name, row.batch, own.result(), peer.result() if peer else None)
 
 
 def main(
-    models: Annotated[list[str] | None, typer.Argument(help="Any torchvision name works.")] = None,
+    models: Annotated[
+        list[str] | None, typer.Argument(help="unet, or any torchvision name.")
+    ] = None,
     batch: Annotated[list[int] | None, typer.Option(help="By default, 1 and 64.")] = None,
+    size: Annotated[int, typer.Option(help="Of the images.")] = 224,
     half: Annotated[bool, typer.Option("--fp16/--fp32")] = True,
     rewrite_all: Annotated[bool, typer.Option("--all")] = False,
+    with_compile: Annotated[
+        bool, typer.Option("--compile/--no-compile", help="torch.compile")
+    ] = True,
     jobs: Annotated[int, typer.Option(min=1, help="Rows to hold on the GPU at once.")] = 1,
     folder: Annotated[Path, typer.Option(help="Keeps the exports.")] = Path("build/benchmark"),
 ) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     rows = [
-        Row(name, max(size, 8) if name.startswith("tsm") else size, half, rewrite_all, folder)
-        for name in models or MODELS
-        for size in batch or (1, 64)
-    ]
-
-    times = ("ORT default", "convpack", "ratio", "ORT best", "convpack, graph", "ratio")
-    print_row("model", "batch", *times, "ORT error", "convpack error")
-    print_row(*["---"] * 10)
-    plain_ratios: list[float] = []
-    graph_ratios: list[float] = []
-    for row, result in measure_all(rows, jobs):
-        assert result.stock_best and result.convpack_graph, f"{row.name} cannot run as a CUDA graph"
-        cells = []
-        for stock, ours, ratios in (
-            (result.stock, result.convpack, plain_ratios),
-            (result.stock_best, result.convpack_graph, graph_ratios),
-        ):
-            ratios.append(stock.milliseconds / ours.milliseconds)
-            cells += [f"{stock.milliseconds:.3f}", f"{ours.milliseconds:.3f}", f"{ratios[-1]:.2f}"]
-        print_row(
-            row.name, row.batch, *cells, f"{result.stock.error:.1e}", f"{result.convpack.error:.1e}"
+        Row(
+            name,
+            max(images, 8) if name.startswith("tsm") else images,
+            size,
+            half,
+            rewrite_all,
+            folder,
         )
-    plain, graph = (f"{statistics.geometric_mean(r):.2f}" for r in (plain_ratios, graph_ratios))
-    print_row("geometric mean", "", "", "", plain, "", "", graph, "", "")
+        for name in models or MODELS
+        for images in batch or (1, 64)
+    ]
+    results = []
+    try:
+        for result in measure_all(rows, jobs, with_compile):
+            results.append(result)
+    finally:
+        # A row that fails does not cost those before it.
+        if results:
+            print(table(results), flush=True)
+            (folder / "table.md").write_text(table(results) + "\n")
+            (folder / "speed.svg").write_text(chart(results))
 
 
 if __name__ == "__main__":

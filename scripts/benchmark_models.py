@@ -1,15 +1,19 @@
 """The benchmark's networks, with seeded random weights. Needs PyTorch and torchvision."""
 
+import copy
 import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
+import torch._inductor.config
 import torchvision
 from torch import nn
 
 FRAMES = 8
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+H100_OPERATIONS_PER_MS, H100_BYTES_PER_MS = 798e9, 3.0e9
 
 
 class TemporalShift(nn.Module):
@@ -78,10 +82,46 @@ def shiftnet() -> nn.Module:
     return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(channels, 1000))
 
 
-NETWORKS: dict[str, Callable[[], nn.Module]] = {"tsm_resnet50": tsm_resnet50, "shiftnet": shiftnet}
+class UNet(nn.Module):
+    """With padded convolutions and batch norm, and one output channel."""
+
+    def __init__(self, widths: tuple[int, ...] = (64, 128, 256, 512, 1024)) -> None:
+        super().__init__()
+
+        def twice(channels: int, width: int) -> nn.Module:
+            layers = (
+                *conv_norm(channels, width, 3),
+                nn.ReLU(),
+                *conv_norm(width, width, 3),
+                nn.ReLU(),
+            )
+            return nn.Sequential(*layers)
+
+        self.down = nn.ModuleList(map(twice, (3, *widths), widths))
+        self.up = nn.ModuleList(
+            nn.ConvTranspose2d(2 * width, width, 2, 2) for width in widths[-2::-1]
+        )
+        self.merge = nn.ModuleList(twice(2 * width, width) for width in widths[-2::-1])
+        self.head = nn.Conv2d(widths[0], 1, 1)
+
+    def forward(self, x: torch.Tensor) -> Any:
+        skips = [self.down[0](x)]
+        for level in self.down[1:]:
+            skips.append(level(nn.functional.max_pool2d(skips[-1], 2)))
+        x = skips.pop()
+        for up, merge in zip(self.up, self.merge, strict=True):
+            x = merge(torch.cat([skips.pop(), up(x)], 1))
+        return self.head(x)
 
 
-def build(name: str) -> nn.Module:
+NETWORKS: dict[str, Callable[[], nn.Module]] = {
+    "tsm_resnet50": tsm_resnet50,
+    "shiftnet": shiftnet,
+    "unet": UNet,
+}
+
+
+def build(name: str, half: bool) -> nn.Module:
     """One of NETWORKS, or any of torchvision's classifiers."""
     torch.manual_seed(0)
     network = NETWORKS[name]() if name in NETWORKS else torchvision.models.get_model(name)
@@ -90,14 +130,59 @@ def build(name: str) -> nn.Module:
         if isinstance(module, nn.BatchNorm2d):
             module.momentum = 1.0
     with torch.no_grad():
-        network.train()(torch.randn(FRAMES, 3, 224, 224))
-    return network.eval()
+        network.to(DEVICE).train()(random_images(FRAMES, 224, half=False))
+    return network.eval().to(torch.float16 if half else torch.float32)
 
 
-def export(name: str, batch: int, half: bool, path: Path) -> None:
-    dtype = torch.float16 if half else torch.float32
-    device = "cuda" if torch.cuda.is_available() else "cpu"
-    network, x = build(name).to(device, dtype), torch.randn(batch, 3, 224, 224).to(device, dtype)
+def random_images(batch: int, size: int, half: bool) -> torch.Tensor:
+    return torch.randn(batch, 3, size, size).to(DEVICE, torch.float16 if half else torch.float32)
+
+
+def export(name: str, batch: int, size: int, half: bool, path: Path) -> None:
+    network, x = build(name, half), random_images(batch, size, half)
     with warnings.catch_warnings(), torch.no_grad():
         warnings.simplefilter("ignore")
         torch.onnx.export(network, (x,), path, input_names=["x"], opset_version=17, dynamo=False)
+
+
+def compiled(name: str, batch: int, size: int, half: bool) -> tuple[Callable[[], None], float]:
+    """A replay of torch.compile's CUDA graph, and its error against strict fp32."""
+    torch._inductor.config.freezing = True
+    network = build(name, half).to(memory_format=torch.channels_last)
+    x = random_images(batch, size, half).contiguous(memory_format=torch.channels_last)
+    with torch.no_grad():
+        with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+            exact = copy.deepcopy(network).float()(x.float())
+        torch.backends.cudnn.benchmark = True
+        function, graph = torch.compile(network, dynamic=False), torch.cuda.CUDAGraph()
+        for _ in range(3):
+            function(x)
+        with torch.cuda.graph(graph):
+            y = function(x)
+
+    def replay(keep_alive: object = (function, x, y)) -> None:
+        graph.replay()
+        torch.cuda.synchronize()
+
+    for _ in range(10):
+        replay()
+    return replay, float((y - exact).abs().max() / exact.abs().max())
+
+
+def layer_floor(name: str, batch: int, size: int, half: bool) -> float:
+    """In milliseconds: what an H100 needs for each layer's products, or for its memory traffic."""
+    times = []
+
+    def note(layer: nn.Module, inputs: tuple[torch.Tensor], y: torch.Tensor) -> None:
+        repeated = inputs[0] if isinstance(layer, nn.ConvTranspose2d) else y
+        operations = 2 * repeated.numel() * layer.weight[0].numel()
+        moved = inputs[0].nbytes + layer.weight.nbytes + y.nbytes
+        times.append(max(operations / H100_OPERATIONS_PER_MS, moved / H100_BYTES_PER_MS))
+
+    network = build(name, half)
+    for module in network.modules():
+        if isinstance(module, nn.Conv2d | nn.ConvTranspose2d | nn.Linear):
+            module.register_forward_hook(note)
+    with torch.no_grad():
+        network(random_images(batch, size, half))
+    return float(sum(times))

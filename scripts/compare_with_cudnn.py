@@ -7,11 +7,11 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from convpack import _bench
+from convpack._bench import contest
 from convpack._rewrite import Options
 
 # Channels, image size and groups of a 3x3 layer, at batch 32 in fp16.
-LAYERS = [(128, 56, 32), (58, 28, 58), (111, 28, 1)]
+LAYERS = [(96, 56, 32), (58, 28, 58), (111, 28, 1)]
 
 CHAIN = """
 <ir_version: 8, opset_import: ["" : 17]>
@@ -39,7 +39,8 @@ def chain(channels: int, size: int, group: int) -> ir.Model:
 
 def microseconds(model: ir.Model, skip: list[str]) -> float:
     options = Options(rewrite_all=True, skip=skip, verify=False)
-    run = _bench.prepare(model, options, lambda step: None).convpack_graph
+    entry = contest.enter(model, options, lambda step: None)
+    run = contest.prepare(entry, lambda step: None).convpack_graph
     assert run is not None
     return 1000 * run.median_milliseconds()
 

@@ -3,6 +3,7 @@
 python scripts/shift_costs.py PATH_OF_TIME_KERNELS
 """
 
+import itertools
 import statistics
 import subprocess
 import sys
@@ -20,14 +21,13 @@ def chosen_time(line: str) -> float:
 
 
 def main(program: str) -> None:
-    layers = [(f"{n} {c} {s} {s} {f} 1 1 1 0", "time") for n in (8, 64) for c, s, f in TSM]
-    layers += [
-        (f"{n} {c} {s * stride} {s * stride} {f} 1 1 {stride} 1", "grid")
-        for n in (1, 64)
-        for c, s, f in SHIFTNET
-        for stride in (1, 2)
+    layers = [
+        (f"from={n},{c},{s},{s} to={f},{s},{s}", "shift=8,8") for n in (8, 64) for c, s, f in TSM
     ]
-    problems = "".join(f"fp16 NHWC {layer}\nfp16 NHWC {layer} {kind}\n" for layer, kind in layers)
+    for n, (c, s, f), step in itertools.product((1, 64), SHIFTNET, (1, 2)):
+        shapes = f"from={n},{c},{s * step},{s * step} to={f},{s},{s}"
+        layers.append((f"{shapes} strides={step},{step} residual", "shift=1,8"))
+    problems = "".join(f"fp16 {layer}\nfp16 {layer} {kind}\n" for layer, kind in layers)
     run = subprocess.run([program], input=problems, stdout=subprocess.PIPE, text=True, check=True)
     times = [chosen_time(line) for line in run.stdout.splitlines()]
     ratios = []

@@ -14,6 +14,15 @@ def pytest_runtest_setup(item):
         (pytest.fail if item.config.getoption("--require-gpu") else pytest.skip)(gap)
 
 
+@pytest.fixture(autouse=True)
+def tuning_file(monkeypatch, tmp_path_factory):
+    """No test reads or writes the user's own."""
+    path = tmp_path_factory.getbasetemp() / "tuning" / "tuning.txt"
+    monkeypatch.setenv("CONVPACK_TUNING", str(path))
+    yield path
+    path.unlink(missing_ok=True)
+
+
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
     return request.param

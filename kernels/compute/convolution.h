@@ -1,7 +1,7 @@
 #pragma once
 
 #include "kernels/compute/epilogue.h"
-#include "kernels/compute/window.h"
+#include "kernels/compute/fusion.h"
 
 namespace convpack {
 
@@ -23,7 +23,13 @@ struct Convolution {
   Window window;
   int groups;
   Epilogue epilogue;
-  const ShiftMap* shift = nullptr;  // In host memory. Only with one tap and one group.
+
+  // At most one of these is set. The first three need one tap and one group.
+  const ShiftMap* shift = nullptr;        // In host memory.
+  const Join* join = nullptr;             // Then `x` gives only the sizes of the joined input.
+  const void* gate = nullptr;             // A factor for each channel of each image of `x`.
+  const DepthwiseBlock* block = nullptr;  // Then `window` and `groups` are its depthwise layer's.
+  const PoolAfter* pool = nullptr;
 
   bool depthwise() const { return is_depthwise(x.c, groups); }
   int group_channels() const { return x.c / groups; }

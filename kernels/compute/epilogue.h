@@ -77,8 +77,7 @@ struct Epilogue {
     }
     affine(values, table + channel, access);
     if (residual_place == Residual::kBefore) add(values, addends);
-    activation.apply(values);
-    if (post_affine) affine(values, table + 2 * y.c + channel, access);
+    activate(values, channel, access);
     if (residual_place == Residual::kAfter) add(values, addends);
     CONVPACK_UNROLL
     for (int p = 0; p < Pixels; ++p) {
@@ -95,7 +94,43 @@ struct Epilogue {
     finish<T>(values, pixels, {true}, channel, VectorAccess<Width>{});
   }
 
+  // For adjacent pixels of a row, which have their scale and bias already. The first one exists.
+  template <class T, int Width, int Count>
+  CONVPACK_PORTABLE void finish_strip(float (&values)[Count], Pixel first, int channel) const {
+    const int pixels = y.w - first.w;
+    const auto add_residual = [&] {
+      const T* source = residual.at<const T>(first, channel);
+      Run<T, Width> addends[Count / Width];
+      CONVPACK_UNROLL
+      for (int p = 0; p < Count / Width; ++p) {
+        addends[p] = Run<T, Width>::load_or_zero(source + p * residual.stride_w, p < pixels);
+      }
+      add(values, addends);
+    };
+    if (residual_place == Residual::kBefore) add_residual();
+    activate(values, channel, VectorAccess<Width>{});
+    if (residual_place == Residual::kAfter) add_residual();
+    T* target = y.at<T>(first, channel);
+    CONVPACK_UNROLL
+    for (int p = 0; p < Count / Width; ++p) {
+      if (p < pixels) Run<T, Width>::rounded(values + p * Width).store(target + p * y.stride_w);
+    }
+  }
+
+  // The arithmetic alone, where there is no residual.
+  template <int Count, class Access>
+  CONVPACK_PORTABLE void transform(float (&values)[Count], int channel, Access access) const {
+    affine(values, table + channel, access);
+    activate(values, channel, access);
+  }
+
  private:
+  template <int Count, class Access>
+  CONVPACK_PORTABLE void activate(float (&values)[Count], int channel, Access access) const {
+    activation.apply(values);
+    if (post_affine) affine(values, table + 2 * y.c + channel, access);
+  }
+
   template <int Count, class Access>
   CONVPACK_PORTABLE void affine(float (&values)[Count], const float* row, Access access) const {
     const auto scale = access.load(row, 1), bias = access.load(row + y.c, 1);

@@ -1,6 +1,8 @@
 // A batch of images in any layout, and the ways to address it.
 #pragma once
 
+#include <type_traits>
+
 #include "kernels/compute/divisor.h"
 
 namespace convpack {
@@ -67,27 +69,26 @@ template <class T, int Width>
 struct alignas(sizeof(T) * Width < kVectorBytes ? sizeof(T) * Width : kVectorBytes) Run {
   T element[Width];
 
+#ifdef __CUDA_ARCH__
+  // Without the detour through integers, nvcc moves 16-bit elements one by one.
+  static constexpr int kBytes = sizeof(T) * Width;
+  using Bits = std::conditional_t<
+      kBytes == 16, uint4,
+      std::conditional_t<kBytes == 8, uint2, std::conditional_t<kBytes == 4, uint32_t, Run>>>;
+#else
+  using Bits = Run;
+#endif
+
   static CONVPACK_PORTABLE Run load(const T* source) { return load_or_zero(source, true); }
 
   static CONVPACK_PORTABLE Run load_or_zero(const T* source, bool valid) {
-#ifdef __CUDA_ARCH__
-    // Without the detour through integers, nvcc loads 16-bit elements one by one.
-    if constexpr (sizeof(Run) == kVectorBytes) {
-      Run run;
-      *reinterpret_cast<uint4*>(&run) = valid ? *reinterpret_cast<const uint4*>(source) : uint4{};
-      return run;
-    } else
-#endif
-      return valid ? *reinterpret_cast<const Run*>(source) : Run{};
+    Run run;
+    *reinterpret_cast<Bits*>(&run) = valid ? *reinterpret_cast<const Bits*>(source) : Bits{};
+    return run;
   }
 
   CONVPACK_PORTABLE void store(T* target) const {
-#ifdef __CUDA_ARCH__
-    if constexpr (sizeof(Run) == kVectorBytes) {
-      *reinterpret_cast<uint4*>(target) = *reinterpret_cast<const uint4*>(this);
-    } else
-#endif
-      *reinterpret_cast<Run*>(target) = *this;
+    *reinterpret_cast<Bits*>(target) = *reinterpret_cast<const Bits*>(this);
   }
 
   static CONVPACK_PORTABLE Run rounded(const float* values) {

@@ -37,6 +37,12 @@ void with_element_type(DataType type, Function&& function) {
   }
 }
 
+// The same, for a type that is known to have 16 bits.
+template <class Function>
+void with_half_type(DataType type, Function&& function) {
+  type == DataType::kFloat16 ? function(__half{}) : function(__nv_bfloat16{});
+}
+
 template <class Integer>
 CONVPACK_PORTABLE constexpr Integer ceil_div(Integer value, Integer divisor) {
   return (value + divisor - 1) / divisor;

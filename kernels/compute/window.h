@@ -17,6 +17,10 @@ struct Window {
 
   CONVPACK_PORTABLE int taps() const { return h.size * w.size; }
 
+  bool is_pointwise() const {
+    return taps() == 1 && (h.pad_before | h.pad_after | w.pad_before | w.pad_after) == 0;
+  }
+
   CONVPACK_PORTABLE Pixel origin(Pixel output) const {
     return {output.n, h.origin(output.h), w.origin(output.w)};
   }

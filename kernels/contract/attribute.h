@@ -36,6 +36,13 @@ inline int checked(const IntAttribute& attribute, int64_t lowest, int64_t highes
   return static_cast<int>(attribute.value);
 }
 
+// A count of channels that fills whole runs of 16 bytes.
+inline int checked_runs(const IntAttribute& attribute, int64_t highest = kMaxAttribute) {
+  require(attribute.value % 8 == 0, "attribute '", attribute.name, "' holds ", attribute.value,
+          ", but must be a multiple of 8");
+  return checked(attribute, 8, highest);
+}
+
 inline bool checked_flag(const IntAttribute& attribute) { return checked(attribute, 0, 1); }
 
 inline std::vector<int> checked(const IntsAttribute& attribute, size_t count, int64_t lowest) {

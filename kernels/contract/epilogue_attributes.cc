@@ -3,24 +3,12 @@
 namespace convpack {
 
 void EpilogueAttributes::visit(AttributeVisitor& visit) {
-  visit_each(visit, activation_, alpha_, beta_, residual_, residual_layout_, post_affine_);
+  activation_.visit(visit);
+  visit_each(visit, residual_, residual_layout_, post_affine_);
 }
 
 void EpilogueAttributes::check(int spatial_rank, int64_t channels, ImageSignature& signature) {
-  const auto kind =
-      checked_choice<Activation::Kind>(activation_, {
-                                                        {"identity", Activation::kIdentity},
-                                                        {"relu", Activation::kRelu},
-                                                        {"clip", Activation::kClip},
-                                                        {"leaky_relu", Activation::kLeakyRelu},
-                                                        {"hard_sigmoid", Activation::kHardSigmoid},
-                                                        {"hard_swish", Activation::kHardSwish},
-                                                        {"sigmoid", Activation::kSigmoid},
-                                                        {"silu", Activation::kSilu},
-                                                        {"gelu", Activation::kGelu},
-                                                        {"gelu_tanh", Activation::kGeluTanh},
-                                                    });
-  unbound_.activation = {kind, alpha_.value, beta_.value};
+  unbound_.activation = activation_.check();
   unbound_.post_affine = checked_flag(post_affine_);
   unbound_.residual_place = checked_choice<Residual>(
       residual_,

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "kernels/compute/epilogue.h"
-#include "kernels/contract/image_operator.h"
+#include "kernels/contract/inner_layer_attributes.h"
 
 namespace convpack {
 
@@ -16,8 +16,7 @@ class EpilogueAttributes {
   Epilogue bind(const Operands& operands) const;
 
  private:
-  StringAttribute activation_{"activation"};
-  FloatAttribute alpha_{"alpha"}, beta_{"beta"};
+  ActivationAttributes activation_{"activation", "alpha", "beta"};
   StringAttribute residual_{"residual"}, residual_layout_{"residual_layout"};
   IntAttribute post_affine_{"post_affine"};
 

@@ -31,11 +31,14 @@ void for_each_repeat(const Sizes& result, const ImageBatch& y, const ImageBatch&
   function(y, residual);
 }
 
-int64_t images_per_launch(std::initializer_list<ImageBatch> batches, int frames) {
+int64_t images_per_launch(std::initializer_list<ImageBatch> batches,
+                          const std::vector<ImageBatch>& more, int frames) {
   int64_t widest = 1;
-  for (const ImageBatch& batch : batches) {
+  const auto include = [&](const ImageBatch& batch) {
     widest = std::max({widest, batch.strides[kN], batch.image_reach()});
-  }
+  };
+  std::for_each(batches.begin(), batches.end(), include);
+  std::for_each(more.begin(), more.end(), include);
   require(widest <= kMaxElements / frames, "one clip holds more than the limit of ", kMaxElements,
           " elements");
   return kMaxElements / widest / frames * frames;
@@ -57,6 +60,10 @@ void ImageOperator::prepare() {
               (signature_.drops_spatial_axes && y_layout_.spatial_rank() == 0),
           "attributes '", x_layout_attribute_.name, "' and '", y_layout_attribute_.name,
           "' name different axes");
+  require(!signature_.needs_runs || x_layout_.is_nhwc(), "attribute 'x_layout' must be NHWC");
+  require(!signature_.writes_runs ||
+              (y_layout_.is_nhwc() && signature_.residual.value_or(y_layout_).is_nhwc()),
+          "the output and the residual must be NHWC");
   for (const ConstantInput& constant : signature_.constants) {
     require_indexable(constant.name, {1, 1, constant.shape.dims[0], constant.shape.dims[1]});
   }
@@ -69,7 +76,8 @@ Sizes ImageOperator::result_sizes(const Sizes& x) const {
 }
 
 int ImageOperator::input_count() const {
-  return 1 + static_cast<int>(signature_.constants.size()) + signature_.residual.has_value();
+  return first_side_input() + static_cast<int>(signature_.side_inputs.size()) +
+         signature_.residual.has_value();
 }
 
 std::vector<OutputAxis> ImageOperator::output_axes() const {
@@ -106,6 +114,8 @@ Shape ImageOperator::output_shape(const std::vector<Tensor>& inputs) const {
   require(x[kH] > 0 && x[kW] > 0, "input 'x' has shape ", x_shape, ": its images are empty");
   require_indexable("input 'x'", x);
 
+  check_side_inputs(x, inputs);
+
   Sizes y = result_sizes(x);
   for (Axis axis : {kH, kW}) {
     require(x[axis] >= signature_.extents[axis].smallest_input, "input 'x' has shape ", x_shape,
@@ -126,6 +136,35 @@ Shape ImageOperator::output_shape(const std::vector<Tensor>& inputs) const {
   return y_layout_.shape(y);
 }
 
+void ImageOperator::check_side_inputs(const Sizes& x, const std::vector<Tensor>& inputs) const {
+  const Tensor* input = inputs.data() + first_side_input();
+  for (const auto& [name, channels, size, strides] : signature_.side_inputs) {
+    const Shape& shape = input++->shape;
+    const Sizes own = x_layout_.sizes(name, shape);
+    const Sizes read{own[kN], own[kC], ceil_div<int64_t>(own[kH], strides[0]),
+                     ceil_div<int64_t>(own[kW], strides[1])};
+    const bool is_one_pixel = size == SideInput::kOnePixel;
+    require(read == Sizes{x[kN], channels, is_one_pixel ? 1 : x[kH], is_one_pixel ? 1 : x[kW]},
+            "input '", name, "' has shape ", shape,
+            ", which does not go with its attributes and an x of ", inputs[0].shape);
+    require_indexable(name, own);
+  }
+}
+
+void ImageOperator::check_runs(DataType type, const std::vector<Tensor>& inputs,
+                               const Tensor& output) const {
+  if (!signature_.needs_runs && !signature_.writes_runs) return;
+  require(size_of(type) == 2, "it takes fp16 or bf16, and not fp32");
+  const auto aligned = [](const Tensor& tensor) { return is_aligned(tensor.data, kVectorBytes); };
+  require(std::all_of(inputs.begin() + !signature_.needs_runs, inputs.end(), aligned) &&
+              aligned(output),
+          "its tensors must be aligned to 16 bytes");
+  if (signature_.writes_runs && signature_.residual) {
+    require(inputs.back().shape.dims[3] == output.shape.dims[3], "input 'residual' has shape ",
+            inputs.back().shape, ", but cannot broadcast along the channels in this operator");
+  }
+}
+
 template <class Function>
 void ImageOperator::for_each_piece(DataType type, const std::vector<Tensor>& inputs,
                                    const Tensor& output, const Function& function) const {
@@ -133,15 +172,22 @@ void ImageOperator::for_each_piece(DataType type, const std::vector<Tensor>& inp
   if (std::count(whole_y.sizes.begin(), whole_y.sizes.end(), 0) > 0) return;
   const ImageBatch whole_residual =
       signature_.residual ? signature_.residual->view(inputs.back(), type) : ImageBatch{};
+  check_runs(type, inputs, output);
+  std::vector<ImageBatch> sides;
+  for (size_t i = 0; i < signature_.side_inputs.size(); ++i) {
+    sides.push_back(x_layout_.view(inputs[first_side_input() + i], type));
+  }
 
   const auto cut_batch = [&](const ImageBatch& y, const ImageBatch& residual) {
-    const int64_t step = images_per_launch({x, y, residual}, signature_.frames);
+    const int64_t step = images_per_launch({x, y, residual}, sides, signature_.frames);
     for (int64_t first = 0; first < y.sizes[kN]; first += step) {
       const int64_t count = std::min(step, y.sizes[kN] - first);
       const auto piece = [&](const ImageBatch& all) {
         return all.slice(kN, first, count).narrow();
       };
-      function(Operands{type, piece(x), piece(y), piece(residual), inputs});
+      Operands operands{type, piece(x), piece(y), piece(residual), inputs};
+      for (const ImageBatch& side : sides) operands.side_inputs.push_back(piece(side));
+      function(operands);
     }
   };
   for_each_repeat(result_sizes(x.sizes), whole_y, whole_residual, cut_batch);

@@ -12,14 +12,29 @@ struct ConstantInput {
   Shape shape;
 };
 
-// What an operator's attributes say of its tensors. The inputs are x, the constants, and then
-// the residual if there is one.
+// A further batch of images, in the layout of x and as long.
+struct SideInput {
+  // Read at `strides`, its images have the size of x's; or else they have one pixel.
+  enum Size { kLikeX, kOnePixel };
+
+  const char* name;
+  int64_t channels;
+  Size size = kLikeX;
+  std::array<int, 2> strides{1, 1};
+};
+
+// What an operator's attributes say of its tensors. The inputs are x, the constants, the side
+// inputs, and then the residual if there is one.
 struct ImageSignature {
   std::optional<int64_t> channels;
   int frames = 1;  // The batch must be whole clips of so many images.
   std::array<Extent, kAxes> extents;
   std::vector<ConstantInput> constants;
+  std::vector<SideInput> side_inputs;
   std::optional<Layout> residual;
+  // Whether x, and whether y and the residual, must be NHWC. Either also calls for a 16-bit type,
+  // and for tensors that are aligned to 16 bytes.
+  bool needs_runs = false, writes_runs = false;
   bool drops_spatial_axes = false;  // Whether y_layout may be NC, whatever x_layout is.
 };
 
@@ -29,6 +44,7 @@ struct Operands {
   DataType type;
   Image x, y, residual;
   const std::vector<Tensor>& inputs;
+  std::vector<Image> side_inputs;
 };
 
 // An operator from one batch of images to another. This class owns the layouts, the checks on
@@ -59,6 +75,9 @@ class ImageOperator : public Operator {
   void for_each_piece(DataType type, const std::vector<Tensor>& inputs, const Tensor& output,
                       const Function& function) const;
   Sizes result_sizes(const Sizes& x) const;
+  int first_side_input() const { return 1 + static_cast<int>(signature_.constants.size()); }
+  void check_side_inputs(const Sizes& x, const std::vector<Tensor>& inputs) const;
+  void check_runs(DataType type, const std::vector<Tensor>& inputs, const Tensor& output) const;
 
   StringAttribute x_layout_attribute_{"x_layout"}, y_layout_attribute_{"y_layout"};
   Layout x_layout_, y_layout_;

@@ -35,6 +35,7 @@ class Layout {
   int spatial_rank() const { return static_cast<int>(letters_.size()) - 2; }
 
   bool is_nchw() const { return letters_ == "NCHW"; }
+  bool is_nhwc() const { return letters_ == "NHWC"; }
   Axis axis_at(int position) const;
   int position_of(Axis axis) const { return static_cast<int>(letters_.find("NCHW"[axis])); }
 

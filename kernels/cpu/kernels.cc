@@ -15,6 +15,7 @@ void for_each_output(const Image& y, const Output& output) {
 }  // namespace
 
 void convolve(const Convolution& conv) {
+  if (conv.join || conv.gate || conv.block || conv.pool) return convolve_fused(conv);
   with_element_type(conv.type, [&](auto element) {
     using T = decltype(element);
     if (conv.shift != nullptr) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/compute/convolution.h"
+#include "kernels/compute/excitation.h"
 #include "kernels/compute/magnification.h"
 #include "kernels/compute/normalization.h"
 #include "kernels/compute/pooling.h"
@@ -10,6 +11,8 @@
 namespace convpack::cpu {
 
 void convolve(const Convolution& conv);
+void convolve_fused(const Convolution& conv);  // With one of the parts in fusion.h.
+void excite(const Excitation& excitation);
 void normalize(const Normalization& norm);
 void pool(const Pooling& pooling);
 void shift(const Shifting& shifting);

@@ -1,31 +1,48 @@
 #include <cstdio>
 #include <stdexcept>
 
-#include "kernels/cuda/depthwise.h"
+#include "kernels/cuda/choice/survey.h"
+#include "kernels/cuda/choice/tuning.h"
+#include "kernels/cuda/depthwise/banded.h"
+#include "kernels/cuda/depthwise/tiled.h"
 #include "kernels/cuda/gemm/tiles.h"
+#include "kernels/cuda/grouped.h"
 #include "kernels/cuda/kernels.h"
 #include "kernels/cuda/stem.h"
 
 namespace convpack::cuda {
 
 void run_conv_plan(const ConvPlan& plan, const Convolution& conv, const Queue& queue) {
-  if (conv.depthwise()) return launch_depthwise(plan, conv, queue);
-  if (!is_aligned(conv.weights, kVectorBytes)) {
-    throw std::invalid_argument("input 'weights' must be aligned to 16 bytes");
+  if (plan.instance >= 0) {
+    if (!is_aligned(conv.weights, kVectorBytes)) {
+      throw std::invalid_argument("input 'weights' must be aligned to 16 bytes");
+    }
+    gemm_launcher(plan.instance)(conv, plan.splits, queue);
+  } else if (plan.path == ConvPath::kStem) {
+    launch_stem(plan, conv, queue);
+  } else if (plan.path == ConvPath::kGrouped) {
+    launch_grouped(conv, queue);
+  } else if (plan.path == ConvPath::kDepthwiseBanded) {
+    launch_banded_depthwise(conv, queue);
+  } else if (plan.path == ConvPath::kDepthwiseTiled) {
+    with_half_type(conv.type, [&](auto element) {
+      launch_tiled_depthwise<decltype(element)>(plan, conv, queue);
+    });
+  } else {
+    launch_direct_depthwise(plan, conv, queue);
   }
-  if (plan.path == ConvPath::kStem) return launch_stem(conv, queue);
-  if (is_strict_fp32(conv, queue)) return launch_gemm<float, true>(plan, conv, queue);
-  with_element_type(
-      conv.type, [&](auto element) { launch_gemm<decltype(element), false>(plan, conv, queue); });
 }
 
 void convolve(const Convolution& conv, const Queue& queue) {
   const ConvPlan plan = choose_conv_plan(conv, queue);
   if (queue.choice.log_kernels) {
-    const Image &x = conv.x, &y = conv.epilogue.y;
-    std::fprintf(stderr, "convpack: %dx%dx%dx%d to %dx%dx%dx%d, window %dx%d: %s\n", x.n, x.c, x.h,
-                 x.w, y.n, y.c, y.h, y.w, conv.window.h.size, conv.window.w.size,
+    std::fprintf(stderr, "convpack: %s: %s\n", problem_text(conv, queue).c_str(),
                  plan.name().c_str());
+  }
+  if (auto* records = queue.choice.records) {
+    records->push_back({problem_text(conv, queue), plan.name()});
+    for (const ConvPlan& other : ranked_candidates(conv, queue))
+      records->back().candidates.push_back(other.name());
   }
   run_conv_plan(plan, conv, queue);
 }

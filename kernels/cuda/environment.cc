@@ -1,7 +1,7 @@
 #include <cstdlib>
 #include <string_view>
 
-#include "kernels/cuda/queue.h"
+#include "kernels/cuda/choice/tuning.h"
 
 namespace convpack::cuda {
 
@@ -12,8 +12,16 @@ bool environment_allows_tf32() {
 }
 
 KernelChoice KernelChoice::from_environment() {
-  const char* preferred = std::getenv("CONVPACK_PREFER_KERNEL");
-  return {/*tactic=*/0, preferred ? preferred : "", std::getenv("CONVPACK_LOG_KERNELS") != nullptr};
+  const auto variable = [](const char* name) {
+    const char* value = std::getenv(name);
+    return value != nullptr ? value : "";
+  };
+  return {/*tactic=*/0,
+          variable("CONVPACK_PREFER_KERNEL"),
+          Tuning::load(tuning_path()),
+          std::getenv("CONVPACK_LOG_KERNELS") != nullptr,
+          variable("CONVPACK_SURVEY"),
+          std::atoi(variable("CONVPACK_SURVEY_CANDIDATES"))};
 }
 
 }  // namespace convpack::cuda

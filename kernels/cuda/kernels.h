@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "kernels/compute/convolution.h"
+#include "kernels/compute/excitation.h"
 #include "kernels/compute/magnification.h"
 #include "kernels/compute/normalization.h"
 #include "kernels/compute/pooling.h"
@@ -13,6 +14,7 @@
 namespace convpack::cuda {
 
 void convolve(const Convolution& conv, const Queue& queue);
+void excite(const Excitation& excitation, const Queue& queue);
 void normalize(const Normalization& norm, const Queue& queue);
 void pool(const Pooling& pooling, const Queue& queue);
 void shift(const Shifting& shifting, const Queue& queue);

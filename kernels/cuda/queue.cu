@@ -2,6 +2,7 @@
 
 #include <vector>
 
+#include "kernels/cuda/driver.h"
 #include "kernels/cuda/support/check.h"
 
 namespace convpack::cuda {
@@ -26,12 +27,13 @@ std::vector<Device> query_devices() {
       check(cudaDeviceGetAttribute(&value, attribute, id));
       return value;
     };
-    devices.push_back({id,
-                       usable_capability(10 * query(cudaDevAttrComputeCapabilityMajor) +
-                                         query(cudaDevAttrComputeCapabilityMinor)),
-                       query(cudaDevAttrMultiProcessorCount),
-                       query(cudaDevAttrMaxSharedMemoryPerBlockOptin),
-                       query(cudaDevAttrMaxSharedMemoryPerMultiprocessor)});
+    const int capability =
+        10 * query(cudaDevAttrComputeCapabilityMajor) + query(cudaDevAttrComputeCapabilityMinor);
+    const int usable = usable_capability(capability);
+    devices.push_back(
+        {id, usable, capability == 90 && usable == 90, query(cudaDevAttrMultiProcessorCount),
+         query(cudaDevAttrMaxSharedMemoryPerBlockOptin),
+         query(cudaDevAttrMaxSharedMemoryPerMultiprocessor), installed_driver().gpus.at(id).name});
   }
   return devices;
 }

@@ -1,7 +1,9 @@
 #pragma once
 
 #include <algorithm>
+#include <memory>
 #include <string>
+#include <vector>
 
 struct CUstream_st;
 
@@ -18,9 +20,11 @@ struct Device {
 
   int id;
   int capability;  // Of the code that runs on it.
+  bool has_wgmma;
   int multiprocessors;
   int shared_bytes_per_block;
   int shared_bytes_per_multiprocessor;
+  std::string name;
 };
 
 const Device& device_with_id(int id);
@@ -29,6 +33,9 @@ const Device& current_device();
 // cuDNN, cuBLAS and TensorRT obey NVIDIA_TF32_OVERRIDE, so users expect it to cover a whole model.
 bool environment_allows_tf32();
 
+class Tuning;
+struct ChoiceRecord;
+
 // What overrides the cost model. docs/development.md describes the variables.
 struct KernelChoice {
   static KernelChoice from_environment();
@@ -36,7 +43,12 @@ struct KernelChoice {
   // Each is ignored where it names no kernel that applies.
   int tactic = 0;
   std::string preferred_kernel;
+  std::shared_ptr<const Tuning> tuning;
+
   bool log_kernels = false;
+  std::string survey_file;
+  int survey_candidates = 0;
+  std::vector<ChoiceRecord>* records = nullptr;
 };
 
 // Where and how an operator's kernels run.

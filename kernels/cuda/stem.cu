@@ -1,173 +1,286 @@
 // A network's first convolution. Its few channels leave nothing to load 16 bytes at a time, so a
-// block copies a patch of the image to shared memory once, and builds the tensor cores' operands
-// straight from that. The weights stay in shared memory while the block works through its tiles.
+// block copies a patch of the image to shared memory once, four channels to a pixel. Any order of
+// the depth gives the same sums, so a lane takes 8 adjacent bytes of that as its share of a step.
+// The weights stay in shared memory while the block works through its tiles.
 #include "kernels/cuda/stem.h"
 
-#include <algorithm>
-
+#include "kernels/cuda/support/filter_order.cuh"
 #include "kernels/cuda/support/launch.cuh"
-#include "kernels/cuda/support/staged_tile.cuh"
-#include "kernels/cuda/support/tensor_core.cuh"
+#include "kernels/cuda/support/pairs.cuh"
+#include "kernels/cuda/support/sweep.h"
 
 namespace convpack::cuda {
 namespace {
 
-constexpr int kTileHeight = StemStorage::kTileHeight, kTileWidth = StemStorage::kTileWidth;
-constexpr int kThreads = 128, kMaxResidentBlocks = 5;
-constexpr int kRowsPerWarp = kTileHeight / (kThreads / 32);
+constexpr int kChannels = StemLayout::kChannels, kMaxThreads = kStemThreads[0];
+constexpr int kRows = 4;  // Of a warp's 32 pixels, that a lane has sums of.
 
-template <int Filters>
-using Staged = StagedTile<kTileHeight * kTileWidth, Filters, kThreads>;
+constexpr int resident_blocks(int filters) { return filters == 32 ? 3 : 2; }
+
+enum class Output { kRuns, kElements, kPooled };
 
 struct StemArguments {
   Convolution conv;
-  StemStorage storage;
+  StemLayout layout;
   PixelIndexer tile_indexer;
-  PixelIndexer patch_indexer;  // Its images are the channels.
-  Divisor channels, window_columns;
-  int tiles, depth, padded_depth;
-  bool vector_output;
+  Sweep sweep;
+  Divisor width, output_width, patch_width, window_columns;
+  int tiles;
+  int result_height, result_width;  // Of the whole convolution.
 };
 
-__device__ void list_patch_offsets(const StemArguments& a, int* offsets, int count) {
-  for (int depth = threadIdx.x; depth < count; depth += kThreads) {
-    // The padding of the depth meets zero weights, so any element of the window will do.
-    const auto [tap, channel] = a.channels.divide(depth < a.depth ? depth : 0);
-    const auto [row, column] = a.window_columns.divide(tap);
+// For each step and each lane of a quad.
+template <class T>
+__device__ void list_offsets(const StemArguments& a, int* offsets) {
+  constexpr int kPixelBytes = kChannels * sizeof(T);
+  for (int i = threadIdx.x; i < 4 * a.layout.steps; i += blockDim.x) {
+    // The padding of the depth meets zero weights, so any tap of the window will do.
+    const auto [row, column] =
+        a.window_columns.divide(min(8 * i / kPixelBytes, a.conv.window.taps() - 1));
     const Pixel step = a.conv.window.tap({}, row, column);
-    offsets[depth] = (channel * a.storage.patch_height + step.h) * a.storage.patch_width + step.w;
+    offsets[i] = (step.h * a.layout.patch_width + step.w) * kPixelBytes + 8 * i % kPixelBytes;
   }
 }
 
-template <class T>
-__device__ void load_filters(const StemArguments& a, char* target, int first, int count) {
-  constexpr int kLanes = 4;
-  for (int row = threadIdx.x / kLanes; row < a.storage.filters; row += kThreads / kLanes) {
-    const T* source = static_cast<const T*>(a.conv.weights) +
-                      (first + min(row, count - 1)) * a.conv.filter_stride;
-    for (int chunk = threadIdx.x % kLanes; chunk < 2 * a.storage.steps; chunk += kLanes) {
-      const int depth = chunk * kVectorWidth<T>;
-      copy_global_to_shared<kVectorBytes, /*ViaL1=*/true>(
-          shared_address(target) + row * a.storage.filter_pitch + chunk * kVectorBytes,
-          source + depth, depth < a.padded_depth);
+// In the order in which the lanes read them: by step, by 16 filters, by lane, by 8 filters.
+template <class T, int Filters>
+__device__ void load_filters(const StemArguments& a, char* target, int first_filter) {
+  constexpr int kWidth = 8 / sizeof(T), kInFlight = 7;
+  const int count = a.layout.steps * Filters * 4, channels = a.conv.x.c;
+  for (int first = threadIdx.x; first < count; first += kInFlight * blockDim.x) {
+    Run<T, kWidth> runs[kInFlight];
+#pragma unroll
+    for (int j = 0; j < kInFlight; ++j) {
+      const unsigned i = first + j * blockDim.x, lane = i / 2 % 32;
+      const int filter =
+          first_filter + filter_of_column(i / 64 % (Filters / 16) * 16 + i % 2 * 8 + lane / 4);
+      const int depth = (i / (4 * Filters) * 4 + lane % 4) * kWidth;
+      const int tap = depth / kChannels, channel = depth % kChannels;
+      const bool exists = filter < a.conv.epilogue.y.c && tap < a.conv.window.taps();
+      const T* source = static_cast<const T*>(a.conv.weights) + filter * a.conv.filter_stride +
+                        tap * channels + channel;
+#pragma unroll
+      for (int k = 0; k < kWidth; ++k)
+        runs[j].element[k] = exists && channel + k < channels ? source[k] : T{};
+    }
+#pragma unroll
+    for (int j = 0; j < kInFlight; ++j) {
+      const int i = first + j * blockDim.x;
+      if (i < count) runs[j].store(reinterpret_cast<T*>(target + 8 * i));
     }
   }
-  commit_copies();
 }
 
 template <class T>
-__device__ void load_patch(const StemArguments& a, T* patch, Pixel origin) {
-  constexpr int kInFlight = 7;
+__device__ void load_patch(const StemArguments& a, char* patch, Pixel origin) {
+  constexpr int kInFlight = 6;
   const Image& x = a.conv.x;
-  const int count = x.c * a.storage.patch_height * a.storage.patch_width;
-  for (int first = threadIdx.x; first < count; first += kInFlight * kThreads) {
-    T values[kInFlight];
+  const int count = a.layout.patch_height * a.layout.patch_width;
+  for (int first = threadIdx.x; first < count; first += kInFlight * blockDim.x) {
+    Run<T, kChannels> pixels[kInFlight];
 #pragma unroll
-    for (int i = 0; i < kInFlight; ++i) {
-      const Pixel place = a.patch_indexer(first + i * kThreads);
-      const Pixel source{origin.n, origin.h + place.h, origin.w + place.w};
-      const bool inside = place.n < x.c && x.contains(source.h, source.w);
-      values[i] = inside ? *x.at<const T>(source, place.n) : T{};
+    for (int j = 0; j < kInFlight; ++j) {
+      const auto [row, column] = a.patch_width.divide(first + j * blockDim.x);
+      const Pixel source{origin.n, origin.h + row, origin.w + column};
+      const bool inside = row < a.layout.patch_height && x.contains(source.h, source.w);
+#pragma unroll
+      for (int c = 0; c < kChannels; ++c)
+        pixels[j].element[c] = inside && c < x.c ? *x.at<const T>(source, c) : T{};
     }
 #pragma unroll
-    for (int i = 0; i < kInFlight; ++i) {
-      if (first + i * kThreads < count) patch[first + i * kThreads] = values[i];
+    for (int j = 0; j < kInFlight; ++j) {
+      const int i = first + j * blockDim.x;
+      if (i < count) pixels[j].store(reinterpret_cast<T*>(patch) + kChannels * i);
     }
   }
 }
 
-// The four bytes of depth that one register of a fragment holds.
-template <class T>
-__device__ uint32_t gather_word(const T* window, const int* offsets) {
-  if constexpr (sizeof(T) == 4) {
-    return __float_as_uint(window[offsets[0]]);
-  } else {
-    const auto* bits = reinterpret_cast<const uint16_t*>(window);
-    const int2 pair = *reinterpret_cast<const int2*>(offsets);
-    return bits[pair.x] | uint32_t{bits[pair.y]} << 16;
+template <class T, class Sums>
+__device__ void multiply(Sums& sums, const StemArguments& a, const char* shared,
+                         const int (&windows)[kRows]) {
+  const int* offsets = reinterpret_cast<const int*>(shared + a.layout.offsets_at) + threadIdx.x % 4;
+  const uint4* filters = reinterpret_cast<const uint4*>(shared) + threadIdx.x % 32;
+#pragma unroll 2
+  for (int step = 0; step < a.layout.steps; ++step, filters += 16 * Sums::kColumnTiles) {
+    uint32_t pixels[Sums::kRowTiles][4];
+#pragma unroll
+    for (int i = 0; i < kRows; ++i) {
+      const uint2 words = *reinterpret_cast<const uint2*>(shared + windows[i] + offsets[4 * step]);
+      pixels[i / 2][i % 2] = words.x, pixels[i / 2][i % 2 + 2] = words.y;
+    }
+#pragma unroll
+    for (int i = 0; i < Sums::kRowTiles; ++i) round_operands<T>(pixels[i]);
+#pragma unroll
+    for (int j = 0; j < Sums::kColumnTiles; j += 2) {
+      const uint4 words = filters[16 * j];
+      uint32_t b[] = {words.x, words.y, words.z, words.w};
+      multiply_by_sixteen<T>(sums, j, pixels, b);
+    }
   }
 }
 
 template <class T, int Filters>
-__global__ void __launch_bounds__(kThreads, Filters == 32 ? kMaxResidentBlocks : 3)
-    stem_kernel(const __grid_constant__ StemArguments a) {
-  using Sums = WarpSums<kRowsPerWarp * kTileWidth, Filters>;
-  constexpr int kStepDepth = kStepBytes / sizeof(T), kWordDepth = 4 / sizeof(T);
-  extern __shared__ __align__(16) char shared[];
-  const Staged<Filters> staged(shared);
-  char* filters = shared + a.storage.filters_at;
-  int* offsets = reinterpret_cast<int*>(shared + a.storage.offsets_at);
-  T* patch = reinterpret_cast<T*>(shared + a.storage.patch_at);
-
-  const Window& window = a.conv.window;
+__device__ void pool_results(const StemArguments& a, const T* results, Pixel corner,
+                             int first_filter) {
+  constexpr int kLanes = Filters / kVectorWidth<T>;
+  using Words = Run<uint32_t, 4>;
+  const StemLayout& layout = a.layout;
   const Image& y = a.conv.epilogue.y;
-  const int first_filter = blockIdx.y * Filters, filter_count = min(Filters, y.c - first_filter);
-  const int first_row = threadIdx.x / 32 * kRowsPerWarp;
-  list_patch_offsets(a, offsets, a.storage.steps * kStepDepth);
-  wait_for_previous_kernel();
-  load_filters<T>(a, filters, first_filter, filter_count);
-
-  for (int tile = blockIdx.x; tile < a.tiles; tile += gridDim.x) {
-    const Pixel index = a.tile_indexer(tile);
-    const Pixel corner{index.n, index.h * kTileHeight, index.w * kTileWidth};
-    load_patch(a, patch, window.origin(corner));
-    wait_for_copies<0>();
-    __syncthreads();
-
-    Sums sums;
-    for (int step = 0; step < a.storage.steps; ++step) {
-      uint32_t pixels[kRowsPerWarp][4];
+  const int column = threadIdx.x % kLanes * kVectorWidth<T>;
+  if (first_filter + column >= y.c) return;
+  for (int i = threadIdx.x / kLanes; i < layout.output_height * layout.output_width;
+       i += blockDim.x / kLanes) {
+    const auto [down, across] = a.output_width.divide(i);
+    const Pixel pixel{corner.n, corner.h + down, corner.w + across};
+    if (!y.contains(pixel.h, pixel.w)) continue;
+    const Pixel origin = layout.pool.origin(pixel);
+    const T* window = results + column +
+                      (down * layout.pool.h.stride * layout.width + across * layout.pool.w.stride) *
+                          layout.result_pitch;
+    const uint32_t lowest = narrowed<T>(-INFINITY, -INFINITY);
+    Words largest{{lowest, lowest, lowest, lowest}};
+    const int rows = min(layout.pool.h.size, a.result_height - origin.h);
+    const int columns = min(layout.pool.w.size, a.result_width - origin.w);
+#pragma unroll 1
+    for (int r = max(0, -origin.h); r < rows; ++r) {
 #pragma unroll
-      for (int i = 0; i < kRowsPerWarp; ++i) {
+      for (int s = 0; s < PoolAfter::kMaxSize; ++s) {
+        if (s < -origin.w || s >= columns) continue;
+        const Words x = Words::load(reinterpret_cast<const uint32_t*>(
+            window + (r * layout.width + s) * layout.result_pitch));
 #pragma unroll
-        for (int part = 0; part < 4; ++part) {
-          const int origin = (first_row + i) * window.h.stride * a.storage.patch_width +
-                             Sums::row(0, part % 2) * window.w.stride;
-          const int depth = step * kStepDepth + (part / 2 * 4 + threadIdx.x % 4) * kWordDepth;
-          pixels[i][part] = gather_word(patch + origin, offsets + depth);
+        for (int k = 0; k < 4; ++k) {
+          largest.element[k] =
+              as_bits(__hmax2_nan(as_pair<T>(largest.element[k]), as_pair<T>(x.element[k])));
         }
       }
-      multiply_step<T>(sums, pixels, [&](int filter, int half) {
-        return shared_address(filters) + filter * a.storage.filter_pitch + step * kStepBytes +
-               16 * half;
-      });
     }
-
-    staged.put(sums, first_row * kTileWidth, 0);
-    __syncthreads();
-    const int rows = min(kTileHeight, y.h - corner.h) * kTileWidth;
-    staged.template finish<T>(
-        a.conv.epilogue, a.vector_output, {0, rows, filter_count, first_filter}, [&](int row) {
-          return Pixel{corner.n, corner.h + row / kTileWidth, corner.w + row % kTileWidth};
-        });
+    largest.store(reinterpret_cast<uint32_t*>(y.at<T>(pixel, first_filter + column)));
   }
+}
+
+// Of a lane's `row`th pixel, within the tile.
+__device__ int index_of(int row) { return threadIdx.x / 32 * 32 + 8 * row + threadIdx.x % 32 / 4; }
+
+// Eight filters of two of a lane's pixels.
+template <class T, Output Mode>
+__device__ void finish(const StemArguments& a, float (&values)[16], int first_row, Pixel corner,
+                       int filter) {
+  const Epilogue& epilogue = a.conv.epilogue;
+  Pixel pixels[2];
+  bool exists[2];
+#pragma unroll
+  for (int i = 0; i < 2; ++i) {
+    const auto [down, across] = a.width.divide(index_of(first_row + i));
+    pixels[i] = {corner.n, corner.h + down, corner.w + across};
+    exists[i] = down < a.layout.height && epilogue.y.contains(pixels[i].h, pixels[i].w);
+  }
+  if constexpr (Mode == Output::kRuns) {
+    epilogue.finish<T>(values, pixels, exists, filter, VectorAccess<8>{});
+  } else {
+    epilogue.finish<T>(values, pixels, exists, filter, StridedAccess<8>{epilogue.y.c - filter});
+  }
+}
+
+template <class T, int Filters, Output Mode>
+__global__ void __launch_bounds__(kMaxThreads, resident_blocks(Filters))
+    stem_kernel(const __grid_constant__ StemArguments a) {
+  using Sums = WarpSums<32, Filters>;
+  extern __shared__ __align__(16) char shared[];
+  const StemLayout& layout = a.layout;
+  const Epilogue& epilogue = a.conv.epilogue;
+  const Window& window = a.conv.window;
+  const int first_filter = blockIdx.y * Filters;
+  T* results = reinterpret_cast<T*>(shared + layout.results_at);
+
+  int windows[kRows];
+#pragma unroll
+  for (int i = 0; i < kRows; ++i) {
+    const auto [row, column] = a.width.divide(min(index_of(i), layout.height * layout.width - 1));
+    windows[i] =
+        layout.patch_at + (row * window.h.stride * layout.patch_width + column * window.w.stride) *
+                              kChannels * sizeof(T);
+  }
+  list_offsets<T>(a, reinterpret_cast<int*>(shared + layout.offsets_at));
+  wait_for_previous_kernel();
+  load_filters<T, Filters>(a, shared, first_filter);
+
+  for (int tile = blockIdx.x; tile < a.tiles; tile += gridDim.x) {
+    const Pixel index = a.tile_indexer(a.sweep(tile));
+    const Pixel corner{index.n, index.h * layout.output_height, index.w * layout.output_width};
+    load_patch<T>(a, shared + layout.patch_at, window.origin(layout.pool.origin(corner)));
+    __syncthreads();
+    Sums sums;
+    multiply<T>(sums, a, shared, windows);
+
+#pragma unroll
+    for (int group = 0; group < Filters / 32; ++group) {
+      const int column = 32 * group + first_filter_of_lane(), filter = first_filter + column;
+      if (filter >= epilogue.y.c) continue;
+      if constexpr (Mode == Output::kPooled) {
+        float values[8 * kRows];
+        gather_runs(values, sums, group);
+        epilogue.transform(values, filter, VectorAccess<8>{});
+#pragma unroll
+        for (int i = 0; i < kRows; ++i) {
+          Run<T, 8>::rounded(values + 8 * i)
+              .store(results + index_of(i) * layout.result_pitch + column);
+        }
+      } else {
+#pragma unroll
+        for (int i = 0; i < Sums::kRowTiles; ++i) {
+          float values[16];
+          gather_runs(values, sums, group, i);
+          finish<T, Mode>(a, values, 2 * i, corner, filter);
+        }
+      }
+    }
+    __syncthreads();
+    if constexpr (Mode == Output::kPooled)
+      pool_results<T, Filters>(a, results, corner, first_filter);
+  }
+}
+
+template <class T, Output Mode>
+void launch_instance(const LaunchShape& shape, const StemArguments& a, const Queue& queue) {
+  a.layout.filters == 32 ? launch<stem_kernel<T, 32, Mode>>(shape, queue, a)
+                         : launch<stem_kernel<T, 64, Mode>>(shape, queue, a);
 }
 
 }  // namespace
 
-void launch_stem(const Convolution& conv, const Queue& queue) {
+void launch_stem(const ConvPlan& plan, const Convolution& conv, const Queue& queue) {
   const Image& y = conv.epilogue.y;
-  const StemStorage storage(conv);
-  const int tile_rows = ceil_div(y.h, kTileHeight), tile_columns = ceil_div(y.w, kTileWidth);
-  const StemArguments arguments{conv,
-                                storage,
-                                PixelIndexer(tile_rows, tile_columns),
-                                PixelIndexer(storage.patch_height, storage.patch_width),
-                                Divisor(conv.x.c),
-                                Divisor(conv.window.w.size),
-                                y.n * tile_rows * tile_columns,
-                                conv.depth(),
-                                conv.padded_depth(),
-                                conv.epilogue.allows_vectors(conv.type)};
-  const int bytes = static_cast<int>(storage.bytes);
-  const int resident = std::min(queue.device.resident_blocks(bytes), kMaxResidentBlocks);
-  const LaunchShape shape{dim3(std::min(arguments.tiles, resident * queue.device.multiprocessors),
-                               ceil_div(y.c, storage.filters)),
-                          dim3(kThreads), bytes};
+  const StemLayout layout(plan, conv, queue.device);
+  const int down = ceil_div(y.h, layout.output_height), across = ceil_div(y.w, layout.output_width);
+  const int tiles = y.n * down * across, threads = kStemThreads[plan.tile];
+  const bool pools = conv.pool != nullptr;
+  const StemArguments a{conv,
+                        layout,
+                        PixelIndexer(down, across),
+                        Sweep::next(tiles),
+                        Divisor(layout.width),
+                        Divisor(layout.output_width),
+                        Divisor(layout.patch_width),
+                        Divisor(conv.window.w.size),
+                        tiles,
+                        pools ? conv.pool->height : y.h,
+                        pools ? conv.pool->width : y.w};
+  const int resident = std::min(queue.device.resident_blocks(layout.bytes),
+                                resident_blocks(layout.filters) * kMaxThreads / threads);
+  const LaunchShape shape{
+      dim3(std::min(tiles, resident * queue.device.multiprocessors), ceil_div(y.c, layout.filters)),
+      dim3(threads), layout.bytes};
+  if (pools) {
+    return with_half_type(conv.type, [&](auto element) {
+      launch_instance<decltype(element), Output::kPooled>(shape, a, queue);
+    });
+  }
   with_element_type(conv.type, [&](auto element) {
     using T = decltype(element);
-    storage.filters == 32 ? launch<stem_kernel<T, 32>>(shape, queue, arguments)
-                          : launch<stem_kernel<T, 64>>(shape, queue, arguments);
+    conv.epilogue.allows_vectors(conv.type) && y.c % 8 == 0
+        ? launch_instance<T, Output::kRuns>(shape, a, queue)
+        : launch_instance<T, Output::kElements>(shape, a, queue);
   });
 }
 

@@ -1,37 +1,33 @@
 #pragma once
 
-#include "kernels/compute/convolution.h"
-#include "kernels/cuda/queue.h"
-#include "kernels/cuda/support/sizes.h"
+#include "kernels/cuda/choice/plan.h"
 
 namespace convpack::cuda {
 
-// Shared memory holds the staged sums, the filters, each depth's offset into the patch, the patch.
-struct StemStorage {
-  static constexpr int kMaxChannels = 4, kTileHeight = 8, kTileWidth = 16;
+// Of a block, by ConvPlan::tile. Each thread stands for one pixel of a tile.
+constexpr int kStemThreads[] = {256, 128};
 
-  explicit StemStorage(const Convolution& conv)
-      : filters(conv.epilogue.y.c <= 32 ? 32 : 64),
-        patch_height((kTileHeight - 1) * conv.window.h.stride + conv.window.h.span()),
-        patch_width((kTileWidth - 1) * conv.window.w.stride + conv.window.w.span()),
-        steps(ceil_div(conv.depth() * size_of(conv.type), kStepBytes)),
-        filter_pitch(steps * kStepBytes + kVectorBytes),  // An odd count of chunks: no conflicts.
-        filters_at(staged_bytes(kTileHeight * kTileWidth, filters)),
-        offsets_at(filters_at + filters * filter_pitch),
-        patch_at(offsets_at + steps * kStepBytes / size_of(conv.type) * sizeof(int)),
-        bytes(patch_at + int64_t{patch_height} * patch_width * conv.x.c * size_of(conv.type)) {}
+// Shared memory holds the filters, each tap's offset into the patch, the patch, and the results
+// that a pool reads.
+struct StemLayout {
+  static constexpr int kChannels = 4;  // Fewer are padded with zeros.
 
-  int filters, patch_height, patch_width, steps, filter_pitch;
-  int filters_at, offsets_at, patch_at;
-  int64_t bytes;
+  StemLayout(const ConvPlan& plan, const Convolution& conv, const Device& device);
+
+  bool fits;
+  int filters, steps;
+  Window pool;                      // One tap, if there is no pool.
+  int output_height, output_width;  // Of a tile, after the pool.
+  int height, width;                // Of a tile, before it.
+  int patch_height, patch_width;
+  int offsets_at, patch_at, results_at, result_pitch, bytes;
 };
 
-// Whether the input has so few channels, and the window is so small, that the stem kernel serves.
-inline bool fits_stem(const Convolution& conv, const Device& device) {
-  return conv.groups == 1 && conv.shift == nullptr && conv.x.c <= StemStorage::kMaxChannels &&
-         StemStorage(conv).bytes <= device.shared_bytes_per_block;
+inline bool suits_stem(const Convolution& conv) {
+  return conv.groups == 1 && conv.shift == nullptr && conv.x.c <= StemLayout::kChannels &&
+         conv.window.taps() > 0;
 }
 
-void launch_stem(const Convolution& conv, const Queue& queue);
+void launch_stem(const ConvPlan& plan, const Convolution& conv, const Queue& queue);
 
 }  // namespace convpack::cuda

@@ -31,11 +31,7 @@ class BatchNormAct final : public ImageOperator {
 }  // namespace
 
 OperatorType batch_norm_act_type() {
-  return {"BatchNormAct",
-          {{"x"},
-           {"table", InputSlot::kFloat32},
-           {"residual", InputSlot::kLikeOutput, /*optional=*/true}},
-          make_operator<BatchNormAct>};
+  return {"BatchNormAct", {{"x"}, kTableSlot, kResidualSlot}, make_operator<BatchNormAct>};
 }
 
 }  // namespace convpack

@@ -1,14 +1,12 @@
 #include "kernels/contract/epilogue_attributes.h"
 #include "kernels/contract/filter_attributes.h"
 #include "kernels/contract/window_attributes.h"
-#include "kernels/cpu/kernels.h"
-#include "kernels/cuda/kernels.h"
 #include "kernels/operators/operators.h"
 
 namespace convpack {
 namespace {
 
-class ConvBiasAct final : public ImageOperator {
+class ConvBiasAct final : public ConvolutionOperator {
   void visit_own_attributes(AttributeVisitor& visit) override {
     filters_.visit(visit);
     window_.visit(visit);
@@ -24,19 +22,9 @@ class ConvBiasAct final : public ImageOperator {
     return signature;
   }
 
-  Convolution bind(const Operands& operands) const {
-    return {operands.type,           operands.x,
-            operands.constant(0),    static_cast<int>(packed_length()),
-            window_.bind(operands),  filters_.groups(),
-            epilogue_.bind(operands)};
-  }
-
-  void launch(const Operands& operands, const cuda::Queue* queue) const override {
-    queue ? cuda::convolve(bind(operands), *queue) : cpu::convolve(bind(operands));
-  }
-
-  std::vector<int> tactics_for(const Operands& operands) const override {
-    return cuda::conv_tactics(bind(operands));
+  void describe(const Operands& operands, const Use& use) const override {
+    use({operands.type, operands.x, operands.constant(0), static_cast<int>(packed_length()),
+         window_.bind(operands), filters_.groups(), epilogue_.bind(operands)});
   }
 
   int64_t packed_length() const { return filters_.packed_length(window_.declared().taps()); }

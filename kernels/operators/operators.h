@@ -1,14 +1,14 @@
 #pragma once
 
-#include "kernels/contract/operator.h"
+#include "kernels/operators/convolution_operator.h"
 
 namespace convpack {
 
+constexpr InputSlot kTableSlot{"table", InputSlot::kFloat32};
+constexpr InputSlot kResidualSlot{"residual", InputSlot::kLikeOutput, /*optional=*/true};
+
 inline std::vector<InputSlot> convolution_inputs() {
-  return {{"x"},
-          {"weights"},
-          {"table", InputSlot::kFloat32},
-          {"residual", InputSlot::kLikeOutput, /*optional=*/true}};
+  return {{"x"}, {"weights"}, kTableSlot, kResidualSlot};
 }
 
 OperatorType conv_bias_act_type();
@@ -19,5 +19,14 @@ OperatorType batch_norm_act_type();
 OperatorType window_pool_type();
 OperatorType global_pool_type();
 OperatorType magnify_type();
+OperatorType fully_connected_type();
+OperatorType concat_conv_type();
+OperatorType norm_conv_type();
+OperatorType gated_conv_type();
+OperatorType squeeze_excite_type();
+OperatorType expanded_depthwise_type();
+OperatorType separable_conv_type();
+OperatorType inverted_residual_type();
+OperatorType conv_max_pool_type();
 
 }  // namespace convpack

@@ -25,7 +25,7 @@ class Shift final : public ImageOperator {
   ShiftAttributes shift_;
 };
 
-class ShiftConv final : public ImageOperator {
+class ShiftConv final : public ConvolutionOperator {
   void visit_own_attributes(AttributeVisitor& visit) override {
     visit_each(visit, filters_);
     shift_.visit(visit);
@@ -43,24 +43,10 @@ class ShiftConv final : public ImageOperator {
     return signature;
   }
 
-  Convolution bind(const Operands& operands, const ShiftMap& map) const {
-    return {operands.type,
-            operands.x,
-            operands.constant(0),
-            round_up(operands.x.c, kFilterAlignment),
-            shift_.window(),
-            /*groups=*/1,
-            epilogue_.bind(operands),
-            &map};
-  }
-
-  void launch(const Operands& operands, const cuda::Queue* queue) const override {
+  void describe(const Operands& operands, const Use& use) const override {
     const ShiftMap map = shift_.bind(operands.x);
-    queue ? cuda::convolve(bind(operands, map), *queue) : cpu::convolve(bind(operands, map));
-  }
-
-  std::vector<int> tactics_for(const Operands& operands) const override {
-    return cuda::conv_tactics(bind(operands, shift_.bind(operands.x)));
+    use({operands.type, operands.x, operands.constant(0), round_up(operands.x.c, kFilterAlignment),
+         shift_.window(), /*groups=*/1, epilogue_.bind(operands), &map});
   }
 
   IntAttribute filters_{"filters"};

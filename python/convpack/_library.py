@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import json
+import os
 import sys
 from pathlib import Path
 from typing import TypedDict, cast
@@ -39,11 +40,21 @@ def library_path() -> str:
     raise ConvpackError(f"{_FILE_NAME} is missing: install convpack with pip, which builds it")
 
 
-@functools.cache
-def describe() -> Description:
+def _ask(name: str) -> bytes:
     try:
-        function = ctypes.CDLL(library_path()).convpack_private_describe
+        function = getattr(ctypes.CDLL(library_path()), f"convpack_private_{name}")
     except OSError as error:
         raise ConvpackError(f"cannot load {_FILE_NAME}: {error}") from error
     function.restype = ctypes.c_char_p
-    return cast(Description, json.loads(function()))
+    return cast(bytes, function())
+
+
+@functools.cache
+def describe() -> Description:
+    return cast(Description, json.loads(_ask("describe")))
+
+
+def tuning_path() -> Path:
+    if not (path := _ask("tuning_path")):
+        raise ConvpackError("there is no place for a tuning file: set CONVPACK_TUNING to a path")
+    return Path(os.fsdecode(path))

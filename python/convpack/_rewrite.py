@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal, get_args
@@ -42,6 +42,8 @@ class Options:
     input_shapes: Shapes = field(default_factory=dict)
     verify: bool = True
     target: Target = "onnxruntime"
+    without_merges: Collection[str] = ()
+    """For measuring what each gains."""
 
 
 def rewrite(
@@ -131,8 +133,11 @@ def _transform(
         progress("Fusing")
         fuser = Fuser(model, report, options.skip, options.rewrite_all, for_tensorrt)
         fuser.run()
-        replacements = fuser.replacements + align_shifts(model, fuser.new_nodes)
+        aligned = align_shifts(model, fuser.new_nodes)
         assign_layouts(model, fuser.new_nodes, for_tensorrt)
+        fuser.merge(dtype, options.without_merges)
+    replacements = fuser.replacements + aligned
+    report.fused += fuser.new_nodes.values()
     if not replacements and (dtype is None or not can_lower(model, dtype)):
         return original
     _finish(model)

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 import onnx
 
 from convpack import _library
-from convpack._errors import ConvpackError
+from convpack._errors import ConvpackError, first_line
 
 if TYPE_CHECKING:
     import onnxruntime
@@ -81,12 +81,17 @@ def session(
     model: str | os.PathLike[str] | bytes | onnx.ModelProto,
     sess_options: onnxruntime.SessionOptions | None = None,
     providers: Sequence[Provider] | None = None,
+    *,
+    cuda_graph: bool = False,
     **arguments: Any,
 ) -> onnxruntime.InferenceSession:
     """An ordinary `onnxruntime.InferenceSession`, made from the same arguments.
 
     `providers` defaults to CUDA where there is a GPU. On CUDA the session uses convpack's
     kernels. On the CPU it uses the functions that the model carries, which are faster there.
+
+    With `cuda_graph`, `run` replays a CUDA graph, which saves the host's time for each node. A
+    model that cannot be captured gets a warning and a plain session.
     """
     runtime = import_onnxruntime()
     if providers is None:
@@ -106,7 +111,31 @@ def session(
     if wants_cuda:
         register_library(options)
     source = model.SerializeToString() if isinstance(model, onnx.ModelProto) else model
+    if wants_cuda and cuda_graph:
+        try:
+            return _replaying_session(source, options, providers, arguments)
+        except Exception as error:  # The runtime has no common type for its refusals.
+            plain = runtime.InferenceSession(source, options, providers, **arguments)
+            warnings.warn(f"running without a CUDA graph: {first_line(error)}", stacklevel=2)
+            return plain
     return runtime.InferenceSession(source, options, providers, **arguments)
+
+
+def _replaying_session(
+    source: object,
+    options: onnxruntime.SessionOptions,
+    providers: Sequence[Provider],
+    arguments: dict[str, Any],
+) -> onnxruntime.InferenceSession:
+    from convpack._replay import ReplayingSession
+
+    arguments = arguments | {"enable_fallback": False}
+    given = arguments.pop("provider_options", None) or [{}] * len(providers)
+    pairs = [(p, own) if isinstance(p, str) else p for p, own in zip(providers, given, strict=True)]
+    pairs = [
+        (name, own | {"enable_cuda_graph": "1"} if name == CUDA else own) for name, own in pairs
+    ]
+    return ReplayingSession(source, options, pairs, **arguments)
 
 
 def register_library(options: onnxruntime.SessionOptions) -> None:

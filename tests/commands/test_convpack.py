@@ -5,6 +5,7 @@ from typer.testing import CliRunner
 import convpack
 from convpack import _library, _runtime
 from convpack._cli.convpack import app
+from convpack._operators import OPERATORS
 from convpack._rules.epilogue import Epilogue
 from support.graphs import small_network
 
@@ -88,3 +89,34 @@ def test_bench_does_not_time_a_wrong_result(source, monkeypatch):
     monkeypatch.setattr("convpack._rewrite._verify", lambda *arguments: None)
     result = run("bench", source, *SHAPE)
     assert result.exit_code == 1 and "so it was not timed" in result.stderr
+
+
+@pytest.mark.gpu
+def test_bench_shows_layers_and_tunes(source, tuning_file, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "160")
+    result = run("bench", source, *SHAPE, "--precision", "fp16", "--layers", "--tune")
+    assert result.exit_code == 0, result.stderr
+    print(result.stdout)
+    rows = [line.split() for line in result.stdout.splitlines()]
+    assert [row[1] for row in rows if row[1:] and row[1] in OPERATORS] == [
+        node.op_type
+        for node in convpack.rewrite(source, precision="fp16")[0].graph.node
+        if node.domain
+    ]
+    own, floor, cudnn = map(float, next(row for row in rows if row[:1] == ["total"])[1:])
+    assert min(own, cudnn) > 0 and floor >= 0
+    head, *entries, foot = tuning_file.read_text().splitlines()
+    assert (head, foot) == ("convpack tuning 1", "end")
+    assert f"Tuned {len(entries)} layers" in result.stdout and entries
+    assert all(entry.split("\t")[2] in result.stdout for entry in entries)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"), [("notes", "not a tuning file"), ("convpack tuning 2", "later release")]
+)
+def test_tuning_never_overwrites_a_file_that_it_cannot_read(source, tuning_file, text, message):
+    tuning_file.parent.mkdir(exist_ok=True)
+    tuning_file.write_text(text)
+    result = run("bench", source, *SHAPE, "--tune")
+    assert result.exit_code == 1 and message in result.stderr
+    assert tuning_file.read_text() == text

@@ -4,8 +4,8 @@ import numpy as np
 import onnx_ir as ir
 import pytest
 
-from convpack import _library
 from support.cases import (
+    FULL_EPILOGUE,
     check,
     conv,
     depthwise,
@@ -13,13 +13,11 @@ from support.cases import (
     make_operands,
     model_of,
     pool,
-    shift_conv,
 )
 from support.sessions import library_session, stock_session
 
 AWKWARD_CHANNELS = (1, 3, 19, 111)
 LAYOUTS = [{"x_layout": x, "y_layout": y} for x, y in itertools.product(("NCHW", "NHWC"), repeat=2)]
-FULL_EPILOGUE = {"activation": "relu", "residual": "before", "post_affine": 1}
 
 
 def test_awkward_channels_in_every_layout(device, arithmetic):
@@ -88,86 +86,39 @@ def test_one_dimension(device, arithmetic):
     check(cases, device, arithmetic)
 
 
-def gemm_cases(loader):
-    """Part tiles on every side, with depths that end inside a slice and on its edge."""
-    if loader in ("shift", "anyshift"):
-        run = 24 if loader == "shift" else 37
-
-        def directions(c):
-            return c // run % 3 - 1, c // run % 5 - 2, c // run % 2
-
-        return [
-            shift_conv((4, 584, 9, 7), 136, directions, frames=2, **FULL_EPILOGUE),
-            shift_conv((3, 512, 5, 7), 19, directions, frames=3, border="keep", strides=(2, 1)),
-        ]
-    if loader == "pointwise":
-        return [
-            conv((3, 584, 9, 11), 136, **FULL_EPILOGUE),
-            conv((1, 512, 13, 7), 19, stride=2, y_layout="NCHW"),
-            conv((2, 1040, 5, 3), 48, group=2),
-        ]
-    channels = {"window": 72, "words": 58, "gather": 111}[loader]
-    layout = {"x_layout": "NCHW" if loader == "gather" else "NHWC"}
-    return [
-        conv((3, channels, 9, 11), 136, 3, **layout, **FULL_EPILOGUE),
-        conv((1, channels, 13, 7), 19, (4, 4), stride=2, y_layout="NCHW", **layout),
-        conv((2, 2 * channels, 5, 3), 48, 3, group=2, dilation=2, **layout),
-    ]
-
-
-ALL_TILES = ("128x128", "128x64", "128x32", "64x64", "64x32", "32x32")
-SMALL_TILES = ("64x64", "32x32")
-GEMM_INSTANCES = [
-    *itertools.product(("fp16", "bf16", "tf32"), ("pointwise", "window", "shift"), ALL_TILES),
-    *itertools.product(("fp16", "bf16", "tf32"), ("words", "gather", "anyshift"), SMALL_TILES),
-    *itertools.product(("fp32",), ("window", "gather", "anyshift"), SMALL_TILES),
-]
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize(("arithmetic", "loader", "tile"), GEMM_INSTANCES)
-def test_every_gemm_instance(check_kernel, arithmetic, loader, tile):
-    cases = gemm_cases(loader)
-    if loader == "pointwise":
-        cases += [conv((2, channels, 9, 11), 40) for channels in (8, 24, 64, 136)]
-    check_kernel(f"{loader}_{tile}", cases, arithmetic)
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize(
-    ("arithmetic", "loader", "tile", "splits"),
-    [(*instance, (2, 4, 8)[i % 3]) for i, instance in enumerate(GEMM_INSTANCES)],
-)
-def test_every_gemm_instance_split_along_its_depth(check_kernel, arithmetic, loader, tile, splits):
-    if _library.describe()["gpus"][0]["capability"] < 90:
-        pytest.skip("clusters need compute capability 9.0")
-    check_kernel(f"{loader}_{tile}_split{splits}", gemm_cases(loader), arithmetic)
-
-
 @pytest.mark.gpu
 @pytest.mark.parametrize("arithmetic", ["fp16", "bf16", "tf32"])
-def test_stem(check_kernel, arithmetic):
+@pytest.mark.parametrize("kernel", ["stem", "stem_small"])
+def test_stem(check_kernel, kernel, arithmetic):
     first = {"x_layout": "NCHW"}
     cases = [
         conv((2, 3, 37, 45), 64, 7, stride=2, **first, **FULL_EPILOGUE),
         conv((2, 3, 37, 45), 16, 3, stride=2, **first),
         conv((1, 1, 19, 35), 111, 5, dilation=2, **FULL_EPILOGUE),
         conv((1, 4, 40, 72), 96, 4, stride=4, pads=0, y_layout="NCHW"),
-        conv((90, 3, 25, 17), 32, 3, **first),  # More tiles than blocks.
+        conv((450, 3, 17, 17), 32, 3, **first),  # More tiles than blocks.
     ]
-    check_kernel("stem", cases, arithmetic)
+    check_kernel(kernel, cases, arithmetic)
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("arithmetic", ["fp16", "bf16", "fp32"])
-@pytest.mark.parametrize("kernel", ["strip", "pixel", "any"])
-def test_depthwise_kernels(check_kernel, kernel, arithmetic):
+@pytest.mark.parametrize("arithmetic", ["fp16", "bf16"])
+def test_narrow_groups(check_kernel, arithmetic):
     cases = [
-        depthwise(x, size, stride=stride, **rest)
-        for size, stride in itertools.product((3, 5, 7), (1, 2, (3, 1)))
-        for x, rest in [((2, 24, 9, 13), FULL_EPILOGUE), ((1, 136, 7, 8), {"pads": (0, 2, 1, 0)})]
+        conv((2, group * channels, 11, 19), group * filters, group=group, **window)
+        for channels, filters, group in [
+            (8, 8, 13),
+            (16, 8, 3),
+            (24, 24, 5),
+            (8, 56, 2),
+            (64, 32, 2),
+        ]
+        for window in (
+            {"size": 3, **FULL_EPILOGUE},
+            {"size": (2, 3), "stride": 2, "dilation": (1, 2), "y_layout": "NCHW"},
+        )
     ]
-    check_kernel(f"depthwise_{kernel}", cases, arithmetic)
+    check_kernel("grouped", [*cases, conv((2, 32, 301), 32, 5, group=2)], arithmetic)
 
 
 @pytest.mark.gpu

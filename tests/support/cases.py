@@ -13,15 +13,18 @@ from convpack._operators import (
     BatchNormAct,
     ConvBiasAct,
     ConvTransposeBiasAct,
+    FullyConnected,
     GlobalPool,
     Magnify,
     Shift,
     ShiftConv,
     WindowPool,
 )
-from convpack._operators.base import Operator, channels_first, permutation
+from convpack._operators.base import Operator, channels_first, is_table, permutation
+from convpack._operators.chains import Chain
 from convpack._operators.epilogue import WithEpilogue
 from convpack._operators.functions import embed_functions
+from convpack._operators.pointwise import Pointwise, WithParts
 from convpack._operators.shifts import encode_runs
 from support.sessions import exposed_session, stock_session
 
@@ -38,6 +41,8 @@ ARITHMETIC = {
 # each partial sum off rather than round it.
 SUM_ERROR = 2.0**-19
 
+FULL_EPILOGUE = {"activation": "relu", "residual": "before", "post_affine": 1}
+
 
 @dataclasses.dataclass
 class Case:
@@ -46,6 +51,8 @@ class Case:
     operator: Operator
     x: tuple
     residual: tuple | None = None
+    whole_numbers: bool = False
+    """Before the last layer. A kernel that rounds between its layers then loses nothing."""
 
 
 def per_axis(value, axes):
@@ -75,6 +82,10 @@ def with_epilogue(kind, x, residual_shape=None, **fields):
 
 def conv(x, filters, size=1, **rest):
     return with_epilogue(ConvBiasAct, x, filters=filters, **window(x, size, **rest))
+
+
+def fully_connected(x, filters, **rest):
+    return with_epilogue(FullyConnected, x, filters=filters, **layouts(x, **rest))
 
 
 def depthwise(x, size, multiplier=1, **rest):
@@ -123,24 +134,40 @@ def make_operands(case, generator, digits=ir.DataType.FLOAT):
         values = generator.standard_normal(shape) * scale
         return values.astype(digits.numpy()).astype(np.float32)
 
-    def image(shape, layout):
-        order = permutation(channels_first(len(layout)), layout)
-        return np.ascontiguousarray(normal(shape).transpose(order))
+    def whole(shape, largest):
+        return generator.integers(-largest, largest + 1, shape).astype(np.float32)
 
-    operands = {"x": image(case.x, operator.x_layout)}
-    if hasattr(operator, "pack"):
-        shape = operator.standard_weights_shape()
-        operands["weights"] = operator.pack(
-            normal(shape, (operator.filters / math.prod(shape)) ** 0.5)
-        )
-    if isinstance(operator, WithEpilogue):
-        shape = (2 + 2 * operator.post_affine, getattr(operator, "filters", operator.channels))
-        operands["table"] = generator.standard_normal(shape, np.float32)
-        if operator.residual != "none":
-            operands["residual"] = image(
-                case.residual or result_shape(case), operator.residual_layout
+    def image(shape, layout, values=normal):
+        order = permutation(channels_first(len(layout)), layout)
+        return np.ascontiguousarray(values(shape).transpose(order))
+
+    def constants(layer, is_whole=False):
+        found = {}
+        if hasattr(layer, "pack"):
+            shape = layer.standard_weights_shape()
+            scale = (layer.filters / math.prod(shape)) ** 0.5
+            found["weights"] = layer.pack(whole(shape, 1) if is_whole else normal(shape, scale))
+        elif isinstance(layer, Pointwise):
+            channels = sum(layer.parts) if isinstance(layer, WithParts) else layer.channels
+            found |= {"weights": normal((layer.filters, channels), channels**-0.5)}
+            found |= {"norm_table": whole((2, channels), 3)}
+        if isinstance(layer, WithEpilogue):
+            shape = (2 + 2 * layer.post_affine, getattr(layer, "filters", layer.channels))
+            found["table"] = (
+                whole(shape, 2) if is_whole else generator.standard_normal(shape, np.float32)
             )
-    return operands
+        return found
+
+    values = functools.partial(whole, largest=3) if case.whole_numbers else normal
+    operands = {"x": image(case.x, operator.x_layout, values)}
+    sides = operator.side_shapes(operands["x"].shape)
+    operands |= zip(operator.side_inputs(), map(values, sides), strict=True)
+    for prefix, layer in operator.layers() if isinstance(operator, Chain) else [("", operator)]:
+        found = constants(layer, case.whole_numbers and bool(prefix))
+        operands |= {prefix + name: array for name, array in found.items()}
+    if "residual" in operator.input_names():
+        operands["residual"] = image(case.residual or result_shape(case), operator.residual_layout)
+    return {name: operands[name] for name in operator.input_names()}
 
 
 def result_shape(case):
@@ -165,7 +192,7 @@ def model_of(operators, dtype=ir.DataType.FLOAT, opset=19):
     for index, operator in enumerate(operators):
         inputs = [ir.val(f"{index}.{name}", ir.DataType.FLOAT) for name in operator.input_names()]
         graph.inputs.extend(inputs)
-        inputs = [x if x.name.endswith("table") else cast(x, dtype) for x in inputs]
+        inputs = [x if is_table(x.name) else cast(x, dtype) for x in inputs]
         output = ir.val(f"{index}.y", dtype)
         graph.append(operator.to_node(inputs, output, f"node{index}"))
         graph.outputs.append(cast(output, ir.DataType.FLOAT))
@@ -198,7 +225,7 @@ class Expectation:
         self.feeds = feeds_of(self.operands)
         self.results = oracle(*self.operators).run(None, self.feeds)
         linear = [
-            dataclasses.replace(o, activation="identity") if isinstance(o, WithEpilogue) else o
+            dataclasses.replace(o, activation="identity") if hasattr(o, "activation") else o
             for o in self.operators
         ]
         self.magnitudes = oracle(*linear).run(None, {k: abs(v) for k, v in self.feeds.items()})

@@ -2,8 +2,8 @@
 // group. The first matrix is never stored; a loader reads it from the image.
 #pragma once
 
-#include <tuple>
-
+#include "generated/registry.h"
+#include "kernels/cuda/gemm/fused_loaders.cuh"
 #include "kernels/cuda/gemm/multiply.cuh"
 #include "kernels/cuda/gemm/shift_loader.cuh"
 #include "kernels/cuda/gemm/split_depth.cuh"
@@ -12,19 +12,33 @@
 
 namespace convpack::cuda {
 
-// In the order of ConvPath.
-template <class T, int Rows, int Threads>
-using PixelLoaders =
-    std::tuple<PointwiseLoader<T, Rows, Threads>, WindowLoader<T, Rows, Threads, kVectorBytes>,
-               WindowLoader<T, Rows, Threads, 4>, GatherLoader<T, Rows, Threads>,
-               ShiftLoader<T, Rows, Threads>, AnyShiftLoader<T, Rows, Threads>>;
+template <ConvPath Path, class T, int Rows, int Threads>
+auto* loader_for() {
+  if constexpr (Path == ConvPath::kPointwise)
+    return (PointwiseLoader<T, Rows, Threads>*)nullptr;
+  else if constexpr (Path == ConvPath::kWindow)
+    return (WindowLoader<T, Rows, Threads, kVectorBytes>*)nullptr;
+  else if constexpr (Path == ConvPath::kWindowWords)
+    return (WindowLoader<T, Rows, Threads, 4>*)nullptr;
+  else if constexpr (Path == ConvPath::kGather)
+    return (GatherLoader<T, Rows, Threads>*)nullptr;
+  else if constexpr (Path == ConvPath::kShift)
+    return (ShiftLoader<T, Rows, Threads>*)nullptr;
+  else if constexpr (Path == ConvPath::kAnyShift)
+    return (AnyShiftLoader<T, Rows, Threads>*)nullptr;
+  else if constexpr (Path == ConvPath::kJoin)
+    return (JoinLoader<T, Rows, Threads>*)nullptr;
+  else
+    return (GatedLoader<T, Rows, Threads>*)nullptr;
+}
 
-template <class T, bool StrictFp32, ConvPath Path, int TileIndex>
+template <Arithmetic Kind, ConvPath Path, int TileIndex>
 struct Gemm {
-  using Element = T;
-  static constexpr bool kStrictFp32 = StrictFp32;
+  using Element = ElementOf<Kind>;
+  static constexpr bool kStrictFp32 = Kind == Arithmetic::kFp32;
+  static constexpr bool kAdjustsPixels = Path == ConvPath::kJoin || Path == ConvPath::kGated;
 
-  static constexpr GemmTile kTile = kGemmTiles[TileIndex];
+  static constexpr WarpTile kTile = kWarpTiles[TileIndex];
   static constexpr int kPixels = kTile.pixels, kFilters = kTile.filters;
   static constexpr int kWarpPixels = kTile.warp_pixels, kWarpFilters = kTile.warp_filters;
   static constexpr int kThreads = kTile.threads(), kResidentBlocks = kTile.resident_blocks;
@@ -32,28 +46,14 @@ struct Gemm {
 
   using Sums = WarpSums<kWarpPixels, kWarpFilters>;
   using Staged = StagedTile<kPixels, kFilters, kThreads>;
-  using FilterLoader = RowLoader<T, kFilters, kThreads, /*ViaL1=*/(kFilters < 128)>;
+  using FilterLoader = RowLoader<Element, kFilters, kThreads, /*ViaL1=*/(kFilters < 128)>;
   using PixelLoader =
-      std::tuple_element_t<static_cast<int>(Path), PixelLoaders<T, kPixels, kThreads>>;
+      std::remove_pointer_t<decltype(loader_for<Path, Element, kPixels, kThreads>())>;
   using Arguments = typename PixelLoader::Arguments;
 
   static_assert(kTile.shared_bytes(kStages) <= 99 * 1024, "sm_86 and sm_89 offer no more");
   static_assert(kPixels % kMaxSplits == 0);
 };
-
-template <class G>
-__device__ BlockPlace block_place(const GemmArguments& a) {
-  // Blocks that run together share their pixels, which then come from L2.
-  const auto [rest, filter_tile] = a.filter_tiles.divide(blockIdx.x);
-  const auto [group, pixel_tile] = a.pixel_tiles.divide(rest);
-  const int first_pixel = pixel_tile * G::kPixels, filter_in_group = filter_tile * G::kFilters;
-  return {first_pixel,
-          min(G::kPixels, a.conv.epilogue.y.pixels() - first_pixel),
-          group * a.group_filters + filter_in_group,
-          min(G::kFilters, a.group_filters - filter_in_group),
-          group * a.group_channels.value(),
-          static_cast<int>(blockIdx.y) * a.slices_per_split};
-}
 
 // Fetches from DRAM during the main loop what the epilogue will read.
 template <class G>
@@ -75,14 +75,14 @@ __global__ void __launch_bounds__(G::kThreads, G::kResidentBlocks)
   constexpr int kSliceDepth = kSliceBytes / sizeof(T), kStepDepth = kStepBytes / sizeof(T);
   extern __shared__ __align__(128) char stages[];
 
-  const BlockPlace place = block_place<G>(a);
+  const BlockPlace place = tile_place<G>(a, blockIdx.x);
   typename G::PixelLoader pixels(a, place);
   const typename G::FilterLoader filters(
       a.conv.weights, a.padded_depth, place.filters,
       [&](int row) { return (place.first_filter + row) * a.conv.filter_stride; });
   const int first_slice = place.first_slice;
   const int end_slice = min(first_slice + a.slices_per_split, ceil_div(a.depth, kSliceDepth));
-  if (place.first_pixel == 0) filters.prefetch(first_slice);
+  if (threadIdx.x == 0) prefetch_constants(a);
   wait_for_previous_kernel();
 
   const auto load = [&](int stage, int slice) {
@@ -94,6 +94,7 @@ __global__ void __launch_bounds__(G::kThreads, G::kResidentBlocks)
   };
 #pragma unroll 1
   for (int stage = 0; stage < G::kStages - 1; ++stage) load(stage, first_slice + stage);
+  if constexpr (G::kAdjustsPixels) pixels.fetch_factors(first_slice);
   prefetch_residual<G>(a, place);
 
   constexpr int kWarpsAcross = G::kFilters / G::kWarpFilters;
@@ -117,6 +118,10 @@ __global__ void __launch_bounds__(G::kThreads, G::kResidentBlocks)
 #pragma unroll 1
   for (; slice < end_of_full_slices; ++slice) {
     wait_for_copies<G::kStages - 2>();
+    if constexpr (G::kAdjustsPixels) {
+      pixels.adjust(stages + stage * G::kStageBytes);
+      pixels.fetch_factors(slice + 1);
+    }
     __syncthreads();
     // The first step keeps the tensor cores busy while the next loads are issued.
     multiply(0);
@@ -127,6 +132,9 @@ __global__ void __launch_bounds__(G::kThreads, G::kResidentBlocks)
     stage = stage + 1 == G::kStages ? 0 : stage + 1;
   }
   wait_for_copies<0>();
+  if constexpr (G::kAdjustsPixels) {
+    if (slice < end_slice) pixels.adjust(stages + stage * G::kStageBytes);
+  }
   __syncthreads();
   if (slice < end_slice) {
 #pragma unroll 1
@@ -147,50 +155,15 @@ __global__ void __launch_bounds__(G::kThreads, G::kResidentBlocks)
   if (split) leave_cluster();
 }
 
-template <class G>
-void launch_instance(const Convolution& conv, int splits, const Queue& queue) {
-  const Image& y = conv.epilogue.y;
-  const int filter_tiles = ceil_div(conv.group_filters(), G::kFilters);
-  const int pixel_tiles = ceil_div(y.pixels(), G::kPixels);
-  const GemmArguments arguments{
-      conv,
-      PixelIndexer(y.h, y.w),
-      Divisor(conv.group_channels()),
-      Divisor(conv.window.w.size),
-      Divisor(filter_tiles),
-      Divisor(pixel_tiles),
-      conv.group_filters(),
-      conv.depth(),
-      conv.padded_depth(),
-      ceil_div(depth_slices(conv), splits),
-      conv.epilogue.allows_vectors(conv.type) &&
-          conv.group_filters() % kVectorWidth<typename G::Element> == 0,
-  };
-  const LaunchShape shape{dim3(filter_tiles * pixel_tiles * conv.groups, splits), dim3(G::kThreads),
-                          G::kTile.shared_bytes(arguments.slices_per_split), splits};
-  launch<implicit_gemm_kernel<G>>(shape, queue, typename G::Arguments(arguments));
-}
-
-template <class T, bool StrictFp32, ConvPath Path, int Tile = 0>
-void launch_if_planned(const ConvPlan& plan, const Convolution& conv, const Queue& queue) {
-  if constexpr (Tile < kGemmTileCount) {
-    if constexpr (has_gemm_instance(Path, Tile, StrictFp32)) {
-      if (plan.path == Path && plan.tile == Tile) {
-        launch_instance<Gemm<T, StrictFp32, Path, Tile>>(conv, plan.splits, queue);
-      }
-    }
-    launch_if_planned<T, StrictFp32, Path, Tile + 1>(plan, conv, queue);
-  }
-}
-
-template <class T, bool StrictFp32>
-void launch_gemm(const ConvPlan& plan, const Convolution& conv, const Queue& queue) {
-  launch_if_planned<T, StrictFp32, ConvPath::kPointwise>(plan, conv, queue);
-  launch_if_planned<T, StrictFp32, ConvPath::kWindow>(plan, conv, queue);
-  launch_if_planned<T, StrictFp32, ConvPath::kWindowWords>(plan, conv, queue);
-  launch_if_planned<T, StrictFp32, ConvPath::kGather>(plan, conv, queue);
-  launch_if_planned<T, StrictFp32, ConvPath::kShift>(plan, conv, queue);
-  launch_if_planned<T, StrictFp32, ConvPath::kAnyShift>(plan, conv, queue);
+template <Arithmetic Kind, ConvPath Path, int Tile>
+void launch_warp_gemm(const Convolution& conv, int splits, const Queue& queue) {
+  using G = Gemm<Kind, Path, Tile>;
+  const int tiles = ceil_div(conv.group_filters(), G::kFilters) * conv.groups *
+                    ceil_div(conv.epilogue.y.pixels(), G::kPixels);
+  const int slices = ceil_div(depth_slices(conv), splits);
+  launch<implicit_gemm_kernel<G>>(
+      {dim3(tiles, splits), dim3(G::kThreads), G::kTile.shared_bytes(slices), splits}, queue,
+      typename G::Arguments(gemm_arguments<G>(conv, slices, tiles * splits)));
 }
 
 }  // namespace convpack::cuda

@@ -3,27 +3,9 @@
 // since their sums are never stored.
 #pragma once
 
-#include "kernels/cuda/gemm/tiles.h"
-#include "kernels/cuda/support/ptx.cuh"
+#include "kernels/cuda/gemm/arguments.cuh"
 
 namespace convpack::cuda {
-
-struct GemmArguments {
-  Convolution conv;
-  PixelIndexer indexer;
-  Divisor group_channels, window_columns;  // Depth runs over rows, then columns, then channels.
-  Divisor filter_tiles, pixel_tiles;
-  int group_filters, depth, padded_depth, slices_per_split;
-  bool vector_output;
-};
-
-// The part of the problem that one block computes.
-struct BlockPlace {
-  int first_pixel, pixels;
-  int first_filter, filters;
-  int first_channel;
-  int first_slice;
-};
 
 __device__ __forceinline__ Pixel window_origin(const GemmArguments& a, const BlockPlace& place,
                                                int row) {
@@ -46,15 +28,18 @@ struct CopyShare {
   static __device__ int byte() { return threadIdx.x % kLanes * Bytes; }
   static __device__ int depth(int slice) { return (slice * kSliceBytes + byte()) / int{sizeof(T)}; }
 
-  // The lanes of a row all need to know where each of their rows is. So each works out one row,
-  // and they exchange the results.
-  static __device__ int row_to_prepare() { return row(threadIdx.x % kCopies); }
-
-  template <class Value>
-  static __device__ void exchange(Value (&of_each_row)[kCopies], Value prepared) {
-    static_assert(kLanes % kCopies == 0);
+  // The lanes of a row all need to know where each of their rows is. So each works out one row in
+  // every kLanes, and they exchange the results.
+  template <class Value, class Function>
+  static __device__ void prepare_rows(Value (&of_each_row)[kCopies], const Function& of_row) {
 #pragma unroll
-    for (int i = 0; i < kCopies; ++i) of_each_row[i] = __shfl_sync(~0u, prepared, i, kLanes);
+    for (int first = 0; first < kCopies; first += kLanes) {
+      const Value prepared = of_row(row(min(first + int(threadIdx.x % kLanes), kCopies - 1)));
+#pragma unroll
+      for (int i = first; i < first + kLanes && i < kCopies; ++i) {
+        of_each_row[i] = __shfl_sync(~0u, prepared, i - first, kLanes);
+      }
+    }
   }
 
   template <bool ViaL1 = false>
@@ -74,7 +59,7 @@ class RowLoader {
   __device__ RowLoader(const void* data, int depth, int rows, RowOffset row_offset)
       : depth_(depth), rows_(rows) {
     int offsets[Share::kCopies];
-    Share::exchange(offsets, row_offset(min(Share::row_to_prepare(), rows - 1)));
+    Share::prepare_rows(offsets, [&](int row) { return row_offset(min(row, rows - 1)); });
 #pragma unroll
     for (int i = 0; i < Share::kCopies; ++i) starts_[i] = static_cast<const T*>(data) + offsets[i];
   }
@@ -86,14 +71,6 @@ class RowLoader {
       Share::template copy<ViaL1>(stage, i, starts_[i] + depth,
                                   depth < depth_ && Share::row(i) < rows_);
     }
-  }
-
-  // The lanes of a row take one slice each.
-  __device__ void prefetch(int first_slice) const {
-    const int depth = (first_slice + threadIdx.x % Share::kLanes) * (kSliceBytes / sizeof(T));
-    if (depth >= depth_) return;
-#pragma unroll
-    for (int i = 0; i < Share::kCopies; ++i) prefetch_to_l2(starts_[i] + depth);
   }
 
  private:
@@ -138,10 +115,11 @@ class WindowLoader {
   using Arguments = GemmArguments;
 
   __device__ WindowLoader(const GemmArguments& a, const BlockPlace& place) : a_(a) {
-    const Pixel origin = window_origin(a, place, Share::row_to_prepare());
-    Share::exchange(offsets_, a.conv.x.offset(origin) + place.first_channel);
-    Share::exchange(rows_, origin.h);
-    Share::exchange(columns_, origin.w);
+    const auto origin = [&](int row) { return window_origin(a, place, row); };
+    Share::prepare_rows(
+        offsets_, [&](int row) { return a.conv.x.offset(origin(row)) + place.first_channel; });
+    Share::prepare_rows(rows_, [&](int row) { return origin(row).h; });
+    Share::prepare_rows(columns_, [&](int row) { return origin(row).w; });
   }
 
   __device__ void load(char* stage, int slice) const {

@@ -21,13 +21,13 @@ class ShiftLoader {
 
   __device__ ShiftLoader(const Arguments& a, const BlockPlace& place) : a_(a) {
     const Image& x = a.conv.x;
-    const Pixel at = window_origin(a, place, Share::row_to_prepare());
-    const int frame = a.shift.frames.divide(at.n).remainder;
-    Share::exchange(offsets_, x.offset(at));
-    Share::exchange(rooms_, Margins::kGuards |
-                                Margins::along(0, frame, a.shift.frames.value() - 1 - frame) |
-                                Margins::along(1, at.h, x.h - 1 - at.h) |
-                                Margins::along(2, at.w, x.w - 1 - at.w));
+    Share::prepare_rows(offsets_, [&](int row) { return x.offset(window_origin(a, place, row)); });
+    Share::prepare_rows(rooms_, [&](int row) {
+      const Pixel at = window_origin(a, place, row);
+      const int frame = a.shift.frames.divide(at.n).remainder;
+      return Margins::kGuards | Margins::along(0, frame, a.shift.frames.value() - 1 - frame) |
+             Margins::along(1, at.h, x.h - 1 - at.h) | Margins::along(2, at.w, x.w - 1 - at.w);
+    });
     upcoming_ = a.shift.slices[place.first_slice];
     look_ahead(place.first_slice + 1);
   }

@@ -1,10 +1,11 @@
-// The instances of the implicit GEMM. The launcher compiles, and the planner offers, just these.
+// What describes an instance of a matrix-product kernel. scripts/kernel_instances.toml lists them,
+// and the build writes that list to generated/registry.h.
 #pragma once
 
 #include <algorithm>
-#include <iterator>
+#include <type_traits>
 
-#include "kernels/cuda/conv_plan.h"
+#include "kernels/cuda/choice/plan.h"
 #include "kernels/cuda/support/sizes.h"
 
 namespace convpack::cuda {
@@ -15,7 +16,7 @@ constexpr int kSliceBytes = 128;
 // The largest cluster that every GPU with clusters supports.
 constexpr int kMaxSplits = 8;
 
-struct GemmTile {
+struct WarpTile {
   constexpr int threads() const { return 32 * (pixels / warp_pixels) * (filters / warp_filters); }
   constexpr int stage_bytes() const { return (pixels + filters) * kSliceBytes; }
 
@@ -24,36 +25,51 @@ struct GemmTile {
     return std::max(std::min(stages, slices) * stage_bytes(), staged_bytes(pixels, filters));
   }
 
+  const char* name;
   int pixels, filters;
   int warp_pixels, warp_filters;
   int stages;
   int resident_blocks;  // That the registers must allow on a multiprocessor.
 };
 
-constexpr GemmTile kGemmTiles[] = {
-    {128, 128, 64, 64, 3, 2}, {128, 64, 64, 32, 3, 3}, {128, 32, 32, 32, 3, 4},
-    {64, 64, 32, 32, 4, 4},   {64, 32, 16, 32, 4, 5},  {32, 32, 16, 16, 6, 5},
-};
-constexpr int kGemmTileCount = std::size(kGemmTiles);
+struct WarpgroupTile {
+  constexpr int threads() const { return 128 * (1 + warpgroups * teams); }  // One only loads.
+  constexpr int stage_bytes() const { return (pixels + filters) * kSliceBytes; }
 
-// The rarer paths get few tiles, to keep the build short.
-constexpr bool has_gemm_instance(ConvPath path, int tile, bool strict_fp32) {
-  const GemmTile& shape = kGemmTiles[tile];
-  const bool small_square = shape.pixels == shape.filters && shape.pixels <= 64;
-  const bool is_fallback = path == ConvPath::kGather || path == ConvPath::kAnyShift;
-  if (strict_fp32) return small_square && (is_fallback || path == ConvPath::kWindow);
-  return small_square || !(is_fallback || path == ConvPath::kWindowWords);
+  const char* name;
+  int pixels, filters;
+  int warpgroups;  // Of a team. They divide a tile's pixels.
+  int teams;
+  int stages;  // At most.
+  int resident_blocks;
+};
+
+enum class Arithmetic { kFp16, kBf16, kTf32, kFp32 };
+
+template <Arithmetic Kind>
+using ElementOf =
+    std::conditional_t<Kind == Arithmetic::kFp16, __half,
+                       std::conditional_t<Kind == Arithmetic::kBf16, __nv_bfloat16, float>>;
+
+inline Arithmetic arithmetic_of(const Convolution& conv, const Queue& queue) {
+  if (conv.type == DataType::kFloat16) return Arithmetic::kFp16;
+  if (conv.type == DataType::kBFloat16) return Arithmetic::kBf16;
+  return queue.allow_tf32 ? Arithmetic::kTf32 : Arithmetic::kFp32;
 }
+
+struct GemmInstance {
+  Arithmetic arithmetic;
+  ConvPath path;
+  int tile;
+};
+
+using GemmLauncher = void(const Convolution& conv, int splits, const Queue& queue);
+
+// Of kGemmInstances[instance].
+GemmLauncher* gemm_launcher(int instance);
 
 inline int depth_slices(const Convolution& conv) {
   return ceil_div(conv.depth(), kSliceBytes / size_of(conv.type));
 }
-
-inline bool is_strict_fp32(const Convolution& conv, const Queue& queue) {
-  return conv.type == DataType::kFloat32 && !queue.allow_tf32;
-}
-
-template <class T, bool StrictFp32>
-void launch_gemm(const ConvPlan& plan, const Convolution& conv, const Queue& queue);
 
 }  // namespace convpack::cuda

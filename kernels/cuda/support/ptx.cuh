@@ -43,4 +43,12 @@ __device__ __forceinline__ void prefetch_to_l2(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
+// Both the address and the size are multiples of 16. Before sm_90 it does nothing, since a kernel
+// cannot start early there.
+__device__ __forceinline__ void prefetch_range_to_l2(const void* address, int bytes) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(bytes));
+#endif
+}
+
 }  // namespace convpack::cuda

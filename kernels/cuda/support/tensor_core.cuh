@@ -57,6 +57,19 @@ __device__ __forceinline__ void multiply_add(float (&sums)[4], const uint32_t (&
 
 #undef CONVPACK_MMA
 
+// Adds to the column tiles `j` and `j + 1`, whose filters' fragments `b` holds.
+template <class T, class Sums>
+__device__ __forceinline__ void multiply_by_sixteen(Sums& sums, int j,
+                                                    const uint32_t (&a)[Sums::kRowTiles][4],
+                                                    uint32_t (&b)[4]) {
+  round_operands<T>(b);
+#pragma unroll
+  for (int i = 0; i < Sums::kRowTiles; ++i) {
+    multiply_add<T>(sums.tile[i][j], a[i], b[0], b[1]);
+    multiply_add<T>(sums.tile[i][j + 1], a[i], b[2], b[3]);
+  }
+}
+
 // Adds one step of depth to a warp's sums. `a` holds the pixels' fragments, and
 // `filter_address(filter, half)` gives the shared address of 16 bytes of this step of a filter.
 template <class T, class Sums, class Address>
@@ -69,12 +82,7 @@ __device__ __forceinline__ void multiply_step(Sums& sums, uint32_t (&a)[Sums::kR
   for (int j = 0; j < Sums::kColumnTiles; j += 2) {
     uint32_t b[4];
     load_fragments(b, filter_address(8 * j + lane / 16 * 8 + lane % 8, lane / 8 % 2));
-    round_operands<T>(b);
-#pragma unroll
-    for (int i = 0; i < Sums::kRowTiles; ++i) {
-      multiply_add<T>(sums.tile[i][j], a[i], b[0], b[1]);
-      multiply_add<T>(sums.tile[i][j + 1], a[i], b[2], b[3]);
-    }
+    multiply_by_sixteen<T>(sums, j, a, b);
   }
 }
 

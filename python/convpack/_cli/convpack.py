@@ -3,10 +3,10 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import typer
-from rich.table import Column, Table
 
-from convpack import _bench, _files, _library, _runtime
+from convpack import _library, _runtime
 from convpack._cli import common
+from convpack._cli.bench import bench
 from convpack._cli.summary import print_summary
 from convpack._rewrite import Options
 from convpack._tensorrt import build as tensorrt
@@ -19,42 +19,7 @@ app = typer.Typer(
 )
 
 
-@app.command()
-def bench(
-    model: common.ModelArgument,
-    precision: common.PrecisionOption = "keep",
-    rewrite_all: common.AllOption = False,
-    skip: common.SkipOption = None,
-    input_shape: common.InputShapeOption = None,
-) -> None:
-    """Time MODEL on the GPU beside its rewrite, after checking that they agree."""
-    with common.running() as progress:
-        options = Options(precision, rewrite_all, skip or (), common.parse_shapes(input_shape))
-        contest = _bench.prepare(_files.load(model), options, progress)
-        progress("Timing")
-        result = contest.time()
-
-    numbers = (Column(header, justify="right") for header in ("ms", "Speed-up", "Error"))
-    table = Table("Model", *numbers, "CUDA provider options", box=None, pad_edge=False)
-    for label, timing in (
-        ("original, default", result.stock),
-        ("original, best", result.stock_best),
-        ("convpack", result.convpack),
-        ("convpack, graph", result.convpack_graph),
-    ):
-        if timing is None:
-            table.add_row(label, "", "", "", "ONNX Runtime cannot run it as a CUDA graph")
-            continue
-        speed_up = result.stock.milliseconds / timing.milliseconds
-        figures = f"{timing.milliseconds:.3f}", f"{speed_up:.2f}x", f"{timing.error:.1e}"
-        table.add_row(label, *figures, " ".join(timing.settings))
-    shapes = (f"{name}={'x'.join(map(str, shape))}" for name, shape in result.shapes.items())
-    out = common.console()
-    out.print(f"{_library.describe()['gpus'][0]['name']}, {' '.join(shapes)}")
-    out.print(table)
-    out.print(
-        "Median per run, with data on the GPU. Errors are against the original in strict fp32."
-    )
+app.command()(bench)
 
 
 def _shapes_option(*names: str, help: str) -> Any:

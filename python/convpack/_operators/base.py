@@ -18,6 +18,11 @@ def channels_last(rank: int) -> str:
     return {2: "NC", 3: "NWC", 4: "NHWC"}[rank]
 
 
+def is_table(input_name: str) -> bool:
+    """Tables are fp32, whatever the operator's type."""
+    return input_name.endswith("table")
+
+
 def permutation(source: str, target: str) -> list[int]:
     """The transposition that takes a tensor from one layout to another."""
     return [source.index(axis) for axis in target]
@@ -54,11 +59,20 @@ class Operator(abc.ABC):
         return ir.Node(DOMAIN, op_type, inputs, self.attributes(), outputs=[output], name=name)
 
     def input_names(self) -> tuple[str, ...]:
-        return ("x", *self.CONSTANTS)
+        return ("x", *self.CONSTANTS, *self.side_inputs())
+
+    def side_inputs(self) -> tuple[str, ...]:
+        """Further images, in the layout of x."""
+        return ()
+
+    def side_shapes(self, x: tuple[int, ...]) -> list[tuple[int, ...]]:
+        """Shapes of theirs that go with that of x."""
+        return []
 
     def layout_attributes(self) -> dict[int, str]:
         """For each input that is an image, the attribute that gives its layout."""
-        return {0: "x_layout"}
+        first = 1 + len(self.CONSTANTS)
+        return dict.fromkeys((0, *range(first, first + len(self.side_inputs()))), "x_layout")
 
     def needs_channels_last(self) -> set[str]:
         """The layout attributes for which NCHW would cost more than a Transpose does."""

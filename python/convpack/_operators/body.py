@@ -46,5 +46,9 @@ class Body:
             self.op("Pad", x, pads=pads) if self.opset < 11 else self.op("Pad", x, self.ints(pads))
         )
 
+    def subsampled(self, x: ir.Value, strides: tuple[int, ...]) -> ir.Value:
+        """Slice has no steps in opset 9."""
+        return self.op("AveragePool", x, kernel_shape=[1, 1], strides=strides)
+
     def scaled(self, x: ir.Value, factor: float) -> ir.Value:
         return x if factor == 1 else self.op("Mul", x, factor)

@@ -38,6 +38,11 @@ ACTIVATIONS: dict[str, Callable[[Body, ir.Value, float, float], ir.Value]] = {
 }
 
 
+def apply_affine(body: Body, x: ir.Value, rows: ir.Value, first: int) -> ir.Value:
+    scale, bias = (body.slice(rows, 0, i, i + 1) for i in (first, first + 1))
+    return body.op("Add", body.op("Mul", x, scale), bias)
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class WithEpilogue(Operator):
     """An operator whose last constant is the fp32 table, and whose last input may be a residual."""
@@ -53,22 +58,19 @@ class WithEpilogue(Operator):
         return super().input_names() + (() if self.residual == "none" else ("residual",))
 
     def layout_attributes(self) -> dict[int, str]:
-        residual = {} if self.residual == "none" else {len(self.CONSTANTS) + 1: "residual_layout"}
+        residual = (
+            {} if self.residual == "none" else {len(self.input_names()) - 1: "residual_layout"}
+        )
         return super().layout_attributes() | residual
 
     def finish(self, body: Body, y: ir.Value, inputs: dict[str, ir.Value]) -> ir.Value:
         rows = body.reshape(inputs["table"], 0, 0, *[1] * (len(self.y_layout) - 2))
-
-        def affine(x: ir.Value, row: int) -> ir.Value:
-            scale, bias = (body.slice(rows, 0, i, i + 1) for i in (row, row + 1))
-            return body.op("Add", body.op("Mul", x, scale), bias)
-
-        y = affine(y, 0)
+        y = apply_affine(body, y, rows, 0)
         if self.residual == "before":
             y = body.op("Add", y, inputs["residual"])
         y = ACTIVATIONS[self.activation](body, y, self.alpha, self.beta)
         if self.post_affine:
-            y = affine(y, 2)
+            y = apply_affine(body, y, rows, 2)
         if self.residual == "after":
             y = body.op("Add", y, inputs["residual"])
         return y

@@ -5,7 +5,7 @@ import hashlib
 import onnx_ir as ir
 
 from convpack._operators import is_fused, operator_of
-from convpack._operators.base import DOMAIN, DOMAIN_VERSION, Operator
+from convpack._operators.base import DOMAIN, DOMAIN_VERSION, Operator, is_table
 from convpack._operators.body import Body
 
 _IR_VERSION_WITH_OVERLOADS = 10
@@ -39,7 +39,9 @@ def _function(operator: Operator, dtype: ir.DataType, opset: int, overload: str)
     parameters = {name: ir.Value(name=name) for name in operator.input_names()}
     is_half = dtype != ir.DataType.FLOAT
     inputs = {
-        name: body.op("Cast", value, to=ir.DataType.FLOAT) if is_half and name != "table" else value
+        name: body.op("Cast", value, to=ir.DataType.FLOAT)
+        if is_half and not is_table(name)
+        else value
         for name, value in parameters.items()
     }
     y = operator.define(body, inputs)

@@ -68,8 +68,7 @@ class WithShift(Operator):
         if not self.ceil_mode:
             for axis, stride in enumerate(self.strides, 2):
                 y = body.slice(y, axis, 0, 1 - stride or END)
-        # Slice has no steps in opset 9.
-        return body.op("AveragePool", y, kernel_shape=[1, 1], strides=self.strides)
+        return body.subsampled(y, self.strides)
 
     def _moved(self, body: Body, x: ir.Value, direction: Direction) -> ir.Value:
         if not any(direction):

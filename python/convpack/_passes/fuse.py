@@ -1,12 +1,16 @@
-"""Applies the rules to every graph of a model. New nodes keep the layouts that the model had."""
+"""Applies the rules and the merges to every graph of a model. Neither changes a layout."""
 
 import fnmatch
-from collections.abc import Mapping, Sequence
+import functools
+from collections.abc import Collection, Mapping, Sequence
 
 import onnx_ir as ir
 
 from convpack import _graph, _rules
-from convpack._operators.base import DOMAIN, DOMAIN_VERSION
+from convpack._merges import MERGES, try_merge
+from convpack._operators import is_fused, operator_of
+from convpack._operators.base import DOMAIN, DOMAIN_VERSION, is_table
+from convpack._passes.precision import fits
 from convpack._passes.prepare import infer_shapes
 from convpack._passes.tensorrt import OPERATORS_WORTH_A_PLUGIN
 from convpack._report import FusedNode, LeftNode, Report
@@ -51,8 +55,26 @@ class Fuser:
         for node in nodes:
             if node.graph is not None and node.op_type in _WITHOUT_RULE:
                 self._leave(node, _WITHOUT_RULE[node.op_type])
-        self._report.fused += self.new_nodes.values()
         self._report.left += self._left.values()
+
+    def merge(self, lowered_to: ir.DataType | None, without: Collection[str]) -> None:
+        """Join new nodes that will compute in 16 bits. Their layouts must be settled."""
+
+        def is_allowed(node: ir.Node) -> bool:
+            if not is_fused(node):
+                return self._is_allowed(node)
+            dtype = lowered_to or node.outputs[0].dtype
+            if node not in self.new_nodes or dtype is None or dtype not in _graph.HALF_TYPES:
+                return False
+            inputs = zip(operator_of(node).input_names(), node.inputs, strict=True)
+            return lowered_to is None or all(is_table(name) or fits(x, dtype) for name, x in inputs)
+
+        self._editor = _graph.Editor(self._model)  # Other passes have taken names since.
+        mergeable = functools.cache(is_allowed)
+        for merge in (merge for name, merge in MERGES.items() if name not in without):
+            for node in list(self.new_nodes):
+                if node.graph is not None and (match := try_merge(merge, node, mergeable)):
+                    self._replace(node, match)
 
     def _apply(self, rules: Mapping[str, Rule], nodes: list[ir.Node]) -> None:
         for node in nodes:
@@ -89,7 +111,7 @@ class Fuser:
             self._editor.initializer(graph, f"{name}/{role}", array)
             for role, array in zip(match.operator.CONSTANTS, match.constants, strict=True)
         ]
-        inputs += [] if match.residual is None else [match.residual]
+        inputs += [*match.sides, *([] if match.residual is None else [match.residual])]
         # Past an operator that ONNX does not know, only the weights give the type.
         dtype = match.x.dtype or inputs[1].dtype
         shape = match.output_shape or old.shape or ir.Shape([None] * len(match.operator.y_layout))

@@ -5,6 +5,7 @@ import onnx_ir as ir
 
 from convpack import _graph
 from convpack._operators import is_fused, operator_of
+from convpack._operators.base import is_table
 from convpack._report import Report
 
 # Those that were left still go to fp16, which is where the time is.
@@ -29,6 +30,16 @@ def can_lower(model: ir.Model, target: ir.DataType) -> bool:
         for node in model.graph.all_nodes()
         if is_fused(node) or _graph.is_standard(node, *standard)
     )
+
+
+def fits(value: ir.Value | None, target: ir.DataType) -> bool:
+    """Whether it is no constant that would overflow."""
+    array = _graph.constant(value)
+    if array is None:
+        return True
+    with np.errstate(over="ignore"):
+        lowered = array.astype(target.numpy())
+    return bool(np.array_equal(np.isfinite(lowered), np.isfinite(array)))
 
 
 def lower_precision(model: ir.Model, target: ir.DataType, report: Report) -> None:
@@ -64,8 +75,8 @@ class _Lowering:
             return []
         if is_fused(node):
             names = operator_of(node).input_names()
-            inputs = [i for i, name in enumerate(names) if name != "table"]
-            if all(self._fits(node.inputs[index]) for index in inputs):
+            inputs = [i for i, name in enumerate(names) if not is_table(name)]
+            if all(fits(node.inputs[index], self._target) for index in inputs):
                 return inputs
             self._report.warnings.append(
                 f"node {node.name!r} keeps its type, because its weights overflow the lower one"
@@ -83,15 +94,7 @@ class _Lowering:
         computed = [value for value in values if not _graph.is_constant(value)]
         follows = computed and all(value.producer() in self._lowered_inputs for value in computed)
         follows = follows or node.op_type in _CONVOLUTIONS
-        return inputs if follows and all(map(self._fits, values)) else []
-
-    def _fits(self, value: ir.Value | None) -> bool:
-        array = _graph.constant(value)
-        if array is None:
-            return True
-        with np.errstate(over="ignore"):
-            lowered = array.astype(self._target.numpy())
-        return bool(np.array_equal(np.isfinite(lowered), np.isfinite(array)))
+        return inputs if follows and all(fits(x, self._target) for x in values) else []
 
     def _lower_output(self, value: ir.Value) -> None:
         if value.dtype not in _graph.FLOAT_TYPES:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import onnx_ir as ir
 
-from convpack._rules import batch_norm, conv, pools, resize, shift
+from convpack._rules import batch_norm, classifier, conv, pools, resize, shift
 from convpack._rules.match import Rule
 from convpack._shifts.movement import MOVES
 
@@ -32,4 +32,5 @@ def fusion_rounds() -> Iterator[dict[str, Rule]]:
         "ReduceMax": pools.match_reduction,
         "Resize": resize.match_resize,
         "Upsample": resize.match_resize,
+        "Gemm": classifier.match_gemm,
     }

@@ -15,7 +15,7 @@ import onnx_ir as ir
 from convpack import _graph
 from convpack._graph import Array
 from convpack._operators.base import channels_first
-from convpack._operators.conv import ConvBiasAct, WithFilters
+from convpack._operators.conv import FILTER_ALIGNMENT, ConvBiasAct, WithFilters
 from convpack._operators.conv_transpose import ConvTransposeBiasAct
 from convpack._rules.affine import Affine, affine_of
 from convpack._rules.epilogue import Epilogue
@@ -82,6 +82,7 @@ def match_conv_transpose(node: ir.Node, allowed: Allowed) -> Match:
 
 def match_conv(node: ir.Node, allowed: Allowed) -> Match:
     weights, bias, fields = _read_filters(node)
+    weights, fields["group"] = _with_whole_runs(weights, fields["group"])
     rank = weights.ndim
     x, scale = image_input(node), Affine()
     before: list[ir.Node] = []
@@ -106,6 +107,17 @@ def match_conv(node: ir.Node, allowed: Allowed) -> Match:
         epilogue.residual,
         _no_gain(operator, weights.itemsize),
     )
+
+
+def _with_whole_runs(weights: Array, group: int) -> tuple[Array, int]:
+    """Joins groups of 2 or 4 channels into groups of 8, with zeros between them."""
+    channels, filters = weights.shape[1], len(weights) // group
+    if channels not in (2, 4) or group % (together := FILTER_ALIGNMENT // channels):
+        return weights, group
+    joined = np.zeros((len(weights), together, *weights.shape[1:]), weights.dtype)
+    rows = np.arange(len(weights))
+    joined[rows, rows // filters % together] = weights
+    return joined.reshape(len(weights), FILTER_ALIGNMENT, *weights.shape[2:]), group // together
 
 
 def _zero_padding(node: ir.Node, rank: int) -> list[int] | None:

@@ -1,6 +1,6 @@
 """What a rule takes and gives."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import onnx_ir as ir
@@ -31,6 +31,7 @@ class Match:
     """Of all that the nodes read, if they do not run on just any."""
     output_shape: ir.Shape | None = None
     """If the rule knows it better than shape inference did."""
+    sides: Sequence[ir.Value] = ()
 
 
 # Whether the user lets a rule absorb a node.

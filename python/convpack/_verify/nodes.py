@@ -12,9 +12,11 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
+from convpack import _graph
 from convpack._errors import ConvpackError
 from convpack._graph import Array
 from convpack._operators.base import Operator
+from convpack._operators.chains import ConvMaxPool
 from convpack._operators.functions import embed_functions
 from convpack._operators.shifts import WithShift
 from convpack._operators.window import WithWindow
@@ -66,8 +68,7 @@ def _runnable(snippet: ir.Model) -> ir.Model:
 
 def _random_inputs(replacement: Replacement, before: ir.Model) -> dict[str, Array]:
     generator = np.random.default_rng(0)
-    x_name = replacement.after.graph.inputs[0].name
-    shapes = replacement.shapes or {x_name: _sample_shape(replacement.operators)}
+    shapes = replacement.shapes or _sample_shapes(replacement)
     feeds = {
         name or "": generator.standard_normal(shape, np.float32) for name, shape in shapes.items()
     }
@@ -76,6 +77,17 @@ def _random_inputs(replacement: Replacement, before: ir.Model) -> dict[str, Arra
         feeds[name] = np.zeros([1] * len(replacement.operators[-1].y_layout), np.float32)
         feeds[name] = generator.standard_normal(evaluate(before, [feeds])[0][0].shape, np.float32)
     return feeds
+
+
+def _sample_shapes(replacement: Replacement) -> Mapping[str | None, Sequence[int]]:
+    """Of the first node's images, but for its residual."""
+    operator, x = replacement.operators[0], tuple(_sample_shape(replacement.operators))
+    inputs = _graph.present_inputs(replacement.after.graph[0])
+    images = [inputs[0], *inputs[1 + len(operator.CONSTANTS) :]]
+    return {
+        image.name: shape
+        for image, shape in zip(images, [x, *operator.side_shapes(x)], strict=False)
+    }
 
 
 def _sample_shape(operators: Sequence[Operator]) -> list[int]:
@@ -88,6 +100,8 @@ def _sample_shape(operators: Sequence[Operator]) -> list[int]:
             axes, first.spans(), first.strides, first.total_pads(), strict=True
         ):
             sizes[axis] = max(sizes[axis], max(span, pads) + stride + sizes[axis] // 2)
+    if isinstance(first, ConvMaxPool):
+        sizes = {axis: size * max(first.pool_shape) for axis, size in sizes.items()}
     frames = math.lcm(*(o.frames for o in operators if isinstance(o, WithShift)))
     sizes |= {"N": 2 * frames, "C": getattr(first, "channels", 3)}
     return [sizes[axis] for axis in first.x_layout]

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "kernels/cuda/conv_plan.h"
+#include "kernels/cuda/choice/plan.h"
 
 namespace convpack::cuda {
 
@@ -21,6 +21,6 @@ inline bool allows_strips(const Window& window) {
   return window.w.dilation == 1 && window.w.stride <= 2;
 }
 
-void launch_depthwise(const ConvPlan& plan, const Convolution& conv, const Queue& queue);
+void launch_direct_depthwise(const ConvPlan& plan, const Convolution& conv, const Queue& queue);
 
 }  // namespace convpack::cuda

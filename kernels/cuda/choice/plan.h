@@ -9,8 +9,9 @@
 
 namespace convpack::cuda {
 
+// Stored engines hold these numbers, so new paths go at the end.
 enum class ConvPath {
-  // The implicit GEMM, by the way that it loads pixels.
+  // The implicit GEMM on warps, by the way that it loads pixels.
   kPointwise,
   kWindow,
   kWindowWords,
@@ -22,18 +23,30 @@ enum class ConvPath {
   kDepthwiseStrip,
   kDepthwisePixel,
   kDepthwiseAny,
+  kDepthwiseTiled,
+  kDepthwiseBanded,
+  kGrouped,
+  // The implicit GEMM on warps again.
+  kJoin,
+  kGated,
+  // The implicit GEMM on warpgroups.
+  kTma,
+  kTmaShift,
 };
 
 struct ConvPlan {
-  // For example "window_128x64", "pointwise_32x32_split4" or "stem".
+  // For example "window_128x64", "pointwise_32x32_split4" or "stem". Tuning files hold these.
   std::string name() const;
 
-  // Stored engines hold these, so paths and tiles keep their numbers: new ones go at the end.
   int tactic() const { return 1000 * (1 + static_cast<int>(path)) + 10 * tile + splits; }
 
+  bool uses_warpgroups() const { return path == ConvPath::kTma || path == ConvPath::kTmaShift; }
+
   ConvPath path;
-  int tile = 0;    // Into kGemmTiles.
-  int splits = 1;  // Blocks of a cluster that share the depth of one tile.
+  int tile = 0;  // Into the path's list of shapes.
+  // Blocks of a cluster that share the depth of one tile. For kDepthwiseTiled, chunks to a block.
+  int splits = 1;
+  int instance = -1;  // Into kGemmInstances, for an implicit GEMM.
 };
 
 // Every plan that computes `conv` correctly. There is always one.
@@ -41,6 +54,9 @@ std::vector<ConvPlan> conv_candidates(const Convolution& conv, const Queue& queu
 
 // Only the order of one problem's estimates has a meaning.
 double estimated_cost(const ConvPlan& plan, const Convolution& conv, const Device& device);
+
+// The candidates, from the lowest estimate up.
+std::vector<ConvPlan> ranked_candidates(const Convolution& conv, const Queue& queue);
 
 ConvPlan choose_conv_plan(const Convolution& conv, const Queue& queue);
 

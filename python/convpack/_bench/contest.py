@@ -1,31 +1,27 @@
 """Times a model and its rewrite on the GPU, once their results are seen to agree."""
 
-import statistics
-import time
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import onnx_ir as ir
 
 from convpack import _runtime
+from convpack._bench.device_run import GRAPH, DeviceRun
 from convpack._errors import ConvpackError, first_line
 from convpack._graph import Array
 from convpack._operators import is_fused
 from convpack._rewrite import Options, Progress, rewrite_model
-from convpack._verify.compare import allowed_drift, relative_error
-from convpack._verify.evaluate import Feeds, serialized, widened
+from convpack._verify.compare import allowed_drift
+from convpack._verify.evaluate import Feeds, widened
 from convpack._verify.feeds import open_inputs, random_feeds
 
-_GRAPH = {"enable_cuda_graph": "1"}
 _STOCK_GRAPH_SETTINGS = (
-    _GRAPH,
-    _GRAPH | {"prefer_nhwc": "1"},
-    _GRAPH | {"prefer_nhwc": "1", "fuse_conv_bias": "1"},
+    GRAPH,
+    GRAPH | {"prefer_nhwc": "1"},
+    GRAPH | {"prefer_nhwc": "1", "fuse_conv_bias": "1"},
 )
 
 _ERRORS_ONLY = 3
-_WARM_UP_RUNS, _LEAST_RUNS, _SECONDS = 10, 30, 0.3
 
 
 @dataclass(frozen=True)
@@ -47,61 +43,19 @@ class Comparison:
     shapes: dict[str, tuple[int, ...]]
 
 
-class _DeviceRun:
-    """A session whose inputs and outputs stay in the GPU's memory."""
-
-    def __init__(
-        self, model: ir.Model, feeds: Feeds, settings: Mapping[str, str], library: bool = False
-    ) -> None:
-        runtime = _runtime.import_onnxruntime()
-        options = runtime.SessionOptions()
-        options.log_severity_level = 4
-        if library:
-            _runtime.register_library(options)
-        providers: list[Any] = [(_runtime.CUDA, dict(settings)), _runtime.CPU]
-        with serialized(model) as source:
-            self._session = runtime.InferenceSession(source, options, providers, enable_fallback=0)
-        self.settings = settings
-        self._binding = self._session.io_binding()
-        for name, array in feeds.items():
-            value = runtime.OrtValue.ortvalue_from_numpy(array, "cuda", 0)
-            self._binding.bind_ortvalue_input(name, value)
-        for output in self._session.get_outputs():
-            self._binding.bind_output(output.name, "cuda", 0)
-        # Enough runs for a graph to be captured and replayed, since the replay is what is timed.
-        for _ in range(_WARM_UP_RUNS):
-            self._session.run_with_iobinding(self._binding)
-
-    def outputs(self) -> list[Array]:
-        return list(self._binding.copy_outputs_to_cpu())
-
-    def error(self, exact: list[Array]) -> float:
-        pairs = zip(exact, self.outputs(), strict=True)
-        return max((relative_error(a, b) for a, b in pairs if a.dtype.kind == "f"), default=0.0)
-
-    def median_milliseconds(self) -> float:
-        times: list[float] = []
-        deadline = time.perf_counter() + _SECONDS
-        while len(times) < _LEAST_RUNS or time.perf_counter() < deadline:
-            start = time.perf_counter()
-            self._session.run_with_iobinding(self._binding)  # Returns once the GPU is done.
-            times.append(time.perf_counter() - start)
-        return 1000 * statistics.median(times)
-
-
 @dataclass(frozen=True)
 class Contest:
     """Sessions that are warm and checked. Making them takes far longer than timing them."""
 
-    stock: _DeviceRun
-    stock_graphs: list[_DeviceRun]
-    convpack: _DeviceRun
-    convpack_graph: _DeviceRun | None
+    stock: DeviceRun
+    stock_graphs: list[DeviceRun]
+    convpack: DeviceRun
+    convpack_graph: DeviceRun | None
     exact: list[Array]
     shapes: dict[str, tuple[int, ...]]
 
     def time(self) -> Comparison:
-        def timed(run: _DeviceRun) -> Timing:
+        def timed(run: DeviceRun) -> Timing:
             return Timing(run.median_milliseconds(), run.error(self.exact), run.settings)
 
         return Comparison(
@@ -115,7 +69,15 @@ class Contest:
         )
 
 
-def prepare(original: ir.Model, options: Options, progress: Progress) -> Contest:
+@dataclass(frozen=True)
+class Entry:
+    original: ir.Model
+    rewritten: ir.Model
+    feeds: Feeds
+    keeps_precision: bool
+
+
+def enter(original: ir.Model, options: Options, progress: Progress) -> Entry:
     if any(map(is_fused, original.graph.all_nodes())):
         raise ConvpackError("this model is rewritten already: give the original, to compare with")
     if gap := _runtime.gpu_gap():
@@ -125,27 +87,31 @@ def prepare(original: ir.Model, options: Options, progress: Progress) -> Contest
     _runtime.import_onnxruntime().set_default_logger_severity(_ERRORS_ONLY)
     rewritten, _ = rewrite_model(original, options, progress)
     feeds = random_feeds(original, options.input_shapes, open_size=0)
+    return Entry(original, rewritten, feeds, options.precision == "keep")
 
+
+def prepare(entry: Entry, progress: Progress) -> Contest:
+    original, rewritten, feeds = entry.original, entry.rewritten, entry.feeds
     progress("Checking results on the GPU")
     wide = widened(original)
     types = {value.name: value.dtype or ir.DataType.FLOAT for value in wide.graph.inputs}
     wide_feeds = {name: array.astype(types[name].numpy()) for name, array in feeds.items()}
     try:
-        exact = _DeviceRun(wide, wide_feeds, {"use_tf32": "0"}).outputs()
-        stock = _DeviceRun(original, feeds, {})
+        exact = DeviceRun(wide, wide_feeds, {"use_tf32": "0"}).outputs()
+        stock = DeviceRun(original, feeds, {})
     except Exception as error:
         raise ConvpackError(f"the original does not run on the GPU: {first_line(error)}") from error
 
-    def captured(model: ir.Model, settings: Mapping[str, str], library: bool) -> _DeviceRun | None:
+    def captured(model: ir.Model, settings: Mapping[str, str], library: bool) -> DeviceRun | None:
         try:
-            return _DeviceRun(model, feeds, settings, library)
+            return DeviceRun(model, feeds, settings, library)
         except Exception:  # The runtime has no common type for its refusals.
             return None
 
     # At a lower precision, the stock runtime's drift is that of the functions in the model.
-    same_precision = stock if options.precision == "keep" else _DeviceRun(rewritten, feeds, {})
+    same_precision = stock if entry.keeps_precision else DeviceRun(rewritten, feeds, {})
     tolerance = allowed_drift(same_precision.error(exact))
-    ours, ours_graph = _DeviceRun(rewritten, feeds, {}, True), captured(rewritten, _GRAPH, True)
+    ours, ours_graph = DeviceRun(rewritten, feeds, {}, True), captured(rewritten, GRAPH, True)
     for run in filter(None, (ours, ours_graph)):
         if not run.error(exact) <= tolerance:
             raise ConvpackError(

@@ -1,6 +1,6 @@
-// Depthwise convolution does too little arithmetic per byte for tensor cores to help. A thread
-// takes 16 bytes of channels of a strip of pixels along a row, whose windows share their loads.
-#include "kernels/cuda/depthwise.h"
+// Depthwise convolution straight from global memory. A thread takes 16 bytes of channels of a strip
+// of pixels along a row, whose windows share their loads.
+#include "kernels/cuda/depthwise/direct.h"
 
 #include "kernels/cuda/support/for_each_output.cuh"
 
@@ -93,7 +93,7 @@ void launch_any_window(const Convolution& conv, const Queue& queue) {
 
 }  // namespace
 
-void launch_depthwise(const ConvPlan& plan, const Convolution& conv, const Queue& queue) {
+void launch_direct_depthwise(const ConvPlan& plan, const Convolution& conv, const Queue& queue) {
   with_element_type(conv.type, [&](auto element) {
     using T = decltype(element);
     if (plan.path == ConvPath::kDepthwiseAny) return launch_any_window<T>(conv, queue);

@@ -1,0 +1,94 @@
+// A unit tile is 64x64.
+#include "generated/registry.h"
+#include "kernels/cuda/choice/cost.h"
+#include "kernels/cuda/hopper/layout.h"
+
+namespace convpack::cuda {
+
+double warp_gemm_microseconds(const ConvPlan& plan, const Convolution& conv, const Device& device) {
+  constexpr double kLaunch = 1.0;
+  constexpr double kBlockSetup = 0.2;
+  constexpr double kFinish = 0.1;
+  constexpr double kLoadSlice = 0.24;  // Loads, not products, bound this main loop.
+  constexpr double kLoadWords = 0.14, kLoadElements = 0.55;  // Extra, for 64 pixels.
+  constexpr double kIndexPixels = 0.01, kAdjustPixels = 0.05;
+  constexpr double kExchangeSums = 0.8;  // Within a cluster.
+  constexpr double kSliceLatency = 0.056, kSliceLatencyPerTile = 0.041, kAdjustLatency = 0.1;
+  constexpr double kBlockLatency = 0.3, kEpilogueLatency = 0.83, kClusterLatency = 1.18;
+  // The parts of a shifted cache line belong to different slices of different pixels.
+  constexpr double kShiftRefetch = 0.1;
+
+  const WarpTile& tile = kWarpTiles[plan.tile];
+  const int slices = ceil_div(depth_slices(conv), plan.splits);
+  const int filter_tiles = ceil_div(conv.group_filters(), tile.filters);
+  const int64_t all_blocks = int64_t{ceil_div(conv.epilogue.y.pixels(), tile.pixels)} *
+                             filter_tiles * conv.groups * plan.splits;
+  const int64_t blocks = ceil_div<int64_t>(all_blocks, device.multiprocessors);
+  const int resident =
+      std::min(tile.resident_blocks, device.resident_blocks(tile.shared_bytes(slices)));
+  const int64_t waves = ceil_div<int64_t>(blocks, resident);
+
+  const double area = tile.pixels * tile.filters / (64.0 * 64.0);
+  const bool by_element = plan.path == ConvPath::kGather || plan.path == ConvPath::kAnyShift;
+  const bool adjusts = conv.gate != nullptr || (conv.join != nullptr && conv.join->norm != nullptr);
+  const double per_pixels =
+      by_element * kLoadElements + (plan.path == ConvPath::kWindowWords) * kLoadWords +
+      (plan.path != ConvPath::kPointwise) * kIndexPixels + adjusts * kAdjustPixels;
+  const double used = std::min(1.0, 1.0 * conv.depth() * size_of(conv.type) / kSliceBytes);
+  const double load =
+      kLoadSlice * used * (tile.pixels + tile.filters) / 128 + per_pixels * tile.pixels / 64;
+  const bool split = plan.splits > 1;
+  const double work = kBlockSetup + slices * load + (split ? kExchangeSums : kFinish) * area;
+  const double latency =
+      kBlockLatency +
+      slices * (kSliceLatency + kSliceLatencyPerTile * area + adjusts * kAdjustLatency) +
+      kEpilogueLatency * area / plan.splits + split * kClusterLatency;
+  const double refetching = 1 + (conv.shift != nullptr) * kShiftRefetch * std::log2(filter_tiles);
+  return kLaunch + overlapped(blocks * work + waves * latency,
+                              refetching * memory_microseconds(conv, device));
+}
+
+double warpgroup_gemm_microseconds(const ConvPlan& plan, const Convolution& conv,
+                                   const Device& device) {
+  constexpr double kStart = 2.0,
+                   kStartAlone = 0.3;  // The second, if the last kernel must end first.
+  constexpr double kMultiply = 0.08;
+  constexpr double kLoadPixels = 0.1, kLoadWindows = 0.11, kLoadShifted = 0.12,
+                   kLoadFilters = 0.1;                           // 64 rows.
+  constexpr double kRoundTrip = 0.15, kRoundTripByStages = 0.5;  // The least that a slice takes.
+  constexpr double kTileSetup = 0.2, kFinishPatch = 0.2, kFinishResidual = 0.05;
+  constexpr double kCluster = 0.5, kExchange = 0.3;
+  constexpr double kTmaShiftRefetch = 0.1;
+
+  const WarpgroupTile& tile = kWarpgroupTiles[plan.tile];
+  const WarpgroupLayout layout(tile, plan.splits, conv, device);
+  // A cluster must fit in one group of multiprocessors, which leaves some over.
+  const int usable = plan.splits > 2 ? device.multiprocessors * 15 / 16 : device.multiprocessors;
+  const int tiles = ceil_div(layout.tiles * plan.splits, usable);
+  const int together = std::min(tiles, tile.teams * tile.resident_blocks);
+
+  const double area = tile.pixels * tile.filters / (64.0 * 64.0);
+  const double pixels = conv.shift != nullptr    ? kLoadShifted
+                        : conv.window.taps() > 1 ? kLoadWindows
+                                                 : kLoadPixels;
+  const double load = (pixels * tile.pixels + kLoadFilters * tile.filters) / 64;
+  const bool refills =
+      layout.slices_per_split * ceil_div(layout.tiles, layout.blocks) > layout.stages;
+  const double round_trip = (kRoundTrip + refills * kRoundTripByStages / layout.stages) /
+                            std::min(tiles, tile.resident_blocks);
+  const double products =
+      layout.slices_per_split * overlapped(overlapped(kMultiply * area, load), round_trip);
+  const bool has_residual = conv.epilogue.residual_place != Residual::kNone;
+  const double patches = 1.0 * tile.pixels / (64 * tile.warpgroups) *
+                         std::min(tile.filters, conv.group_filters()) / 64;
+  const double finish = kTileSetup + patches * (kFinishPatch + has_residual * kFinishResidual) +
+                        (plan.splits > 1) * (kCluster + kExchange * area * std::log2(plan.splits));
+  const double compute =
+      overlapped(tiles * products + finish, ceil_div(tiles, together) * (products + finish));
+  const double refetching =
+      1 + (conv.shift != nullptr) * kTmaShiftRefetch * std::log2(layout.filter_tiles);
+  return kStart + (tile.resident_blocks == 1) * kStartAlone +
+         overlapped(compute, refetching * memory_microseconds(conv, device));
+}
+
+}  // namespace convpack::cuda

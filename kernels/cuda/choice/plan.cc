@@ -1,0 +1,171 @@
+#include "kernels/cuda/choice/plan.h"
+
+#include "generated/registry.h"
+#include "kernels/cuda/choice/tuning.h"
+#include "kernels/cuda/depthwise/banded.h"
+#include "kernels/cuda/depthwise/tiled.h"
+#include "kernels/cuda/gemm/shift_runs.h"
+#include "kernels/cuda/grouped.h"
+#include "kernels/cuda/hopper/layout.h"
+#include "kernels/cuda/kernels.h"
+#include "kernels/cuda/stem.h"
+
+namespace convpack::cuda {
+namespace {
+
+// The widest loads that the problem allows. Narrower ones are never faster.
+ConvPath warp_path(const Convolution& conv, bool strict_fp32) {
+  if (conv.join != nullptr) return ConvPath::kJoin;
+  if (conv.gate != nullptr) return ConvPath::kGated;
+  if (conv.shift != nullptr) {
+    return !strict_fp32 && ShiftRuns::of(conv) ? ConvPath::kShift : ConvPath::kAnyShift;
+  }
+  const auto allows = [&](int bytes) {
+    return conv.x.has_runs_of(bytes, conv.type) &&
+           conv.group_channels() * size_of(conv.type) % bytes == 0;
+  };
+  if (allows(kVectorBytes)) {
+    return conv.window.is_pointwise() && !strict_fp32 ? ConvPath::kPointwise : ConvPath::kWindow;
+  }
+  return allows(4) && !strict_fp32 ? ConvPath::kWindowWords : ConvPath::kGather;
+}
+
+void add_gemms(const Convolution& conv, const Queue& queue, std::vector<ConvPlan>& plans) {
+  const Arithmetic arithmetic = arithmetic_of(conv, queue);
+  const ConvPath on_warps = warp_path(conv, arithmetic == Arithmetic::kFp32);
+  const ConvPath on_warpgroups = conv.shift != nullptr ? ConvPath::kTmaShift : ConvPath::kTma;
+  const bool allows_warpgroups =
+      queue.device.has_wgmma && on_warps != ConvPath::kAnyShift && suits_tensor_maps(conv);
+  const int most_splits =
+      queue.device.is_hopper_or_later() ? std::clamp(depth_slices(conv), 1, kMaxSplits) : 1;
+  for (int index = 0; index < int(std::size(kGemmInstances)); ++index) {
+    const auto [kind, path, tile] = kGemmInstances[index];
+    if (kind != arithmetic) continue;
+    if (path == on_warps) {
+      for (int splits = 1; splits <= most_splits; splits *= 2)
+        plans.push_back({path, tile, splits, index});
+    } else if (path == on_warpgroups && allows_warpgroups) {
+      for (int splits = 1; splits <= WarpgroupLayout::kMaxSplits; splits *= 2) {
+        if (!WarpgroupLayout(kWarpgroupTiles[tile], splits, conv, queue.device).fits) break;
+        plans.push_back({path, tile, splits, index});
+      }
+    }
+  }
+}
+
+void add_stems(const Convolution& conv, const Device& device, std::vector<ConvPlan>& plans) {
+  for (int tile = 0; tile < int(std::size(kStemThreads)); ++tile) {
+    const ConvPlan plan{ConvPath::kStem, tile};
+    if (StemLayout(plan, conv, device).fits) plans.push_back(plan);
+  }
+}
+
+void add_depthwise_tiles(const Convolution& conv, const Device& device,
+                         std::vector<ConvPlan>& plans) {
+  for (int tile = 0; tile < int(std::size(kDepthwiseTiles)); ++tile) {
+    for (int chunks = 1; chunks <= 8; chunks *= 2) {
+      const ConvPlan plan{ConvPath::kDepthwiseTiled, tile, chunks};
+      if (!TiledLayout(plan, conv, device).fits) break;
+      plans.push_back(plan);
+    }
+  }
+}
+
+void add_depthwise(const Convolution& conv, const Device& device, std::vector<ConvPlan>& plans) {
+  plans.push_back({ConvPath::kDepthwiseAny});
+  if (has_depthwise_vectors(conv) && has_unrolled_window(conv.window)) {
+    plans.push_back({ConvPath::kDepthwisePixel});
+    if (allows_strips(conv.window)) plans.push_back({ConvPath::kDepthwiseStrip});
+  }
+  if (suits_depthwise_tiles(conv)) add_depthwise_tiles(conv, device, plans);
+  if (suits_bands(conv, device)) plans.push_back({ConvPath::kDepthwiseBanded});
+}
+
+}  // namespace
+
+std::string ConvPlan::name() const {
+  using std::to_string;
+  constexpr const char* kPaths[] = {
+      "pointwise",       "window",        "words",     "gather",
+      "shift",           "anyshift",      "stem",      "depthwise_strip",
+      "depthwise_pixel", "depthwise_any", "depthwise", "depthwise_banded",
+      "grouped",         "join",          "gated",     "tma",
+      "tmashift"};
+  const std::string base = kPaths[static_cast<int>(path)];
+  if (instance >= 0) {
+    return base + "_" + (uses_warpgroups() ? kWarpgroupTiles[tile].name : kWarpTiles[tile].name) +
+           (splits > 1 ? "_split" + to_string(splits) : "");
+  }
+  if (path == ConvPath::kDepthwiseTiled) {
+    const DepthwiseTile& shape = kDepthwiseTiles[tile];
+    return base + "_" + to_string(shape.rows) + "x" + to_string(shape.width()) + "_warps" +
+           to_string(shape.threads / 32) + (splits > 1 ? "_chunks" + to_string(splits) : "");
+  }
+  return path == ConvPath::kStem && tile > 0 ? base + "_small" : base;
+}
+
+std::vector<ConvPlan> conv_candidates(const Convolution& conv, const Queue& queue) {
+  std::vector<ConvPlan> plans;
+  plans.reserve(64);
+  if (conv.block != nullptr) {
+    add_depthwise_tiles(conv, queue.device, plans);
+  } else if (conv.pool != nullptr) {
+    add_stems(conv, queue.device, plans);
+  } else if (conv.depthwise()) {
+    add_depthwise(conv, queue.device, plans);
+  } else {
+    if (suits_stem(conv) && arithmetic_of(conv, queue) != Arithmetic::kFp32)
+      add_stems(conv, queue.device, plans);
+    if (suits_grouped(conv, queue.device)) plans.push_back({ConvPath::kGrouped});
+    add_gemms(conv, queue, plans);
+  }
+  return plans;
+}
+
+std::vector<ConvPlan> ranked_candidates(const Convolution& conv, const Queue& queue) {
+  std::vector<ConvPlan> plans = conv_candidates(conv, queue);
+  std::stable_sort(plans.begin(), plans.end(), [&](const ConvPlan& a, const ConvPlan& b) {
+    return estimated_cost(a, conv, queue.device) < estimated_cost(b, conv, queue.device);
+  });
+  return plans;
+}
+
+ConvPlan choose_conv_plan(const Convolution& conv, const Queue& queue) {
+  const std::vector<ConvPlan> plans = conv_candidates(conv, queue);
+  const KernelChoice& choice = queue.choice;
+  for (const ConvPlan& plan : plans) {
+    if (plan.tactic() == choice.tactic) return plan;
+    if (!choice.preferred_kernel.empty() && plan.name() == choice.preferred_kernel) return plan;
+  }
+  if (choice.tuning != nullptr) {
+    if (const ConvPlan* tuned = choice.tuning->pick(plans, conv, queue)) return *tuned;
+  }
+  ConvPlan best = plans.at(0);
+  double best_time = INFINITY;
+  for (const ConvPlan& plan : plans) {
+    const double time = estimated_cost(plan, conv, queue.device);
+    if (time < best_time) best = plan, best_time = time;
+  }
+  return best;
+}
+
+std::vector<int> conv_tactics(const Convolution& conv) {
+  // An engine may be built for a GPU that is not there, so this ranks them for a large one of each
+  // kind. Timing more than the first few would slow a build down and gain nothing.
+  constexpr size_t kTacticsOfEach = 4;
+  const KernelChoice none;
+  std::vector<int> tactics;
+  for (const Device& device : {Device{0, 90, true, 132, 227 << 10, 228 << 10},
+                               Device{0, 80, false, 108, 99 << 10, 164 << 10}}) {
+    std::vector<ConvPlan> plans =
+        ranked_candidates(conv, {device, nullptr, /*allow_tf32=*/true, none});
+    plans.resize(std::min(plans.size(), kTacticsOfEach));
+    for (const ConvPlan& plan : plans) {
+      if (std::count(tactics.begin(), tactics.end(), plan.tactic()) == 0)
+        tactics.push_back(plan.tactic());
+    }
+  }
+  return tactics;
+}
+
+}  // namespace convpack::cuda

@@ -1,0 +1,89 @@
+#include "kernels/cuda/hopper/layout.h"
+
+namespace convpack::cuda {
+namespace {
+
+// The limits of a tensor map in im2col mode.
+bool suits_im2col(const WindowAxis& axis) {
+  return axis.stride <= 8 && axis.span() <= 128 && axis.pad_before >= 0 && axis.pad_before <= 127 &&
+         axis.pad_after >= 0 && axis.pad_after <= 127;
+}
+
+bool suits_im2col(const Window& window) { return suits_im2col(window.h) && suits_im2col(window.w); }
+
+// The engine finds the output's size from the window by itself.
+bool gives_size(const WindowAxis& axis, int input, int output) {
+  const int room = input + axis.pad_before + axis.pad_after - axis.span();
+  return room >= 0 && room / axis.stride + 1 == output;
+}
+
+bool suits_input(const Convolution& conv) {
+  if (conv.shift != nullptr) return true;  // Threads load it.
+  if (conv.join != nullptr) {
+    const Join& join = *conv.join;
+    return join.norm == nullptr && join.inputs.size() == 2 &&
+           join.inputs[0].c % kSliceChannels == 0 && suits_im2col(join.last_window);
+  }
+  const Image &x = conv.x, &y = conv.epilogue.y;
+  // The last slice of a narrower group would read into the next one.
+  const bool whole_slices = conv.groups == 1 || conv.group_channels() % kSliceChannels == 0;
+  return conv.gate == nullptr && x.has_runs_of(kVectorBytes, conv.type) && is_matrix(x) &&
+         whole_slices && suits_im2col(conv.window) && gives_size(conv.window.h, x.h, y.h) &&
+         gives_size(conv.window.w, x.w, y.w);
+}
+
+}  // namespace
+
+bool is_matrix(const Image& image) {
+  const int64_t pitch = pixel_pitch(image);
+  return pitch >= image.c && (image.h == 1 || image.stride_h == pitch * image.w) &&
+         (image.n == 1 || image.stride_n == pitch * image.w * image.h);
+}
+
+bool suits_tensor_maps(const Convolution& conv) {
+  const Epilogue& epilogue = conv.epilogue;
+  const Image &y = epilogue.y, &residual = epilogue.residual;
+  const bool suits_residual =
+      epilogue.residual_place == Residual::kNone ||
+      (residual.pixels() == y.pixels() && residual.c == y.c && is_matrix(residual));
+  return size_of(conv.type) == 2 && conv.depth() > 0 && epilogue.allows_vectors(conv.type) &&
+         is_matrix(y) && suits_residual && suits_input(conv);
+}
+
+WarpgroupLayout::WarpgroupLayout(const WarpgroupTile& tile, int splits, const Convolution& conv,
+                                 const Device& device)
+    : slices_per_tap(ceil_div(conv.group_channels(), kSliceChannels)),
+      slices(conv.window.taps() * slices_per_tap),
+      slices_per_split(ceil_div(slices, splits)),
+      filter_tiles(ceil_div(conv.group_filters(), tile.filters)),
+      pixel_tiles(ceil_div(conv.epilogue.y.pixels(), tile.pixels)),
+      tiles(filter_tiles * pixel_tiles * conv.groups) {
+  const int warpgroups = tile.teams * tile.warpgroups;
+  const int patch_bytes =
+      tile.teams * tile.pixels * ceil_div(tile.filters, kSliceChannels) * kSliceBytes;
+  const int inbox_bytes = tile.pixels * tile.filters * sizeof(float) / splits * (splits - 1);
+  const int table_bytes =
+      warpgroups * (conv.epilogue.post_affine ? 4 : 2) * tile.filters * sizeof(float);
+  const int rest = patch_bytes + inbox_bytes + table_bytes + kBarrierBytes;
+  const int budget = std::min(device.shared_bytes_per_block,
+                              device.shared_bytes_per_multiprocessor / tile.resident_blocks - 1024);
+
+  // A block that shares its tile with others takes no second one.
+  blocks = splits > 1 ? tiles : std::min(tiles, tile.resident_blocks * device.multiprocessors);
+  const int room = std::min(tile.stages, (budget - rest) / tile.stage_bytes());
+  stages = std::min<int64_t>(room, int64_t{slices_per_split} * ceil_div(tiles, blocks));
+  patches_at = stages * tile.stage_bytes();
+  inbox_at = patches_at + patch_bytes;
+  table_at = inbox_at + inbox_bytes;
+  barriers_at = table_at + table_bytes;
+  bytes = barriers_at + kBarrierBytes;
+
+  // Only the end of the filters clips a patch, and not the end of a tile or of a group.
+  const bool clips = conv.groups == 1 ? tile.filters % kSliceChannels == 0 || filter_tiles == 1
+                                      : tile.filters % kSliceChannels == 0 &&
+                                            conv.group_filters() % tile.filters == 0;
+  const bool can_split = tile.teams == 1 && (splits - 1) * slices_per_split < slices;
+  fits = room >= 3 && clips && (splits == 1 || can_split);
+}
+
+}  // namespace convpack::cuda

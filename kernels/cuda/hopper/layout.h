@@ -1,0 +1,42 @@
+// How a problem maps to the warpgroup kernel: its slices, its blocks and their shared memory.
+#pragma once
+
+#include "kernels/cuda/gemm/tiles.h"
+
+namespace convpack::cuda {
+
+constexpr int kSliceChannels = kSliceBytes / 2;  // The kernel takes 16-bit types only.
+
+// A warp stores its results in patches of so many pixels, by kSliceChannels filters.
+constexpr int kPatchRows = 16, kPatchBytes = kPatchRows * kSliceBytes;
+
+struct WarpgroupLayout {
+  static constexpr int kMaxSplits = 4;  // Each block of a cluster must finish some warp's rows.
+  static constexpr int kMaxStages = 8, kBarrierBytes = 256;
+
+  WarpgroupLayout(const WarpgroupTile& tile, int splits, const Convolution& conv,
+                  const Device& device);
+
+  // Whether the tile can compute a problem that suits_tensor_maps accepted.
+  bool fits;
+
+  int slices_per_tap, slices, slices_per_split;
+  int filter_tiles, pixel_tiles, tiles, blocks;
+  int stages, patches_at, inbox_at, table_at, barriers_at, bytes;
+};
+
+// Whether the copy engine can read the operands and write the result.
+bool suits_tensor_maps(const Convolution& conv);
+
+// Whether the pixels lie at even distances, so that the images are the rows of one matrix.
+bool is_matrix(const Image& image);
+
+// The distance between two pixels of such images.
+inline int pixel_pitch(const Image& image) {
+  return image.w > 1   ? image.stride_w
+         : image.h > 1 ? image.stride_h
+         : image.n > 1 ? image.stride_n
+                       : image.c;
+}
+
+}  // namespace convpack::cuda

@@ -1,0 +1,67 @@
+// The warpgroup that fills the pipeline, for one tile after another.
+#pragma once
+
+#include "kernels/cuda/hopper/pipeline.cuh"
+#include "kernels/cuda/support/launch.cuh"
+
+namespace convpack::cuda {
+
+// One thread drives the copy engine, which also does the window's index arithmetic.
+template <class G>
+__device__ void load_by_tensor_maps(const typename G::Arguments& a, Pipeline pipeline) {
+  const Window& window = a.gemm.conv.window;
+  for (int tile = blockIdx.x; tile < a.layout.tiles; tile += gridDim.x) {
+    const BlockPlace place = tile_place<G>(a.gemm, tile);
+    const Pixel pixel = a.gemm.indexer(place.first_pixel);
+    const int end_slice = min(place.first_slice + a.layout.slices_per_split, a.layout.slices);
+    if (tile == blockIdx.x) wait_for_previous_kernel();
+    for (int slice = place.first_slice; slice < end_slice; ++slice, pipeline.advance()) {
+      const auto [tap, part] = a.slices_per_tap.divide(slice);
+      const auto [row, column] = a.gemm.window_columns.divide(tap);
+      const int channel = place.first_channel + part * kSliceChannels;
+      const uint32_t stage = shared_address(pipeline.memory) + pipeline.stage * G::kStageBytes;
+      const Barrier filled = pipeline.filled[pipeline.stage];
+      pipeline.drained[pipeline.stage].wait(pipeline.parity ^ 1);
+      filled.arrive_expecting(G::kStageBytes);
+      if (slice >= a.first_joined_slice) {
+        load_taps(stage, a.maps.joined_pixels, filled,
+                  (slice - a.first_joined_slice) * kSliceChannels, a.joined_window.origin(pixel),
+                  {});
+      } else if (a.maps.pixels_are_rows) {
+        load_box(stage, a.maps.pixels, filled, channel, place.first_pixel);
+      } else {
+        load_taps(stage, a.maps.pixels, filled, channel, window.origin(pixel),
+                  window.tap({}, row, column));
+      }
+      load_box(stage + G::kPixels * kSliceBytes, a.maps.filters, filled, part * kSliceChannels, tap,
+               place.first_filter);
+    }
+  }
+}
+
+// A shift changes every few channels, and so is too fine for the engine: all threads load pixels.
+template <class G>
+__device__ void load_shifted(const typename G::Arguments& a, Pipeline pipeline) {
+  for (int tile = blockIdx.x; tile < a.layout.tiles; tile += gridDim.x) {
+    const BlockPlace place = tile_place<G>(a.gemm, tile);
+    typename G::ShiftedPixels pixels(a.gemm, place);
+    const int end_slice = min(place.first_slice + a.layout.slices_per_split, a.layout.slices);
+    if (tile == blockIdx.x) wait_for_previous_kernel();
+    for (int slice = place.first_slice; slice < end_slice; ++slice, pipeline.advance()) {
+      char* stage = pipeline.memory + pipeline.stage * G::kStageBytes;
+      const Barrier filled = pipeline.filled[pipeline.stage];
+      pipeline.drained[pipeline.stage].wait(pipeline.parity ^ 1);
+      if (threadIdx.x == 0) {
+        filled.arrive_expecting(G::kFilters * kSliceBytes);
+        load_box(shared_address(stage) + G::kPixels * kSliceBytes, a.maps.filters, filled,
+                 slice * kSliceChannels, 0, place.first_filter);
+      }
+      pixels.load(stage, slice);
+      filled.arrive_after_copies();
+    }
+  }
+  commit_copies();
+  wait_for_copies<0>();
+}
+
+}  // namespace convpack::cuda

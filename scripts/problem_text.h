@@ -1,0 +1,141 @@
+// Reads a convolution from the text that `problem_text` gives, for tools and tests.
+//
+//   fp16 from=64,256,14,14 to=256,14,14 window=3,3 pads=1,1,1,1 residual
+//
+// The text does not hold a shift's directions. With several frames they are TSM's, and otherwise
+// those of nine groups over a 3x3 window.
+#pragma once
+
+#include <algorithm>
+#include <map>
+#include <sstream>
+#include <stdexcept>
+#include <vector>
+
+#include "kernels/compute/shift.h"
+
+namespace convpack {
+
+class ParsedProblem {
+ public:
+  // Each must be large enough, if kernels are to run.
+  struct Memory {
+    void *x, *y, *residual, *constants;
+  };
+
+  ParsedProblem(const std::string& text, const Memory& memory) {
+    std::istringstream words(text);
+    words >> arithmetic_;
+    for (std::string word; words >> word;) {
+      std::replace_if(word.begin(), word.end(), [](char c) { return c == '=' || c == ','; }, ' ');
+      std::istringstream parts(word);
+      parts >> word;
+      std::vector<int>& numbers = fields_[word];
+      for (int number; parts >> number;) numbers.push_back(number);
+    }
+    read_plain(memory);
+    read_fusions(memory);
+  }
+
+  ParsedProblem(const ParsedProblem&) = delete;
+
+  bool allows_tf32() const { return arithmetic_ != "fp32"; }
+
+  Convolution conv{};
+
+ private:
+  bool has(const std::string& name) const { return fields_.count(name) > 0; }
+
+  int number(const std::string& name, int index, int otherwise = 1) const {
+    return has(name) ? fields_.at(name).at(index) : otherwise;
+  }
+
+  static Image image(void* data, bool planes, int n, int c, int h, int w) {
+    return planes ? Image{data, n, c, h, w, h * w * c, h * w, w, 1}
+                  : Image{data, n, c, h, w, h * w * c, 1, w * c, c};
+  }
+
+  void read_plain(const Memory& memory) {
+    const std::string from = has("from") ? "from" : "from_planes",
+                      to = has("to") ? "to" : "to_planes";
+    if (!has(from) || !has(to)) throw std::invalid_argument("a problem needs `from` and `to`");
+    const auto axis = [&](int i) {
+      return WindowAxis{number("window", i), number("strides", i), number("dilations", i),
+                        number("pads", i, 0), number("pads", 2 + i, 0)};
+    };
+    const auto output = [&](void* data) {
+      return image(data, !has("to"), number(from, 0), number(to, 0), number(to, 1), number(to, 2));
+    };
+    conv.type = arithmetic_ == "fp16"   ? DataType::kFloat16
+                : arithmetic_ == "bf16" ? DataType::kBFloat16
+                                        : DataType::kFloat32;
+    conv.x = image(memory.x, !has("from"), number(from, 0), number(from, 1), number(from, 2),
+                   number(from, 3));
+    conv.weights = memory.constants;
+    conv.window = {axis(0), axis(1)};
+    conv.groups = number("groups", 0);
+    conv.filter_stride = conv.padded_depth();
+    conv.epilogue = {output(memory.y),
+                     output(memory.residual),
+                     static_cast<const float*>(memory.constants),
+                     {Activation::kRelu},
+                     has("residual") ? Residual::kBefore : Residual::kNone,
+                     has("post_affine")};
+  }
+
+  void read_fusions(const Memory& memory) {
+    const Image& x = conv.x;
+    const InnerLayer layer{memory.constants, conv.epilogue.table, {Activation::kRelu}};
+    if (has("shift")) read_shift();
+    if (has("gate")) conv.gate = memory.constants;
+    if (has("expand") || has("project")) {
+      block_ = {has("expand") ? layer : InnerLayer{}, layer,
+                has("project") ? memory.constants : nullptr};
+      conv.block = &block_;
+    }
+    if (has("join") || has("norm")) {
+      const std::string name = has("join") ? "join" : "norm";
+      const int first = number(name, 1);
+      join_.inputs = {image(memory.x, false, x.n, first, x.h, x.w)};
+      if (first < x.c)
+        join_.inputs.push_back(image(memory.residual, false, x.n, x.c - first, x.h, x.w));
+      join_.norm = has("norm") ? layer.table : nullptr;
+      conv.join = &join_;
+    }
+    if (has("pool")) {
+      const int size = number("pool", 0), stride = number("pool", 1);
+      const WindowAxis axis{size, stride, 1, (size - 1) / 2, (size - 1) / 2};
+      pool_ = {{axis, axis}, conv.epilogue.y.h * stride, conv.epilogue.y.w * stride};
+      conv.pool = &pool_;
+    }
+  }
+
+  void read_shift() {
+    const int channels = conv.x.c;
+    const bool in_time = number("shift", 0) > 1;
+    shift_.frames = Divisor(number("shift", 0));
+    shift_.common_run = number("shift", 1);
+    // As the rewriter orders them for a stride of 2.
+    const Direction grid[] = {{0, 0, 0},   {0, 0, -1}, {0, 0, 1},  {0, -1, 0}, {0, 1, 0},
+                              {0, -1, -1}, {0, -1, 1}, {0, 1, -1}, {0, 1, 1}};
+    const Direction time[9] = {{1}, {-1}};
+    std::copy_n(in_time ? time : grid, 9, shift_.directions);
+    // The first of the nine groups takes what is left over.
+    const int group =
+        std::max(8, channels / (in_time ? 8 : 9) / shift_.common_run * shift_.common_run);
+    for (int c = 0; c < channels; ++c) {
+      shift_.direction_index[c] =
+          in_time ? std::min(c / group, 2) : std::max(0, 8 - (channels - 1 - c) / group);
+    }
+    conv.shift = &shift_;
+  }
+
+  std::string arithmetic_;
+  std::map<std::string, std::vector<int>> fields_;
+  ShiftMap shift_;
+  Join join_;
+  DepthwiseBlock block_;
+  PoolAfter pool_;
+};
+
+}  // namespace convpack

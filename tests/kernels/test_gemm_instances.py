@@ -1,0 +1,113 @@
+"""Every instance that the generator emits, whole and split along its depth."""
+
+import pytest
+
+from convpack import _library
+from support.cases import FULL_EPILOGUE, conv, shift_conv
+from support.instances import generator
+from support.merged_cases import concat_conv, gated_conv, norm_conv
+
+INSTANCES = generator.instances()
+
+
+def directions_in_runs(run):
+    return lambda c: (c // run % 3 - 1, c // run % 5 - 2, c // run % 2)
+
+
+def warp_cases(loader, split):
+    """Part tiles on every side, with depths that end inside a slice and on its edge."""
+    if loader in ("shift", "anyshift"):
+        directions = directions_in_runs(24 if loader == "shift" else 37)
+        return [
+            shift_conv((4, 584, 9, 7), 136, directions, frames=2, **FULL_EPILOGUE),
+            shift_conv((3, 512, 5, 7), 19, directions, frames=3, border="keep", strides=(2, 1)),
+        ]
+    if loader == "join":
+        return [
+            norm_conv((3, 9, 7), (72, 8, 200, *[16] * 19), 136, **FULL_EPILOGUE),
+            norm_conv((1, 5, 7), (512,), 19, y_layout="NCHW"),
+            concat_conv((3, 9, 7), (8, 280, 232), 40, last_strides=(2, 3)),
+        ]
+    if loader == "gated":
+        return [gated_conv((3, 584, 9, 7), 136, **FULL_EPILOGUE), gated_conv((37, 512, 1, 2), 19)]
+    if loader == "pointwise":
+        return [
+            conv((3, 584, 9, 11), 136, **FULL_EPILOGUE),
+            conv((1, 512, 13, 7), 19, stride=2, y_layout="NCHW"),
+            conv((2, 1040, 5, 3), 48, group=2),
+            *(conv((2, channels, 9, 11), 40) for channels in (8, 24, 64, 136) if not split),
+        ]
+    channels = {"window": 72, "words": 58, "gather": 111}[loader]
+    layout = {"x_layout": "NCHW" if loader == "gather" else "NHWC"}
+    return [
+        conv((3, channels, 9, 11), 136, 3, **layout, **FULL_EPILOGUE),
+        conv((1, channels, 13, 7), 19, (4, 4), stride=2, y_layout="NCHW", **layout),
+        conv((2, 2 * channels, 5, 3), 48, 3, group=2, dilation=2, **layout),
+    ]
+
+
+def warpgroup_cases(loader, tile, split):
+    """The same, and enough tiles that each team of a block takes several."""
+    width = tile["filters"]
+    filters = 24 if width < 64 else width + 40
+    images = 700 * tile["pixels"] // (31 * 33 * -(-filters // width))
+    after = {"activation": "silu", "alpha": 1.0, "residual": "after"}
+    if loader == "tmashift":
+        directions = directions_in_runs(24)
+        many = shift_conv((images, 72, 31, 33), filters, directions, **after)
+        return [
+            shift_conv((4, 456, 9, 7), filters, directions, frames=2, **FULL_EPILOGUE),
+            shift_conv((3, 512, 5, 7), 8, directions, frames=3, border="keep", strides=(2, 1)),
+            *([] if split else [many]),
+        ]
+    cases = [
+        conv((3, 456, 9, 11), filters, **FULL_EPILOGUE),
+        conv((3, 72, 9, 11), filters, 3, **after),
+        conv((2, 24, 13, 7), 8, (4, 2), stride=(2, 3), dilation=(1, 2), pads=(0, 1, 3, 0)),
+        conv((1, 256, 1, 1), 16),
+        concat_conv((3, 9, 7), (128, 72), filters, last_strides=(2, 3)),
+        *([conv((2, 128, 5, 3), 2 * width, 3, group=2)] if width >= 64 else []),
+    ]
+    return cases + ([] if split else [conv((images, 72, 31, 33), filters, **after)])
+
+
+def run(check_kernel, instance, splits):
+    capability = _library.describe()["gpus"][0]["capability"]
+    if (splits > 1 and capability < 90) or (instance.family == "warpgroup" and capability != 90):
+        pytest.skip("it needs compute capability 9.0")
+    if instance.family == "warp":
+        cases = warp_cases(instance.path, splits > 1)
+    else:
+        cases = warpgroup_cases(instance.path, instance.shape, splits > 1)
+    check_kernel(instance.kernel + f"_split{splits}" * (splits > 1), cases, instance.type)
+
+
+def name_of(value):
+    return f"{value.type}-{value.kernel}" if isinstance(value, generator.Instance) else None
+
+
+def can_split(instance):
+    """Larger tiles leave no room to receive other blocks' sums."""
+    shape = instance.shape
+    return instance.family == "warp" or (
+        shape["teams"] == 1 and shape["pixels"] * shape["filters"] <= 128 * 128
+    )
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("instance", INSTANCES, ids=name_of)
+def test_whole(check_kernel, instance):
+    run(check_kernel, instance, 1)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("instance", "splits"),
+    [
+        (instance, (2, 4, 8)[i % (3 if instance.family == "warp" else 2)])
+        for i, instance in enumerate(filter(can_split, INSTANCES))
+    ],
+    ids=name_of,
+)
+def test_split(check_kernel, instance, splits):
+    run(check_kernel, instance, splits)
