@@ -7,7 +7,8 @@
 namespace convpack {
 
 // docs/operators.md gives each formula and the meaning of alpha and beta.
-struct Activation {
+class Activation {
+ public:
   enum Kind {
     kIdentity,
     kRelu,
@@ -21,51 +22,57 @@ struct Activation {
     kGeluTanh,
   };
 
-  Kind kind = kIdentity;
-  float alpha = 0, beta = 0;
+  Activation(Kind kind = kIdentity, float alpha = 0, float beta = 0)
+      : flag_(1 << kind), alpha_(alpha), beta_(beta) {}
 
-  // Takes many values so that the branch on `kind` is paid once for all of them.
+  // Takes many values so that the branch on the kind is paid once for all of them.
   template <int Count>
   CONVPACK_PORTABLE void apply(float (&values)[Count]) const {
-    const float a = alpha, b = beta;
-    switch (kind) {
-      case kIdentity:
-        return;
-      case kRelu:
-        return each(values, [](float x) { return larger(x, 0.f); });
-      case kClip:
-        return each(values, [=](float x) { return smaller(larger(x, a), b); });
-      case kLeakyRelu:
-        return each(values, [=](float x) { return x < 0.f ? a * x : x; });
-      case kHardSigmoid:
-        return each(values, [=](float x) { return smaller(larger(a * x + b, 0.f), 1.f); });
-      case kHardSwish:
-        return each(values, [=](float x) { return x * fminf(fmaxf(a * x + b, 0.f), 1.f); });
-      case kSigmoid:
-        return each(values, [=](float x) { return sigmoid(a * x); });
-      case kSilu:
-        return each(values, [=](float x) { return x * sigmoid(a * x); });
-      case kGelu:
-        return each(values, [=](float x) { return 0.5f * x * (1.f + erff(a * x)); });
-      case kGeluTanh:
-        return each(values, [=](float x) { return x * sigmoid(2.f * x * (a + b * x * x)); });
-    }
+    const float a = alpha_, b = beta_;
+    if (is(kIdentity)) return;
+    if (is(kRelu)) return each(values, [](float x) { return larger(x, 0.f); });
+    if (is(kClip)) return each(values, [=](float x) { return smaller(larger(x, a), b); });
+    if (is(kSilu)) return each(values, [=](float x) { return x * sigmoid(a * x); });
+    if (is(kHardSwish)) return each(values, [=](float x) { return x * saturated(a * x + b); });
+    if (is(kLeakyRelu)) return each(values, [=](float x) { return x < 0.f ? a * x : x; });
+    if (is(kSigmoid)) return each(values, [=](float x) { return sigmoid(a * x); });
+    if (is(kHardSigmoid))
+      return each(values, [=](float x) { return smaller(larger(a * x + b, 0.f), 1.f); });
+    if (is(kGelu)) return each(values, [=](float x) { return 0.5f * x * (1.f + erff(a * x)); });
+    each(values, [=](float x) { return x * sigmoid(2.f * x * (a + b * x * x)); });
   }
 
  private:
+  // Comparisons would be gathered into a switch, which costs the GPU a load and an indirect jump.
+  CONVPACK_PORTABLE bool is(Kind other) const { return flag_ & 1 << other; }
+
   template <int Count, class Function>
   static CONVPACK_PORTABLE void each(float (&values)[Count], Function function) {
     CONVPACK_UNROLL
     for (int i = 0; i < Count; ++i) values[i] = function(values[i]);
   }
 
+  static CONVPACK_PORTABLE float saturated(float x) {
+#ifdef __CUDA_ARCH__
+    return __saturatef(x);
+#else
+    return fminf(fmaxf(x, 0.f), 1.f);
+#endif
+  }
+
   static CONVPACK_PORTABLE float sigmoid(float x) {
 #ifdef __CUDA_ARCH__
-    return __fdividef(1.f, 1.f + __expf(-x));
+    // __expf and __fdividef add steps for subnormal values, which cannot matter beside the 1.
+    float y = -1.44269504f * x;
+    asm("ex2.approx.ftz.f32 %0, %0; add.f32 %0, %0, 1.0; rcp.approx.ftz.f32 %0, %0;" : "+f"(y));
+    return y;
 #else
     return 1.f / (1.f + std::exp(-x));
 #endif
   }
+
+  int flag_;
+  float alpha_, beta_;
 };
 
 }  // namespace convpack

@@ -10,7 +10,7 @@
 namespace convpack::cuda {
 namespace {
 
-constexpr int kThreads = 512, kWidth = 8, kInFlight = 4, kMaxCluster = 8;
+constexpr int kThreads = 1024, kWidth = 8, kInFlight = 8, kMaxCluster = 8;
 static_assert(Excitation::kMaxChannels <= kThreads * kWidth);
 
 struct ExciteArguments {
@@ -44,17 +44,16 @@ __device__ void sum_pixels(const ExciteArguments& a, float* partial) {
   if (sharer < a.sharers) {
     const T* start = x.at<const T>({int(blockIdx.x), 0, 0}, run * kWidth);
     Run<float, kWidth> sums{};
-    for (int first = blockIdx.y * a.sharers + sharer; first < pixels;
-         first += 2 * kInFlight * step) {
-      Run<T, kWidth> runs[2 * kInFlight];
+    for (int first = blockIdx.y * a.sharers + sharer; first < pixels; first += kInFlight * step) {
+      Run<T, kWidth> runs[kInFlight];
 #pragma unroll
-      for (int i = 0; i < 2 * kInFlight; ++i) {
+      for (int i = 0; i < kInFlight; ++i) {
         const int pixel = first + i * step;
         runs[i] =
             Run<T, kWidth>::load_or_zero(start + min(pixel, pixels - 1) * x.c, pixel < pixels);
       }
 #pragma unroll
-      for (int i = 0; i < 2 * kInFlight * kWidth; ++i)
+      for (int i = 0; i < kInFlight * kWidth; ++i)
         sums.element[i % kWidth] += runs[i / kWidth][i % kWidth];
     }
     sums.store(partial + threadIdx.x * kWidth);
@@ -93,10 +92,16 @@ struct Share {
 template <class T, class Take>
 __device__ void apply_layer(const InnerLayer& layer, Share share, const float* input,
                             const Take& take) {
+  // As many as can be busy in one round, and at least enough to load a filter at once.
   int lane_bits = 0;
-  while (lane_bits < 5 && kInFlight << lane_bits < share.runs) ++lane_bits;
+  const auto is_useful = [&](int lanes) {
+    return kInFlight * lanes < share.runs ||
+           (lanes < share.runs && 2 * lanes * (share.end - share.first) <= kThreads);
+  };
+  while (lane_bits < 5 && is_useful(1 << lane_bits)) ++lane_bits;
   const int lanes = 1 << lane_bits, lane = threadIdx.x & (lanes - 1);
   for (int first = share.first; first < share.end; first += kThreads >> lane_bits) {
+    if (first + (threadIdx.x / 32 * 32 >> lane_bits) >= share.end) break;
     const int wanted = first + (threadIdx.x >> lane_bits), filter = min(wanted, share.end - 1);
     const T* weights = static_cast<const T*>(layer.weights) + filter * share.runs * kWidth;
     const float scale = layer.table[filter], bias = layer.table[share.all + filter];
@@ -105,7 +110,8 @@ __device__ void apply_layer(const InnerLayer& layer, Share share, const float* i
       Run<T, kWidth> runs[kInFlight];
 #pragma unroll
       for (int i = 0; i < kInFlight; ++i) {
-        runs[i] = Run<T, kWidth>::load(weights + min(run + i * lanes, share.runs - 1) * kWidth);
+        runs[i] = Run<T, kWidth>::load_or_zero(weights + (run + i * lanes) * kWidth,
+                                               run + i * lanes < share.runs);
       }
 #pragma unroll
       for (int i = 0; i < kInFlight; ++i) {
@@ -124,7 +130,7 @@ __device__ void apply_layer(const InnerLayer& layer, Share share, const float* i
 }
 
 template <class T>
-__global__ void __launch_bounds__(kThreads, 2)
+__global__ void __launch_bounds__(kThreads, 1)
     excite_kernel(const __grid_constant__ ExciteArguments a) {
   extern __shared__ __align__(16) char shared[];
   const Excitation& e = a.e;
@@ -158,9 +164,11 @@ __global__ void __launch_bounds__(kThreads, 2)
 
 void excite(const Excitation& e, const Queue& queue) {
   int cluster = queue.device.is_hopper_or_later() ? kMaxCluster : 1;
-  while (cluster > 1 && int64_t{e.x.n} * cluster > 2 * queue.device.multiprocessors) cluster /= 2;
+  // Large clusters do not pack tightly.
+  while (cluster > 1 && int64_t{e.x.n} * cluster > queue.device.multiprocessors - 4 * (cluster - 2))
+    cluster /= 2;
   const int runs = e.x.c / kWidth;
-  const int sharers = std::min(kThreads / runs, ceil_div(e.x.h * e.x.w, kInFlight * cluster));
+  const int sharers = std::min(kThreads / runs, ceil_div(e.x.h * e.x.w, kInFlight / 2 * cluster));
   const int floats = kThreads * kWidth + e.x.c + round_up(e.hidden, kWidth);
   with_half_type(e.type, [&](auto element) {
     launch<excite_kernel<decltype(element)>>(

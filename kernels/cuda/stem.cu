@@ -17,14 +17,16 @@ constexpr int kRows = 4;  // Of a warp's 32 pixels, that a lane has sums of.
 
 constexpr int resident_blocks(int filters) { return filters == 32 ? 3 : 2; }
 
-enum class Output { kRuns, kElements, kPooled };
+// The first and the last have no residual.
+enum class Output { kRuns, kAny, kPooled };
 
 struct StemArguments {
   Convolution conv;
   StemLayout layout;
   PixelIndexer tile_indexer;
   Sweep sweep;
-  Divisor width, output_width, patch_width, window_columns;
+  Divisor width, output_width, window_columns, loading_columns;
+  int loading_rows;  // Of the patch, that the block loads at once.
   int tiles;
   int result_height, result_width;  // Of the whole convolution.
 };
@@ -71,27 +73,48 @@ __device__ void load_filters(const StemArguments& a, char* target, int first_fil
   }
 }
 
+// A thread keeps to one column, and so has little to work out for each pixel.
 template <class T>
 __device__ void load_patch(const StemArguments& a, char* patch, Pixel origin) {
   constexpr int kInFlight = 6;
   const Image& x = a.conv.x;
-  const int count = a.layout.patch_height * a.layout.patch_width;
-  for (int first = threadIdx.x; first < count; first += kInFlight * blockDim.x) {
-    Run<T, kChannels> pixels[kInFlight];
+  const int height = a.layout.patch_height, width = a.layout.patch_width, step = a.loading_rows;
+  const auto [first_row, first_column] = a.loading_columns.divide(threadIdx.x);
+  if (first_row >= step) return;
+  for (int column = first_column; column < width; column += blockDim.x) {
+    const int rows = in_range(origin.w + column, x.w) ? min(x.h, origin.h + height) : 0;
+    for (int first = first_row; first < height; first += kInFlight * step) {
+      const T* source = x.at<const T>({origin.n, origin.h + first, origin.w + column}, 0);
+      Run<T, kChannels> pixels[kInFlight];
 #pragma unroll
-    for (int j = 0; j < kInFlight; ++j) {
-      const auto [row, column] = a.patch_width.divide(first + j * blockDim.x);
-      const Pixel source{origin.n, origin.h + row, origin.w + column};
-      const bool inside = row < a.layout.patch_height && x.contains(source.h, source.w);
+      for (int j = 0; j < kInFlight; ++j) {
+        const bool inside = in_range(origin.h + first + j * step, max(rows, 0));
 #pragma unroll
-      for (int c = 0; c < kChannels; ++c)
-        pixels[j].element[c] = inside && c < x.c ? *x.at<const T>(source, c) : T{};
+        for (int c = 0; c < kChannels; ++c) {
+          pixels[j].element[c] =
+              inside && c < x.c ? source[j * step * x.stride_h + c * x.stride_c] : T{};
+        }
+      }
+#pragma unroll
+      for (int j = 0; j < kInFlight; ++j) {
+        const int row = first + j * step;
+        if (row < height)
+          pixels[j].store(reinterpret_cast<T*>(patch) + kChannels * (row * width + column));
+      }
     }
-#pragma unroll
-    for (int j = 0; j < kInFlight; ++j) {
-      const int i = first + j * blockDim.x;
-      if (i < count) pixels[j].store(reinterpret_cast<T*>(patch) + kChannels * i);
-    }
+  }
+}
+
+// The ends of each row of each channel, which bring the middle of a short row with them.
+template <class T>
+__device__ void prefetch_patch(const StemArguments& a, Pixel origin) {
+  const Image& x = a.conv.x;
+  const int row = threadIdx.x / 8, channel = threadIdx.x / 2 % kChannels;
+  const int column =
+      min(max(origin.w + int(threadIdx.x % 2) * (a.layout.patch_width - 1), 0), x.w - 1);
+  for (int down = row; down < a.layout.patch_height && channel < x.c; down += blockDim.x / 8) {
+    if (in_range(origin.h + down, x.h))
+      prefetch_to_l2(x.at<const T>({origin.n, origin.h + down, column}, channel));
   }
 }
 
@@ -162,23 +185,26 @@ __device__ void pool_results(const StemArguments& a, const T* results, Pixel cor
 // Of a lane's `row`th pixel, within the tile.
 __device__ int index_of(int row) { return threadIdx.x / 32 * 32 + 8 * row + threadIdx.x % 32 / 4; }
 
-// Eight filters of two of a lane's pixels.
+// Eight filters of each of a lane's pixels.
 template <class T, Output Mode>
-__device__ void finish(const StemArguments& a, float (&values)[16], int first_row, Pixel corner,
-                       int filter) {
+__device__ void finish(const StemArguments& a, float (&values)[8 * kRows], Pixel corner, int filter,
+                       T* results) {
   const Epilogue& epilogue = a.conv.epilogue;
-  Pixel pixels[2];
-  bool exists[2];
+  if constexpr (Mode != Output::kAny) epilogue.transform(values, filter, VectorAccess<8>{});
 #pragma unroll
-  for (int i = 0; i < 2; ++i) {
-    const auto [down, across] = a.width.divide(index_of(first_row + i));
-    pixels[i] = {corner.n, corner.h + down, corner.w + across};
-    exists[i] = down < a.layout.height && epilogue.y.contains(pixels[i].h, pixels[i].w);
-  }
-  if constexpr (Mode == Output::kRuns) {
-    epilogue.finish<T>(values, pixels, exists, filter, VectorAccess<8>{});
-  } else {
-    epilogue.finish<T>(values, pixels, exists, filter, StridedAccess<8>{epilogue.y.c - filter});
+  for (int i = 0; i < kRows; ++i) {
+    const auto [down, across] = a.width.divide(index_of(i));
+    const Pixel pixel{corner.n, corner.h + down, corner.w + across};
+    const bool exists = down < a.layout.height && epilogue.y.contains(pixel.h, pixel.w);
+    const auto run = Run<T, 8>::rounded(values + 8 * i);
+    if constexpr (Mode == Output::kPooled) {
+      run.store(results + index_of(i) * a.layout.result_pitch);
+    } else if constexpr (Mode == Output::kRuns) {
+      if (exists) run.store(epilogue.y.at<T>(pixel, filter));
+    } else {
+      epilogue.finish<T>(reinterpret_cast<float (&)[8]>(values[8 * i]), {pixel}, {exists}, filter,
+                         StridedAccess<8>{epilogue.y.c - filter});
+    }
   }
 }
 
@@ -202,13 +228,22 @@ __global__ void __launch_bounds__(kMaxThreads, resident_blocks(Filters))
                               kChannels * sizeof(T);
   }
   list_offsets<T>(a, reinterpret_cast<int*>(shared + layout.offsets_at));
+
+  const auto corner_of = [&](int tile) {
+    const Pixel index = a.tile_indexer(a.sweep(tile));
+    return Pixel{index.n, index.h * layout.output_height, index.w * layout.output_width};
+  };
+  const auto origin_of = [&](int tile) {
+    return window.origin(layout.pool.origin(corner_of(tile)));
+  };
+  prefetch_patch<T>(a, origin_of(blockIdx.x));
   wait_for_previous_kernel();
   load_filters<T, Filters>(a, shared, first_filter);
 
   for (int tile = blockIdx.x; tile < a.tiles; tile += gridDim.x) {
-    const Pixel index = a.tile_indexer(a.sweep(tile));
-    const Pixel corner{index.n, index.h * layout.output_height, index.w * layout.output_width};
-    load_patch<T>(a, shared + layout.patch_at, window.origin(layout.pool.origin(corner)));
+    const Pixel corner = corner_of(tile);
+    load_patch<T>(a, shared + layout.patch_at, origin_of(tile));
+    if (tile + gridDim.x < a.tiles) prefetch_patch<T>(a, origin_of(tile + gridDim.x));
     __syncthreads();
     Sums sums;
     multiply<T>(sums, a, shared, windows);
@@ -217,23 +252,9 @@ __global__ void __launch_bounds__(kMaxThreads, resident_blocks(Filters))
     for (int group = 0; group < Filters / 32; ++group) {
       const int column = 32 * group + first_filter_of_lane(), filter = first_filter + column;
       if (filter >= epilogue.y.c) continue;
-      if constexpr (Mode == Output::kPooled) {
-        float values[8 * kRows];
-        gather_runs(values, sums, group);
-        epilogue.transform(values, filter, VectorAccess<8>{});
-#pragma unroll
-        for (int i = 0; i < kRows; ++i) {
-          Run<T, 8>::rounded(values + 8 * i)
-              .store(results + index_of(i) * layout.result_pitch + column);
-        }
-      } else {
-#pragma unroll
-        for (int i = 0; i < Sums::kRowTiles; ++i) {
-          float values[16];
-          gather_runs(values, sums, group, i);
-          finish<T, Mode>(a, values, 2 * i, corner, filter);
-        }
-      }
+      float values[8 * kRows];
+      gather_runs(values, sums, group);
+      finish<T, Mode>(a, values, corner, filter, results + column);
     }
     __syncthreads();
     if constexpr (Mode == Output::kPooled)
@@ -254,6 +275,7 @@ void launch_stem(const ConvPlan& plan, const Convolution& conv, const Queue& que
   const StemLayout layout(plan, conv, queue.device);
   const int down = ceil_div(y.h, layout.output_height), across = ceil_div(y.w, layout.output_width);
   const int tiles = y.n * down * across, threads = kStemThreads[plan.tile];
+  const int loading_columns = std::min(layout.patch_width, threads);
   const bool pools = conv.pool != nullptr;
   const StemArguments a{conv,
                         layout,
@@ -261,8 +283,9 @@ void launch_stem(const ConvPlan& plan, const Convolution& conv, const Queue& que
                         Sweep::next(tiles),
                         Divisor(layout.width),
                         Divisor(layout.output_width),
-                        Divisor(layout.patch_width),
                         Divisor(conv.window.w.size),
+                        Divisor(loading_columns),
+                        threads / loading_columns,
                         tiles,
                         pools ? conv.pool->height : y.h,
                         pools ? conv.pool->width : y.w};
@@ -278,9 +301,10 @@ void launch_stem(const ConvPlan& plan, const Convolution& conv, const Queue& que
   }
   with_element_type(conv.type, [&](auto element) {
     using T = decltype(element);
-    conv.epilogue.allows_vectors(conv.type) && y.c % 8 == 0
+    conv.epilogue.allows_vectors(conv.type) && y.c % 8 == 0 &&
+            conv.epilogue.residual_place == Residual::kNone
         ? launch_instance<T, Output::kRuns>(shape, a, queue)
-        : launch_instance<T, Output::kElements>(shape, a, queue);
+        : launch_instance<T, Output::kAny>(shape, a, queue);
   });
 }
 

@@ -94,6 +94,8 @@ def test_stem(check_kernel, kernel, arithmetic):
     cases = [
         conv((2, 3, 37, 45), 64, 7, stride=2, **first, **FULL_EPILOGUE),
         conv((2, 3, 37, 45), 16, 3, stride=2, **first),
+        conv((1, 3, 37, 45), 72, 3, activation="relu", post_affine=1),
+        conv((1, 2, 1500), 8, 9, stride=3),
         conv((1, 1, 19, 35), 111, 5, dilation=2, **FULL_EPILOGUE),
         conv((1, 4, 40, 72), 96, 4, stride=4, pads=0, y_layout="NCHW"),
         conv((450, 3, 17, 17), 32, 3, **first),  # More tiles than blocks.

@@ -4,6 +4,7 @@ import itertools
 
 import pytest
 
+from convpack import _library
 from support.cases import FULL_EPILOGUE, check, depthwise
 from support.merged_cases import HALF_TYPES, expanded_depthwise, inverted_residual, separable_conv
 
@@ -54,12 +55,18 @@ def test_every_tile(check_kernel, tile, arithmetic):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("chunks", [2, 4, 8])
-def test_several_chunks_to_a_block(check_kernel, chunks):
+@pytest.mark.parametrize("count", [2, 4, 8])
+def test_chunks_to_a_block_and_blocks_to_a_tile(check_kernel, count):
     cases = [
         expanded_depthwise((2, 56, 9, 13), 296, **window, residual="after") for window in WINDOWS
     ]
-    check_kernel(f"depthwise_7x7_warps4_chunks{chunks}", cases, "fp16")
+    if _library.describe()["gpus"][0]["capability"] >= 90:
+        cases += [
+            inverted_residual((2, 24, 9, 13), 296, 24, **window, residual="after")
+            for window in WINDOWS
+        ]
+        cases += [separable_conv((1, 256, 9, 13), 32, 3)]
+    check_kernel(f"depthwise_7x7_warps4_by{count}", cases, "fp16")
 
 
 @pytest.mark.parametrize("arithmetic", HALF_TYPES)

@@ -50,7 +50,7 @@ def warpgroup_cases(loader, tile, split):
     """The same, and enough tiles that each team of a block takes several."""
     width = tile["filters"]
     filters = 24 if width < 64 else width + 40
-    images = 700 * tile["pixels"] // (31 * 33 * -(-filters // width))
+    images = 600 * tile["pixels"] // (31 * 33 * -(-filters // width))
     after = {"activation": "silu", "alpha": 1.0, "residual": "after"}
     if loader == "tmashift":
         directions = directions_in_runs(24)
@@ -66,7 +66,7 @@ def warpgroup_cases(loader, tile, split):
         conv((2, 24, 13, 7), 8, (4, 2), stride=(2, 3), dilation=(1, 2), pads=(0, 1, 3, 0)),
         conv((1, 256, 1, 1), 16),
         concat_conv((3, 9, 7), (128, 72), filters, last_strides=(2, 3)),
-        *([conv((2, 128, 5, 3), 2 * width, 3, group=2)] if width >= 64 else []),
+        *([conv((2, 128, 5, 3), 2 * width, (2, 4), group=2)] if width >= 64 else []),
     ]
     return cases + ([] if split else [conv((images, 72, 31, 33), filters, **after)])
 

@@ -43,7 +43,7 @@ def test_squeeze_excite(device, arithmetic):
         squeeze_excite((2, 4096, 1, 3), 40),
         squeeze_excite((1, 16, 2, 2), 4096),
         # The batch decides how many blocks share an image.
-        *(squeeze_excite((n, 40, 5, 3), 10) for n in (50, 111, 300)),
+        *(squeeze_excite((n, 40, 5, 3), 10) for n in (20, 50, 300)),
     ]
     check(cases, device, arithmetic)
 

@@ -4,6 +4,7 @@ import dataclasses
 
 import numpy as np
 import onnx
+import onnx_ir as ir
 import pytest
 
 from convpack import _library
@@ -12,6 +13,7 @@ from support.cases import (
     conv,
     conv_transpose,
     feeds_of,
+    fully_connected,
     global_pool,
     magnify,
     make_operands,
@@ -21,6 +23,7 @@ from support.cases import (
     shift,
     shift_conv,
 )
+from support.merged_cases import concat_conv, norm_conv, one_of_each
 from support.sessions import library_session
 
 X = (2, 8, 5, 5)
@@ -33,17 +36,20 @@ SAMPLES = [
     shift(X, lambda c: (c % 2, 1, -1), frames=2, border="ring", ring=(1, 1)),
     shift_conv(X, 8, lambda c: (1, 0, c % 3), frames=2, border="wrap", residual="after"),
     magnify(X, (2, 3), "half_pixel"),
+    fully_connected(X[:2], 8, residual="before"),
 ]
+MERGED = one_of_each(2, 5, 5, residual="before")
 CONV = SAMPLES[0]
 
 
 def test_both_languages_spell_the_operators_alike():
+    longest = [kind((1, 1, 1), [8] * 64, 8, residual="after") for kind in (concat_conv, norm_conv)]
     python = {
         type(case.operator).__name__: {
             "inputs": list(case.operator.input_names()),
             "attributes": {found.name: found.type.name for found in case.operator.attributes()},
         }
-        for case in SAMPLES
+        for case in SAMPLES + MERGED + longest
     }
     assert python.keys() == OPERATORS.keys()
     assert python == _library.describe()["operators"]
@@ -57,8 +63,8 @@ def test_no_name_is_a_built_in_one():
 
 def changed(case, **attributes):
     """The case's model with other attributes; None removes one. Its function stays as it was."""
-    model = model_of([case.operator])
-    node = model.graph.node[0]
+    model = model_of([case.operator], ir.DataType.FLOAT16 if case in MERGED else ir.DataType.FLOAT)
+    node = next(node for node in model.graph.node if node.domain)
     kept = [found for found in node.attribute if found.name not in attributes]
     new = [onnx.helper.make_attribute(k, v) for k, v in attributes.items() if v is not None]
     node.ClearField("attribute")
@@ -94,7 +100,7 @@ def test_a_bad_attribute_names_its_node(attributes, message):
         library_session(changed(CONV, **attributes), "cpu")
 
 
-@pytest.mark.parametrize("case", SAMPLES, ids=lambda case: type(case.operator).__name__)
+@pytest.mark.parametrize("case", SAMPLES + MERGED, ids=lambda case: type(case.operator).__name__)
 def test_no_attribute_value_crashes(case):
     """Each is refused, or else computes something from inputs that it has checked."""
     feeds = feeds_of([make_operands(case, np.random.default_rng(0))])
@@ -159,3 +165,35 @@ def test_a_missing_residual_is_refused():
     feeds = feeds_of([make_operands(CONV, np.random.default_rng(0))])
     with pytest.raises(Exception, match="has 3 inputs, but its attributes call for 4"):
         library_session(model, "cpu").run(None, feeds)
+
+
+@pytest.mark.parametrize("case", MERGED, ids=lambda case: type(case.operator).__name__)
+def test_a_merged_operator_refuses_fp32_and_any_other_shape_of_an_input(case):
+    operands = make_operands(case, np.random.default_rng(0))
+    with pytest.raises(Exception, match="node 'node0': it takes fp16 or bf16"):
+        library_session(model_of([case.operator]), "cpu").run(None, feeds_of([operands]))
+    session = library_session(model_of([case.operator], ir.DataType.FLOAT16), "cpu")
+    for name, array in list(operands.items())[1:]:
+        for axis in range(array.ndim):
+            wrong = np.concatenate([array] * 3, axis)
+            with pytest.raises(Exception, match=f"node 'node0': input '{name}' has shape"):
+                session.run(None, feeds_of([operands | {name: wrong}]))
+
+
+@pytest.mark.parametrize(
+    ("index", "attributes", "message"),
+    [
+        (0, {"parts": [64]}, "'parts' holds 1, but must be from 2 to 64"),
+        (1, {"parts": [20, 12]}, "'parts' holds 20, but must be a multiple of 8"),
+        (2, {"x_layout": "NCHW"}, "'x_layout' must be NHWC"),
+        (4, {"channels": 200}, "'channels' holds 200"),
+        (5, {"kernel_shape": [7, 7]}, "the window must be 3x3 or 5x5"),
+        (6, {"filters": 40}, "'filters' holds 40"),
+        (6, {"y_layout": "NCHW"}, "must be NHWC"),
+        (7, {"residual": "after"}, "cannot have a residual"),
+        (7, {"pool_pads": [3, 0, 0, 0]}, "as wide as its window"),
+    ],
+)
+def test_a_merged_operator_names_its_limits(index, attributes, message):
+    with pytest.raises(Exception, match=f"node 'node0': .*{message}"):
+        library_session(changed(MERGED[index], **attributes), "cpu")

@@ -10,7 +10,8 @@ import pytest
 import convpack
 from convpack import _library
 from support.graphs import assert_close, random_feeds, small_network
-from support.sessions import driver, library_session, quiet_options, stock_session
+from support.poison import driver
+from support.sessions import library_session, quiet_options, stock_session
 
 SHAPE = (4, 3, 33, 47)
 

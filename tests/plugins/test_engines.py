@@ -14,6 +14,7 @@ from convpack._cli.convpack import app
 from convpack._operators import OPERATORS
 from convpack._tensorrt import build
 from support.graphs import Graph, assert_same, attributes_of, ints, op_counts, small_network
+from support.networks import MERGED, every_merge
 
 needs_tensorrt = pytest.mark.skipif(
     build.installed_package() != "tensorrt_rtx", reason="needs TensorRT-RTX"
@@ -22,7 +23,7 @@ needs_tensorrt = pytest.mark.skipif(
 
 def every_operator(shape):
     g = Graph(x=shape)
-    top = g.MaxPool(g.Relu(g.conv("x", 3, 16, strides=[2, 2])), kernel_shape=[3, 3], pads=[1] * 4)
+    top = g.MaxPool(g.Relu(g.conv("x", 3, 16, strides=[2, 2])), kernel_shape=[5, 5], pads=[2] * 4)
     y = g.Add(g.Relu(g.conv(g.Pad(top, ints(0, 0, 1, 0, 0, 0, -1, 0)), 16, 16, 1)), top)
     y = g.Relu(g.norm(g.Pad(y, ints(0, 0, 0, -1, 0, 0, 0, 1)), 16))
     y = g.ConvTranspose(y, g.normal(16, 16, 2, 2) / 4, strides=[2, 2])
@@ -81,22 +82,26 @@ def test_fp16_reaches_the_convolutions_that_are_left_to_tensorrt():
 @pytest.mark.parametrize("precision", ["keep", "fp16", "bf16"])
 @pytest.mark.parametrize("is_open", [False, True], ids=["fixed", "open"])
 def test_every_operator_builds(tmp_path, precision, is_open):
-    source = saved(every_operator(["n", 3, "h", "w"] if is_open else [2, 3, 16, 20]), tmp_path)
     shapes = (
         {"min_shapes": {"x": (1, 3, 4, 4)}, "max_shapes": {"x": (4, 3, 33, 40)}} if is_open else {}
     )
-    engine = tmp_path / "out.engine"
-    report = convpack.build_engine(source, engine, precision=precision, rewrite_all=True, **shapes)
-    assert {node.operator for node in report.fused} == OPERATORS.keys()
-    assert plugin_layers(engine) == len(report.fused)
-    assert all(name.encode() in engine.read_bytes() for name in OPERATORS)
+    engine, built = tmp_path / "out.engine", set()
+    for network in (every_operator, every_merge):
+        source = saved(network(["n", 3, "h", "w"] if is_open else [2, 3, 16, 20]), tmp_path)
+        report = convpack.build_engine(
+            source, engine, precision=precision, rewrite_all=True, **shapes
+        )
+        assert plugin_layers(engine) == len(report.fused)
+        assert all(node.operator.encode() in engine.read_bytes() for node in report.fused)
+        built |= {node.operator for node in report.fused}
+    assert built == OPERATORS.keys() - (MERGED if precision == "keep" else set())
 
 
 @needs_tensorrt
 @pytest.mark.parametrize("precision", ["keep", "fp16"])
 def test_no_reformat_stands_between_two_of_our_layers(tmp_path, precision):
     g = Graph(x=[2, 3, 16, 16])
-    top = g.MaxPool(g.conv("x", 3, 16), kernel_shape=[2, 2])
+    top = g.AveragePool(g.conv("x", 3, 16), kernel_shape=[2, 2])
     y = g.Add(g.conv(g.conv(g.conv(top, 16, 19, 1), 19, 19, group=19), 19, 16), top)
     source, engine = saved(g.model(g.conv(y, 16, 8)), tmp_path), tmp_path / "out.engine"
     convpack.build_engine(source, engine, precision=precision, rewrite_all=True)

@@ -9,6 +9,7 @@ import pytest
 
 import convpack
 from convpack._operators import OPERATORS
+from convpack._operators.base import is_table
 from support import plugin_jobs as jobs
 from support.cases import (
     ARITHMETIC,
@@ -16,6 +17,7 @@ from support.cases import (
     conv,
     conv_transpose,
     depthwise,
+    fully_connected,
     global_pool,
     magnify,
     norm,
@@ -23,6 +25,7 @@ from support.cases import (
     shift,
     shift_conv,
 )
+from support.merged_cases import HALF_TYPES, one_of_each
 
 FIRST = {"x_layout": "NCHW", "y_layout": "NCHW"}
 EPILOGUE = FIRST | {
@@ -33,8 +36,9 @@ EPILOGUE = FIRST | {
 }
 
 
-def cases(n, h, w):
+def cases(n, h, w, arithmetic="fp16"):
     x = (n, 24, h, w)
+    merged = one_of_each(n, h, w, residual="before") if arithmetic in HALF_TYPES else []
     return [
         conv(x, 40, 3, stride=2, **EPILOGUE),
         conv((n, 3, h, w), 16, 5, auto_pad="SAME_UPPER", stride=2, **FIRST),
@@ -51,6 +55,8 @@ def cases(n, h, w):
         pool(x, "average", 6, stride=3, pads=0, **FIRST),
         global_pool(x, "average", x_layout="NCHW", y_layout="NC"),
         magnify(x, (2, 3), "half_pixel", **FIRST),
+        fully_connected((n, 24), 10),
+        *merged,
     ]
 
 
@@ -63,7 +69,9 @@ def all_jobs(folder, arithmetic):
     """Every operator in every mix of formats, at two shapes; and each output beside its oracle."""
     dtype = ARITHMETIC[arithmetic][0]
     channels_last = jobs.HWC if dtype == ir.DataType.FLOAT else jobs.HWC8
-    expectations = [Expectation(cases(*sizes), arithmetic) for sizes in ((2, 5, 7), (4, 9, 12))]
+    expectations = [
+        Expectation(cases(*sizes, arithmetic), arithmetic) for sizes in ((2, 5, 7), (4, 9, 12))
+    ]
     paths = (folder / str(number) for number in itertools.count())
     texts, outputs = [], []
     for index, case in enumerate(expectations[0].cases):
@@ -78,7 +86,7 @@ def all_jobs(folder, arithmetic):
                     is_nchw = getattr(case.operator, f"{name}_layout", None) == "NCHW"
                     is_padded = name == "y" and mix[1] == jobs.HWC8 and array.shape[1] % 8
                     form = formats[name] if is_nchw and not is_padded else jobs.LINEAR
-                    element = ir.DataType.FLOAT if name == "table" else dtype
+                    element = ir.DataType.FLOAT if is_table(name) else dtype
                     call.append(jobs.Buffer(array.shape, element, form, next(paths)))
                     call[-1].write(array)
                 calls.append(call)

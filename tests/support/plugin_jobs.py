@@ -1,24 +1,20 @@
 """Jobs for tests/plugins/host.cc, and the programs that run them."""
 
 import dataclasses
-import importlib.metadata
 import subprocess
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 import onnx_ir as ir
 
-ROOT = Path(__file__).parents[2]
+from support.instances import ROOT
+from support.native import compile_cxx, compile_objects
+
 BUILD, RUNTIME = 0, 1
 FLOAT32, INT32, CHAR, INT64 = 1, 5, 6, 10
 LINEAR, HWC8, HWC = 0, 2, 8
 ELEMENT_TYPES = {ir.DataType.FLOAT: 0, ir.DataType.FLOAT16: 1, ir.DataType.BFLOAT16: 7}
 SANITIZERS = ("-fsanitize=address,undefined", "-fno-sanitize=vptr", "-fno-sanitize-recover=all")
-
-
-def compile_cxx(*arguments):
-    subprocess.run(["g++", "-std=c++17", f"-I{ROOT}", *arguments], check=True)
 
 
 def build_host(folder, *flags):
@@ -28,13 +24,8 @@ def build_host(folder, *flags):
 
 def build_sanitized_library(folder):
     """All but the CUDA files, whose functions only enqueue would call."""
-    files = importlib.metadata.files("nvidia-cuda-runtime")
-    headers = next(file.locate().parent for file in files if file.name == "cuda_fp16.h")
     sources = [*ROOT.glob("plugins/*.cc"), *ROOT.glob("kernels/*/**/*.cc")]
-    objects = [folder / f"{index}.o" for index in range(len(sources))]
-    flags = [*SANITIZERS, "-fPIC", f"-isystem{headers}", "-c"]
-    with ThreadPoolExecutor(2) as pool:
-        list(pool.map(lambda source, to: compile_cxx(*flags, source, "-o", to), sources, objects))
+    objects = compile_objects(sources, folder, *SANITIZERS, "-fPIC")
     compile_cxx(*SANITIZERS, "-shared", "-Wl,-z,lazy", *objects, "-o", folder / "sanitized.so")
     return folder / "sanitized.so"
 

@@ -1,16 +1,17 @@
 """ONNX Runtime sessions with the library, and without it."""
 
 import ctypes
-import functools
 
 import onnxruntime
 
 import convpack
+from support import poison
 
 
 def quiet_options():
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 4
+    options.intra_op_num_threads = 1  # The tests themselves run side by side.
     return options
 
 
@@ -34,48 +35,14 @@ def library_session(model, device, options=None, **cuda_options):
     return session
 
 
-@functools.cache
-def driver():
-    return ctypes.CDLL("libcuda.so.1")
-
-
-def _enter_context():
-    """ONNX Runtime goes on using this allocator for later sessions' inputs, on any thread."""
-    context = ctypes.c_void_p()
-    driver().cuCtxGetCurrent(ctypes.byref(context))
-    if not context:
-        driver().cuDevicePrimaryCtxRetain(ctypes.byref(context), 0)
-        driver().cuCtxSetCurrent(context)
-
-
-@ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_size_t)
-def _allocate_poisoned(size):
-    _enter_context()
-    pointer = ctypes.c_void_p()
-    driver().cuMemAlloc_v2(ctypes.byref(pointer), ctypes.c_size_t(size))
-    driver().cuMemsetD8_v2(pointer, 0xFF, ctypes.c_size_t(size))
-    driver().cuCtxSynchronize()
-    return pointer.value
-
-
-@ctypes.CFUNCTYPE(None, ctypes.c_void_p)
-def _free(pointer):
-    _enter_context()
-    driver().cuCtxSynchronize()
-    driver().cuMemFree_v2(ctypes.c_void_p(pointer))
-
-
 def exposed_session(model, device, **cuda_options):
-    """Gives each tensor an allocation of its own, full of NaNs.
-
-    ONNX Runtime's arena would hide an unwritten output, and an overrun from compute-sanitizer.
-    """
+    """Gives each tensor fresh memory, full of NaNs."""
     options = quiet_options()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.enable_mem_pattern = options.enable_mem_reuse = options.enable_cpu_mem_arena = False
     for name, function in (
-        ("gpu_external_alloc", _allocate_poisoned),
-        ("gpu_external_free", _free),
+        ("gpu_external_alloc", poison.allocate),
+        ("gpu_external_free", poison.free),
     ):
         cuda_options[name] = str(ctypes.cast(function, ctypes.c_void_p).value)
     return library_session(model, device, options, **cuda_options)

@@ -6,7 +6,7 @@
 namespace convpack::cuda {
 namespace {
 
-constexpr double kBytesPerMultiprocessor = 24000;  // In a microsecond.
+constexpr double kBytesPerMultiprocessor = 2.89e+04;  // In a microsecond.
 
 // The stem beats a GEMM, unless images are so tiny that they leave its tiles empty. Small tiles are
 // for a problem that would leave multiprocessors idle.
@@ -15,7 +15,9 @@ double stem_rank(const ConvPlan& plan, const Convolution& conv, const Device& de
   const int64_t pixels =
       conv.pool != nullptr ? int64_t{conv.pool->height} * conv.pool->width : y.h * y.w;
   if (pixels < 16) return 1e30;
-  const bool is_small = pixels * y.n < int64_t{kStemThreads[0]} * device.multiprocessors;
+  // Each block must first arrange the filters, which takes fewer threads longer.
+  const bool is_small =
+      pixels * y.n < int64_t{kStemThreads[0]} * device.multiprocessors && conv.window.taps() <= 25;
   return is_small == (plan.tile > 0) ? 0 : 1e-3;
 }
 

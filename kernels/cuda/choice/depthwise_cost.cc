@@ -6,10 +6,10 @@ namespace convpack::cuda {
 namespace {
 
 double direct_microseconds(ConvPath path, const Convolution& conv, const Device& device) {
-  constexpr double kDirectLaunch = 1.5;
-  constexpr double kStripTap = 0.012, kPixelTap = 0.007, kDirectFinish = 0.02;  // For a block.
-  constexpr double kStripLatency = 0.08, kPixelLatency = 0.04;                  // For each tap.
-  constexpr double kSlowdownOfAny = 2;
+  constexpr double kDirectLaunch = 1.61;
+  constexpr double kStripTap = 0.102, kPixelTap = 0.0071, kDirectFinish = 0.0214;  // For a block.
+  constexpr double kStripLatency = 0.0557, kPixelLatency = 0.138;                  // For each tap.
+  constexpr double kSlowdownOfAny = 1.45;
 
   const Image& y = conv.epilogue.y;
   const bool strips = path == ConvPath::kDepthwiseStrip;
@@ -26,13 +26,15 @@ double direct_microseconds(ConvPath path, const Convolution& conv, const Device&
 }
 
 double tiled_microseconds(const ConvPlan& plan, const Convolution& conv, const Device& device) {
-  constexpr double kTiledLaunch = 1.5;
+  constexpr double kTiledLaunch = 0.762;
   // For each warp.
-  constexpr double kWarpSetup = 0.02, kChunkSetup = 0.01, kFetchTap = 0.0005, kCopy = 0.003;
-  constexpr double kProduct = 0.0004, kFinishStrip = 0.006;
-  constexpr double kExpandRows = 0.012, kExpandStep = 0.003, kProject = 0.01;
+  constexpr double kWarpSetup = 0.00628, kChunkSetup = 0.00401, kFetchTap = 0.000122,
+                   kCopy = 0.000705;
+  constexpr double kProduct = 0.000368, kFinishStrip = 0.001;
+  constexpr double kExpandRows = 0.0228, kExpandStep = 0.00651, kProject = 0.0333;
   // For each block. A warp alone issues instructions more slowly than a multiprocessor does.
-  constexpr double kTiledLatency = 1.0, kChunkLatency = 0.3, kLoadLatency = 0.5, kAlone = 4;
+  constexpr double kTiledLatency = 0.223, kChunkLatency = 1.07, kLoadLatency = 0.515, kAlone = 7.92;
+  constexpr double kGatherSums = 1, kGatherWork = 0.02, kStore = 0.00662;
 
   const DepthwiseTile& tile = kDepthwiseTiles[plan.tile];
   const TiledLayout layout(plan, conv, device);
@@ -54,16 +56,20 @@ double tiled_microseconds(const ConvPlan& plan, const Convolution& conv, const D
   // The last tile of a row or a column may be partly empty.
   const double strips =
       1.0 * y.h / layout.tile_rows * ceil_div(y.w, tile.strip) / layout.tile_columns;
-  const double strip = taps * (tile.strip + conv.window.w.stride) * kProduct + kFinishStrip;
+  const double strip = taps * (tile.strip + conv.window.w.stride) * kProduct + kFinishStrip +
+                       !layout.projects * kStore;
   const double chunk = warps * (kChunkSetup + taps * kFetchTap + layout.projects * kProject) + fill;
-  const double setup = warps * kWarpSetup + inputs * layout.steps / 16 * kCopy;
+  const bool gathers = layout.projects && layout.chunk_groups > 1;
+  const double setup =
+      warps * (kWarpSetup + gathers * kGatherWork) + inputs * layout.steps / 16 * kCopy;
   const double work =
       setup + 1.0 * layout.chunks / layout.chunk_groups * (chunk + strips / 2 * strip);
 
   const int chunks = std::min(layout.chunks, layout.chunks_per_block);
   const int rounds = ceil_div(
       std::min(tile.rows, y.h) * std::min(tile.strips, ceil_div(y.w, tile.strip)), 2 * warps);
-  const double latency = kTiledLatency + chunks * (layout.expands ? kChunkLatency : kLoadLatency) +
+  const double latency = kTiledLatency + gathers * kGatherSums +
+                         chunks * (layout.expands ? kChunkLatency : kLoadLatency) +
                          kAlone * ((setup + chunks * chunk) / warps + chunks * rounds * strip);
   return kTiledLaunch +
          overlapped(blocks * work + waves * latency, memory_microseconds(conv, device));

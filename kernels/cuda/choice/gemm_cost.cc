@@ -6,17 +6,17 @@
 namespace convpack::cuda {
 
 double warp_gemm_microseconds(const ConvPlan& plan, const Convolution& conv, const Device& device) {
-  constexpr double kLaunch = 1.0;
-  constexpr double kBlockSetup = 0.2;
-  constexpr double kFinish = 0.1;
-  constexpr double kLoadSlice = 0.24;  // Loads, not products, bound this main loop.
+  constexpr double kLaunch = 1.35;
+  constexpr double kBlockSetup = 0.115;
+  constexpr double kFinish = 0.347;
+  constexpr double kLoadSlice = 0.102;  // Loads, not products, bound this main loop.
   constexpr double kLoadWords = 0.14, kLoadElements = 0.55;  // Extra, for 64 pixels.
-  constexpr double kIndexPixels = 0.01, kAdjustPixels = 0.05;
-  constexpr double kExchangeSums = 0.8;  // Within a cluster.
-  constexpr double kSliceLatency = 0.056, kSliceLatencyPerTile = 0.041, kAdjustLatency = 0.1;
-  constexpr double kBlockLatency = 0.3, kEpilogueLatency = 0.83, kClusterLatency = 1.18;
+  constexpr double kIndexPixels = 0.0297, kAdjustPixels = 0.0985;
+  constexpr double kExchangeSums = 1.19;  // Within a cluster.
+  constexpr double kSliceLatency = 0.146, kSliceLatencyPerTile = 0.109, kAdjustLatency = 0.0425;
+  constexpr double kBlockLatency = 0.308, kEpilogueLatency = 0.0191, kClusterLatency = 1.37;
   // The parts of a shifted cache line belong to different slices of different pixels.
-  constexpr double kShiftRefetch = 0.1;
+  constexpr double kShiftRefetch = 0.219;
 
   const WarpTile& tile = kWarpTiles[plan.tile];
   const int slices = ceil_div(depth_slices(conv), plan.splits);
@@ -50,15 +50,16 @@ double warp_gemm_microseconds(const ConvPlan& plan, const Convolution& conv, con
 
 double warpgroup_gemm_microseconds(const ConvPlan& plan, const Convolution& conv,
                                    const Device& device) {
-  constexpr double kStart = 2.0,
-                   kStartAlone = 0.3;  // The second, if the last kernel must end first.
-  constexpr double kMultiply = 0.08;
-  constexpr double kLoadPixels = 0.1, kLoadWindows = 0.11, kLoadShifted = 0.12,
-                   kLoadFilters = 0.1;                           // 64 rows.
-  constexpr double kRoundTrip = 0.15, kRoundTripByStages = 0.5;  // The least that a slice takes.
-  constexpr double kTileSetup = 0.2, kFinishPatch = 0.2, kFinishResidual = 0.05;
-  constexpr double kCluster = 0.5, kExchange = 0.3;
-  constexpr double kTmaShiftRefetch = 0.1;
+  constexpr double kStart = 0.317,
+                   kStartAlone = 0.188;  // The second, if the last kernel must end first.
+  constexpr double kMultiply = 0.0703;
+  constexpr double kLoadPixels = 0.105, kLoadWindows = 0.0619, kLoadShifted = 0.132,
+                   kLoadFilters = 0.111;  // 64 rows.
+  constexpr double kRoundTrip = 0.0204,
+                   kRoundTripByStages = 0.109;  // The least that a slice takes.
+  constexpr double kTileSetup = 0.343, kFinishPatch = 0.19, kFinishResidual = 0.202;
+  constexpr double kCluster = 0.282, kExchange = 0.439;
+  constexpr double kTmaShiftRefetch = 0.0374;
 
   const WarpgroupTile& tile = kWarpgroupTiles[plan.tile];
   const WarpgroupLayout layout(tile, plan.splits, conv, device);

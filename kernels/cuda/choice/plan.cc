@@ -99,7 +99,7 @@ std::string ConvPlan::name() const {
   if (path == ConvPath::kDepthwiseTiled) {
     const DepthwiseTile& shape = kDepthwiseTiles[tile];
     return base + "_" + to_string(shape.rows) + "x" + to_string(shape.width()) + "_warps" +
-           to_string(shape.threads / 32) + (splits > 1 ? "_chunks" + to_string(splits) : "");
+           to_string(shape.threads / 32) + (splits > 1 ? "_by" + to_string(splits) : "");
   }
   return path == ConvPath::kStem && tile > 0 ? base + "_small" : base;
 }

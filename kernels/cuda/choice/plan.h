@@ -44,7 +44,8 @@ struct ConvPlan {
 
   ConvPath path;
   int tile = 0;  // Into the path's list of shapes.
-  // Blocks of a cluster that share the depth of one tile. For kDepthwiseTiled, chunks to a block.
+  // Blocks of a cluster that share the depth of one tile. For a kDepthwiseTiled with no projection,
+  // chunks to a block.
   int splits = 1;
   int instance = -1;  // Into kGemmInstances, for an implicit GEMM.
 };

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "kernels/cuda/depthwise/tiled.h"
+#include "kernels/cuda/gemm/split_depth.cuh"
 #include "kernels/cuda/support/filter_order.cuh"
 #include "kernels/cuda/support/pairs.cuh"
 #include "kernels/cuda/support/sweep.h"
@@ -244,6 +245,36 @@ class Projection {
         }
       }
     }
+  }
+
+  // Where the blocks of a cluster have divided the chunks, each warp's totals end up in one of
+  // them. Says whether that is this one. Afterwards, call leave_cluster.
+  __device__ bool add_cluster_sums(char* shared) {
+    const bool is_finisher = threadIdx.x / 32 % gridDim.y == blockIdx.y;
+#if __CUDA_ARCH__ >= 900
+    constexpr int kFours = Sums::kRowTiles * Sums::kColumnTiles;
+    const auto cluster = cooperative_groups::this_cluster();
+    const auto four = [&](int i) -> float (&)[4] {
+      return sums_.tile[i / Sums::kColumnTiles][i % Sums::kColumnTiles];
+    };
+    float4* own = reinterpret_cast<float4*>(shared) + threadIdx.x;
+    __syncthreads();
+#pragma unroll
+    for (int i = 0; i < kFours; ++i)
+      own[i * blockDim.x] = {four(i)[0], four(i)[1], four(i)[2], four(i)[3]};
+    cluster.sync();
+#pragma unroll 2
+    for (int other = 1; other < (is_finisher ? gridDim.y : 0); ++other) {
+      const float4* theirs = cluster.map_shared_rank(own, other - (other <= blockIdx.y));
+#pragma unroll
+      for (int i = 0; i < kFours; ++i) {
+        const float4 part = theirs[i * blockDim.x];
+        four(i)[0] += part.x, four(i)[1] += part.y, four(i)[2] += part.z, four(i)[3] += part.w;
+      }
+    }
+    cluster.barrier_arrive();
+#endif
+    return is_finisher;
   }
 
   template <int Strip>

@@ -20,7 +20,7 @@ TiledLayout::TiledLayout(const ConvPlan& plan, const Convolution& conv, const De
   tile_rows = ceil_div(y.h, tile.rows);
   tile_columns = ceil_div(y.w, tile.width());
   chunks = ceil_div(conv.groups, kChunkChannels);
-  chunks_per_block = projects ? chunks : plan.splits;
+  chunks_per_block = projects ? ceil_div(chunks, plan.splits) : plan.splits;
   chunk_groups = ceil_div(chunks, chunks_per_block);
   patch_height = (tile.rows - 1) * stride + size;
   patch_width = (tile.width() - 1) * stride + size;
@@ -37,9 +37,14 @@ TiledLayout::TiledLayout(const ConvPlan& plan, const Convolution& conv, const De
   places_at = filters_at + expands * kChunkChannels * input_pitch;
   bytes = places_at + inputs * sizeof(int);
 
+  // The blocks of a cluster add their sums through memory that is free by then.
+  if (projects && chunk_groups > 1)
+    bytes = std::max<int>(bytes, most_pixels * kChunkChannels * sizeof(float));
+
   // Taking several chunks saves nothing but loading the expansion's input again.
-  const bool can_group = expands && !projects && plan.splits < 2 * chunks;
-  fits = bytes <= device.shared_bytes_per_block && (plan.splits == 1 || can_group) &&
+  const bool can_vary =
+      (projects ? device.is_hopper_or_later() : expands) && plan.splits < 2 * chunks;
+  fits = bytes <= device.shared_bytes_per_block && (plan.splits == 1 || can_vary) &&
          (!projects || tile.rows * tile.width() <= most_pixels);
 }
 

@@ -12,7 +12,8 @@ __global__ void __launch_bounds__(kMaxTiledThreads, resident_tiled_blocks(Size, 
     tiled_depthwise_kernel(const __grid_constant__ TiledArguments a) {
   extern __shared__ __align__(16) char shared[];
   const TiledLayout& layout = a.layout;
-  const auto [tile, group] = a.chunk_groups.divide(blockIdx.x);
+  const auto [tile, group] = Projects ? Divisor::Result{int(blockIdx.x), int(blockIdx.y)}
+                                      : a.chunk_groups.divide(blockIdx.x);
   const Pixel index = a.tile_indexer(a.sweep(tile));
   const Pixel corner{index.n, index.h * a.rows.value(), index.w * a.width};
   const Pixel origin = a.conv.window.origin(corner);
@@ -57,7 +58,11 @@ __global__ void __launch_bounds__(kMaxTiledThreads, resident_tiled_blocks(Size, 
       });
     }
   }
-  if constexpr (Projects) projection.template finish<Strip>(a, corner);
+  if constexpr (Projects) {
+    const bool is_finisher = gridDim.y == 1 || projection.add_cluster_sums(shared);
+    if (is_finisher) projection.template finish<Strip>(a, corner);
+    if (gridDim.y > 1) leave_cluster();
+  }
 }
 
 template <class T, int Size, int Stride>
@@ -92,7 +97,9 @@ void launch_tiled_depthwise(const ConvPlan& plan, const Convolution& conv, const
       Divisor(std::max(1, 2 * layout.steps)),
       tile.rows * tile.strips,
       tile.width()};
-  const LaunchShape shape{dim3(tiles * layout.chunk_groups), dim3(tile.threads), layout.bytes};
+  const int cluster = layout.projects ? layout.chunk_groups : 1;
+  const LaunchShape shape{dim3(tiles * (layout.chunk_groups / cluster), cluster),
+                          dim3(tile.threads), layout.bytes, cluster};
   const int size = conv.window.w.size;
   if (size == 7) return launch_tiled_window<T, 7, 1>(tile, shape, a, queue);
   if (conv.window.w.stride == 1) {

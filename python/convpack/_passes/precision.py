@@ -12,8 +12,8 @@ from convpack._report import Report
 _CONVOLUTIONS = ("Conv", "ConvTranspose")
 
 # These follow into fp16 when all that they read is fp16 already. Sums, exponentials
-# and divisions stay in fp32, where they cannot overflow. None follows into bf16, which ONNX
-# Runtime's CPU provider cannot compute in.
+# and divisions stay in fp32, where they cannot overflow. Only Flatten follows into bf16,
+# which ONNX Runtime's CPU provider cannot compute in.
 _FOLLOW_ALL_INPUTS = {"Add", "Sub", "Mul", "Max", "Min", "Concat", "Clip", "PRelu"}
 _FOLLOW_ALL_INPUTS |= {*_CONVOLUTIONS, "Gemm", "MatMul"}
 _FOLLOW_FIRST_INPUT = {
@@ -82,7 +82,7 @@ class _Lowering:
                 f"node {node.name!r} keeps its type, because its weights overflow the lower one"
             )
             return []
-        if self._target != ir.DataType.FLOAT16 or node.domain != "":
+        if node.domain != "" or (self._target != ir.DataType.FLOAT16 and node.op_type != "Flatten"):
             return []
         if node.op_type in _FOLLOW_ALL_INPUTS:
             inputs = [i for i, value in enumerate(node.inputs) if value is not None]
