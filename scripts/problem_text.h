@@ -2,8 +2,8 @@
 //
 //   fp16 from=64,256,14,14 to=256,14,14 window=3,3 pads=1,1,1,1 residual
 //
-// The text does not hold a shift's directions. With several frames they are TSM's, and otherwise
-// those of nine groups over a 3x3 window.
+// That text does not hold a shift's directions. `runs=` may give them, as ShiftConv's `shifts`
+// does.
 #pragma once
 
 #include <algorithm>
@@ -111,21 +111,16 @@ class ParsedProblem {
   }
 
   void read_shift() {
-    const int channels = conv.x.c;
-    const bool in_time = number("shift", 0) > 1;
     shift_.frames = Divisor(number("shift", 0));
     shift_.common_run = number("shift", 1);
-    // As the rewriter orders them for a stride of 2.
-    const Direction grid[] = {{0, 0, 0},   {0, 0, -1}, {0, 0, 1},  {0, -1, 0}, {0, 1, 0},
-                              {0, -1, -1}, {0, -1, 1}, {0, 1, -1}, {0, 1, 1}};
-    const Direction time[9] = {{1}, {-1}};
-    std::copy_n(in_time ? time : grid, 9, shift_.directions);
-    // The first of the nine groups takes what is left over.
-    const int group =
-        std::max(8, channels / (in_time ? 8 : 9) / shift_.common_run * shift_.common_run);
-    for (int c = 0; c < channels; ++c) {
-      shift_.direction_index[c] =
-          in_time ? std::min(c / group, 2) : std::max(0, 8 - (channels - 1 - c) / group);
+    const int runs = has("runs") ? fields_.at("runs").size() / 4 : 0;
+    for (int run = 0, channel = 0; run < std::min(runs, ShiftMap::kMaxDirections); ++run) {
+      const auto step = [&](int axis) {
+        return static_cast<int8_t>(number("runs", 4 * run + 1 + axis));
+      };
+      shift_.directions[run] = {step(0), step(1), step(2)};
+      const int end = std::min(channel + number("runs", 4 * run), ShiftMap::kMaxChannels);
+      while (channel < end) shift_.direction_index[channel++] = run;
     }
     conv.shift = &shift_;
   }

@@ -8,10 +8,40 @@ import statistics
 import subprocess
 import sys
 
-# Channels, image size and filters. ShiftNet's channels are as the rewriter pads them.
+from convpack._operators.shifts import ShiftConv, encode_runs
+from convpack._passes.align_shifts import align
+
+# Channels, image size and filters.
 TSM = [(64, 56, 64), (256, 56, 64), (256, 56, 128), (512, 28, 128), (512, 28, 256)]
 TSM += [(1024, 14, 256), (1024, 14, 512), (2048, 7, 512)]
-SHIFTNET = [(224, 56, 64), (432, 28, 128), (800, 14, 256), (1584, 7, 512)]
+SHIFTNET = [(192, 56, 64), (384, 28, 128), (768, 14, 256), (1536, 7, 512)]
+
+
+def grid_shift(channels: int, stride: int) -> tuple[int, ...]:
+    """ShiftNet's nine groups, as the rewriter orders and pads them."""
+    edges = [channels * group // 9 for group in range(10)]
+    directions = [
+        (0, i // 3 - 1, i % 3 - 1) for i in range(9) for _ in range(edges[i], edges[i + 1])
+    ]
+    shift = ShiftConv(
+        x_layout="NHWC",
+        y_layout="NHWC",
+        filters=1,
+        shifts=encode_runs(directions),
+        strides=(stride, stride),
+    )
+    return align(shift)[0].shifts
+
+
+def layer(
+    batch: int, size: int, filters: int, stride: int, frames: int, shifts: tuple[int, ...]
+) -> tuple[str, str]:
+    """The problem of the plain 1x1, and what the shift adds to it."""
+    source = f"from={batch},{sum(shifts[::4])},{size * stride},{size * stride}"
+    plain = f"fp16 {source} to={filters},{size},{size} strides={stride},{stride}"
+    return plain + " residual" * (
+        frames == 1
+    ), f"shift={frames},8 runs={','.join(map(str, shifts))}"
 
 
 def chosen_time(line: str) -> float:
@@ -22,18 +52,20 @@ def chosen_time(line: str) -> float:
 
 def main(program: str) -> None:
     layers = [
-        (f"from={n},{c},{s},{s} to={f},{s},{s}", "shift=8,8") for n in (8, 64) for c, s, f in TSM
+        layer(n, size, filters, 1, 8, (c // 8, 1, 0, 0, c // 8, -1, 0, 0, c - c // 4, 0, 0, 0))
+        for n, (c, size, filters) in itertools.product((8, 64), TSM)
     ]
-    for n, (c, s, f), step in itertools.product((1, 64), SHIFTNET, (1, 2)):
-        shapes = f"from={n},{c},{s * step},{s * step} to={f},{s},{s}"
-        layers.append((f"{shapes} strides={step},{step} residual", "shift=1,8"))
-    problems = "".join(f"fp16 {layer}\nfp16 {layer} {kind}\n" for layer, kind in layers)
+    layers += [
+        layer(n, size, filters, stride, 1, grid_shift(c, stride))
+        for n, (c, size, filters), stride in itertools.product((1, 64), SHIFTNET, (1, 2))
+    ]
+    problems = "".join(f"{plain}\n{plain} {shift}\n" for plain, shift in layers)
     run = subprocess.run([program], input=problems, stdout=subprocess.PIPE, text=True, check=True)
     times = [chosen_time(line) for line in run.stdout.splitlines()]
     ratios = []
-    for (layer, kind), plain, shifted in zip(layers, times[::2], times[1::2], strict=True):
+    for (problem, _), plain, shifted in zip(layers, times[::2], times[1::2], strict=True):
         ratios.append(shifted / plain)
-        print(f"{kind} {layer}: {plain:.1f} us, shifted {shifted:.1f} us, {ratios[-1]:.3f}")
+        print(f"{problem}: {plain:.1f} us, shifted {shifted:.1f} us, {ratios[-1]:.3f}")
     print(f"geometric mean {statistics.geometric_mean(ratios):.2f}, largest {max(ratios):.3f}")
 
 

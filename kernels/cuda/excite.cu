@@ -10,8 +10,8 @@
 namespace convpack::cuda {
 namespace {
 
-constexpr int kThreads = 1024, kWidth = 8, kInFlight = 8, kMaxCluster = 8;
-static_assert(Excitation::kMaxChannels <= kThreads * kWidth);
+constexpr int kMaxThreads = 1024, kWidth = 8, kInFlight = 4, kMaxCluster = 8;
+static_assert(Excitation::kMaxChannels <= kMaxThreads / 2 * kWidth);
 
 struct ExciteArguments {
   Excitation e;
@@ -62,7 +62,7 @@ __device__ void sum_pixels(const ExciteArguments& a, float* partial) {
   for (int rows = a.sharers; rows > 1; rows = ceil_div(rows, 8)) {
     __syncthreads();
     const int left = ceil_div(rows, 8) * x.c;
-    for (int i = threadIdx.x; i < left; i += kThreads) {
+    for (int i = threadIdx.x; i < left; i += blockDim.x) {
       float sum = 0;
 #pragma unroll
       for (int j = 0; j < 8; ++j) sum += i + j * left < rows * x.c ? partial[i + j * left] : 0.f;
@@ -96,11 +96,11 @@ __device__ void apply_layer(const InnerLayer& layer, Share share, const float* i
   int lane_bits = 0;
   const auto is_useful = [&](int lanes) {
     return kInFlight * lanes < share.runs ||
-           (lanes < share.runs && 2 * lanes * (share.end - share.first) <= kThreads);
+           (lanes < share.runs && 2 * lanes * (share.end - share.first) <= blockDim.x);
   };
   while (lane_bits < 5 && is_useful(1 << lane_bits)) ++lane_bits;
   const int lanes = 1 << lane_bits, lane = threadIdx.x & (lanes - 1);
-  for (int first = share.first; first < share.end; first += kThreads >> lane_bits) {
+  for (int first = share.first; first < share.end; first += blockDim.x >> lane_bits) {
     if (first + (threadIdx.x / 32 * 32 >> lane_bits) >= share.end) break;
     const int wanted = first + (threadIdx.x >> lane_bits), filter = min(wanted, share.end - 1);
     const T* weights = static_cast<const T*>(layer.weights) + filter * share.runs * kWidth;
@@ -130,12 +130,12 @@ __device__ void apply_layer(const InnerLayer& layer, Share share, const float* i
 }
 
 template <class T>
-__global__ void __launch_bounds__(kThreads, 1)
+__global__ void __launch_bounds__(kMaxThreads, 1)
     excite_kernel(const __grid_constant__ ExciteArguments a) {
   extern __shared__ __align__(16) char shared[];
   const Excitation& e = a.e;
   float* partial = reinterpret_cast<float*>(shared);
-  float *means = partial + kThreads * kWidth, *hidden = means + e.x.c;
+  float *means = partial + blockDim.x * kWidth, *hidden = means + e.x.c;
   const Share squeezed(e.hidden, e.x.c), excited(e.x.c, e.hidden);
   if (blockIdx.x == 0 && threadIdx.x == 0) squeezed.prefetch(e.squeeze), excited.prefetch(e.excite);
   if (e.hidden + threadIdx.x < excited.runs * kWidth) hidden[e.hidden + threadIdx.x] = 0;
@@ -143,7 +143,7 @@ __global__ void __launch_bounds__(kThreads, 1)
 
   sum_pixels<T>(a, partial);
   synchronize_image();
-  for (int channel = threadIdx.x; channel < e.x.c; channel += kThreads) {
+  for (int channel = threadIdx.x; channel < e.x.c; channel += blockDim.x) {
     float sum = 0;
 #pragma unroll
     for (int rank = 0; rank < kMaxCluster; ++rank)
@@ -167,12 +167,14 @@ void excite(const Excitation& e, const Queue& queue) {
   // Large clusters do not pack tightly.
   while (cluster > 1 && int64_t{e.x.n} * cluster > queue.device.multiprocessors - 4 * (cluster - 2))
     cluster /= 2;
+  // A few images are a matter of latency, which more threads only add to.
+  const int threads = cluster == kMaxCluster ? kMaxThreads / 2 : kMaxThreads;
   const int runs = e.x.c / kWidth;
-  const int sharers = std::min(kThreads / runs, ceil_div(e.x.h * e.x.w, kInFlight / 2 * cluster));
-  const int floats = kThreads * kWidth + e.x.c + round_up(e.hidden, kWidth);
+  const int sharers = std::min(threads / runs, ceil_div(e.x.h * e.x.w, kInFlight * cluster));
+  const int floats = threads * kWidth + e.x.c + round_up(e.hidden, kWidth);
   with_half_type(e.type, [&](auto element) {
     launch<excite_kernel<decltype(element)>>(
-        {dim3(e.x.n, cluster), dim3(kThreads), floats * int{sizeof(float)}, cluster}, queue,
+        {dim3(e.x.n, cluster), dim3(threads), floats * int{sizeof(float)}, cluster}, queue,
         ExciteArguments{e, Divisor(runs), sharers});
   });
 }

@@ -128,8 +128,10 @@ __device__ void multiply(Sums& sums, const StemArguments& a, const char* shared,
     uint32_t pixels[Sums::kRowTiles][4];
 #pragma unroll
     for (int i = 0; i < kRows; ++i) {
-      const uint2 words = *reinterpret_cast<const uint2*>(shared + windows[i] + offsets[4 * step]);
-      pixels[i / 2][i % 2] = words.x, pixels[i / 2][i % 2 + 2] = words.y;
+      // Two loads, since the tensor cores want these in registers that are not adjacent.
+      const auto* words =
+          reinterpret_cast<const uint32_t*>(shared + windows[i] + offsets[4 * step]);
+      pixels[i / 2][i % 2] = words[0], pixels[i / 2][i % 2 + 2] = words[1];
     }
 #pragma unroll
     for (int i = 0; i < Sums::kRowTiles; ++i) round_operands<T>(pixels[i]);

@@ -86,12 +86,13 @@ def name_of(value):
     return f"{value.type}-{value.kernel}" if isinstance(value, generator.Instance) else None
 
 
-def can_split(instance):
-    """Larger tiles leave no room to receive other blocks' sums."""
+def split_counts(instance):
+    """A warpgroup's block needs room to receive the others' sums."""
     shape = instance.shape
-    return instance.family == "warp" or (
-        shape["teams"] == 1 and shape["pixels"] * shape["filters"] <= 128 * 128
-    )
+    if instance.family == "warp":
+        return 2, 4, 8
+    area = shape["pixels"] * shape["filters"] * shape["resident_blocks"]
+    return () if shape["teams"] == 2 or area > 128 * 128 else (2,) if area == 128 * 128 else (2, 4)
 
 
 @pytest.mark.gpu
@@ -104,8 +105,9 @@ def test_whole(check_kernel, instance):
 @pytest.mark.parametrize(
     ("instance", "splits"),
     [
-        (instance, (2, 4, 8)[i % (3 if instance.family == "warp" else 2)])
-        for i, instance in enumerate(filter(can_split, INSTANCES))
+        (instance, counts[i % len(counts)])
+        for i, instance in enumerate(INSTANCES)
+        if (counts := split_counts(instance))
     ],
     ids=name_of,
 )

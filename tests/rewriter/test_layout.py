@@ -13,7 +13,12 @@ def layouts(model):
 def test_a_regions_edges_read_and_write_nchw_themselves(device):
     result = rewritten(small_network(), {"x": (2, 3, 17, 23)}, device=device)
     assert "Transpose" not in op_counts(result)
-    assert layouts(result) == [("NCHW", "NHWC"), *[("NHWC", "NHWC")] * 6, ("NHWC", "NCHW")]
+    assert layouts(result) == [
+        ("NCHW", "NHWC"),
+        *[("NHWC", "NHWC")] * 6,
+        ("NHWC", "NCHW"),
+        ("NC", "NC"),
+    ]
 
 
 def resize_to(g, y, sizes):

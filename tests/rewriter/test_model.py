@@ -119,7 +119,7 @@ def test_the_first_function_of_each_name_cannot_run():
     """TensorRT's parser would give that one to every node of the name."""
     model, _ = convpack.rewrite(small_network())
     first = {function.name: function for function in reversed(model.functions)}
-    assert first.keys() == {"ConvBiasAct", "WindowPool", "GlobalPool"}
+    assert first.keys() == {"ConvBiasAct", "WindowPool", "GlobalPool", "FullyConnected"}
     assert {function.node[0].domain for function in first.values()} == {"convpack.guard"}
 
 

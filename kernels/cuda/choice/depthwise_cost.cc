@@ -6,10 +6,10 @@ namespace convpack::cuda {
 namespace {
 
 double direct_microseconds(ConvPath path, const Convolution& conv, const Device& device) {
-  constexpr double kDirectLaunch = 1.61;
-  constexpr double kStripTap = 0.102, kPixelTap = 0.0071, kDirectFinish = 0.0214;  // For a block.
-  constexpr double kStripLatency = 0.0557, kPixelLatency = 0.138;                  // For each tap.
-  constexpr double kSlowdownOfAny = 1.45;
+  constexpr double kDirectLaunch = 0.953;
+  constexpr double kStripTap = 0.0638, kPixelTap = 0.0168, kDirectFinish = 0.127;  // For a block.
+  constexpr double kStripLatency = 0.039, kPixelLatency = 0.0327;                  // For each tap.
+  constexpr double kSlowdownOfAny = 1.93;
 
   const Image& y = conv.epilogue.y;
   const bool strips = path == ConvPath::kDepthwiseStrip;
@@ -26,15 +26,15 @@ double direct_microseconds(ConvPath path, const Convolution& conv, const Device&
 }
 
 double tiled_microseconds(const ConvPlan& plan, const Convolution& conv, const Device& device) {
-  constexpr double kTiledLaunch = 0.762;
+  constexpr double kTiledLaunch = 1.09;
   // For each warp.
-  constexpr double kWarpSetup = 0.00628, kChunkSetup = 0.00401, kFetchTap = 0.000122,
-                   kCopy = 0.000705;
-  constexpr double kProduct = 0.000368, kFinishStrip = 0.001;
-  constexpr double kExpandRows = 0.0228, kExpandStep = 0.00651, kProject = 0.0333;
+  constexpr double kWarpSetup = 0.0287, kChunkSetup = 0.0055, kFetchTap = 0.000326, kCopy = 0.00271;
+  constexpr double kProduct = 0.000368, kFinishStrip = 0.000852;
+  constexpr double kExpandRows = 0.0182, kExpandStep = 0.00695, kProject = 0.0476;
   // For each block. A warp alone issues instructions more slowly than a multiprocessor does.
-  constexpr double kTiledLatency = 0.223, kChunkLatency = 1.07, kLoadLatency = 0.515, kAlone = 7.92;
-  constexpr double kGatherSums = 1, kGatherWork = 0.02, kStore = 0.00662;
+  constexpr double kTiledLatency = 0.0296, kChunkLatency = 0.612, kLoadLatency = 0.0341,
+                   kAlone = 6.55;
+  constexpr double kGatherSums = 0.864, kGatherWork = 0.151, kStore = 0.00854;
 
   const DepthwiseTile& tile = kDepthwiseTiles[plan.tile];
   const TiledLayout layout(plan, conv, device);
@@ -76,7 +76,8 @@ double tiled_microseconds(const ConvPlan& plan, const Convolution& conv, const D
 }
 
 double banded_microseconds(const Convolution& conv, const Device& device) {
-  constexpr double kBandedLaunch = 3, kBandedSetup = 1.5, kBandStep = 0.05, kLoadPlane = 0.0005;
+  constexpr double kBandedLaunch = 1.51, kBandedSetup = 0.211, kBandStep = 0.0133,
+                   kLoadPlane = 0.00227;
   constexpr int kSize = BandedLayout::kTileSize;
 
   const Image& y = conv.epilogue.y;

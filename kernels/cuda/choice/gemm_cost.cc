@@ -6,17 +6,18 @@
 namespace convpack::cuda {
 
 double warp_gemm_microseconds(const ConvPlan& plan, const Convolution& conv, const Device& device) {
-  constexpr double kLaunch = 1.35;
-  constexpr double kBlockSetup = 0.115;
-  constexpr double kFinish = 0.347;
-  constexpr double kLoadSlice = 0.102;  // Loads, not products, bound this main loop.
-  constexpr double kLoadWords = 0.14, kLoadElements = 0.55;  // Extra, for 64 pixels.
-  constexpr double kIndexPixels = 0.0297, kAdjustPixels = 0.0985;
-  constexpr double kExchangeSums = 1.19;  // Within a cluster.
-  constexpr double kSliceLatency = 0.146, kSliceLatencyPerTile = 0.109, kAdjustLatency = 0.0425;
-  constexpr double kBlockLatency = 0.308, kEpilogueLatency = 0.0191, kClusterLatency = 1.37;
+  constexpr double kLaunch = 0.925;
+  constexpr double kBlockSetup = 0.0851;
+  constexpr double kFinish = 0.43;
+  constexpr double kLoadSlice = 0.216;  // Loads, not products, bound this main loop.
+  constexpr double kLoadWords = 0.133, kLoadElements = 0.918;  // Extra, for 64 pixels.
+  constexpr double kIndexPixels = 0.0271, kAdjustPixels = 0.0512;
+  constexpr double kExchangeSums = 1.29;  // Within a cluster.
+  constexpr double kSliceLatency = 0.155, kSliceLatencyPerTile = 0.0965, kAdjustLatency = 0.0155;
+  constexpr double kResidualLatency = 0.198, kSeekPart = 0.0674;
+  constexpr double kBlockLatency = 0.177, kEpilogueLatency = 0.0029, kClusterLatency = 1.64;
   // The parts of a shifted cache line belong to different slices of different pixels.
-  constexpr double kShiftRefetch = 0.219;
+  constexpr double kShiftRefetch = 0.171;
 
   const WarpTile& tile = kWarpTiles[plan.tile];
   const int slices = ceil_div(depth_slices(conv), plan.splits);
@@ -37,12 +38,14 @@ double warp_gemm_microseconds(const ConvPlan& plan, const Convolution& conv, con
   const double used = std::min(1.0, 1.0 * conv.depth() * size_of(conv.type) / kSliceBytes);
   const double load =
       kLoadSlice * used * (tile.pixels + tile.filters) / 128 + per_pixels * tile.pixels / 64;
-  const bool split = plan.splits > 1;
+  const bool split = plan.splits > 1,
+             has_residual = conv.epilogue.residual_place != Residual::kNone;
   const double work = kBlockSetup + slices * load + (split ? kExchangeSums : kFinish) * area;
   const double latency =
       kBlockLatency +
       slices * (kSliceLatency + kSliceLatencyPerTile * area + adjusts * kAdjustLatency) +
-      kEpilogueLatency * area / plan.splits + split * kClusterLatency;
+      kEpilogueLatency * area / plan.splits + split * kClusterLatency +
+      has_residual * kResidualLatency * area + (conv.join != nullptr) * kSeekPart * slices;
   const double refetching = 1 + (conv.shift != nullptr) * kShiftRefetch * std::log2(filter_tiles);
   return kLaunch + overlapped(blocks * work + waves * latency,
                               refetching * memory_microseconds(conv, device));
@@ -50,21 +53,23 @@ double warp_gemm_microseconds(const ConvPlan& plan, const Convolution& conv, con
 
 double warpgroup_gemm_microseconds(const ConvPlan& plan, const Convolution& conv,
                                    const Device& device) {
-  constexpr double kStart = 0.317,
-                   kStartAlone = 0.188;  // The second, if the last kernel must end first.
-  constexpr double kMultiply = 0.0703;
-  constexpr double kLoadPixels = 0.105, kLoadWindows = 0.0619, kLoadShifted = 0.132,
-                   kLoadFilters = 0.111;  // 64 rows.
-  constexpr double kRoundTrip = 0.0204,
-                   kRoundTripByStages = 0.109;  // The least that a slice takes.
-  constexpr double kTileSetup = 0.343, kFinishPatch = 0.19, kFinishResidual = 0.202;
-  constexpr double kCluster = 0.282, kExchange = 0.439;
-  constexpr double kTmaShiftRefetch = 0.0374;
+  constexpr double kStart = 0.166,
+                   kStartAlone = 0.00336;  // The second, if the last kernel must end first.
+  constexpr double kMultiply = 0.0181;
+  constexpr double kLoadPixels = 0.06, kLoadWindows = 0.0463, kLoadShifted = 0.0938,
+                   kLoadFilters = 0.0507;  // 64 rows.
+  constexpr double kRoundTrip = 0.00351,
+                   kRoundTripByStages = 0.229;  // The least that a slice takes.
+  constexpr double kTileSetup = 1.11, kFinishPatch = 0.165, kFinishResidual = 0.156;
+  constexpr double kTileWork = 0.537;
+  constexpr double kCluster = 0.172, kExchange = 0.195;
+  constexpr double kTmaRefetch = 0.00567;
+  constexpr double kTmaShiftRefetch = 0.0122;
 
   const WarpgroupTile& tile = kWarpgroupTiles[plan.tile];
   const WarpgroupLayout layout(tile, plan.splits, conv, device);
   // A cluster must fit in one group of multiprocessors, which leaves some over.
-  const int usable = plan.splits > 2 ? device.multiprocessors * 15 / 16 : device.multiprocessors;
+  const int usable = plan.splits > 2 ? device.multiprocessors * 7 / 8 : device.multiprocessors;
   const int tiles = ceil_div(layout.tiles * plan.splits, usable);
   const int together = std::min(tiles, tile.teams * tile.resident_blocks);
 
@@ -84,10 +89,10 @@ double warpgroup_gemm_microseconds(const ConvPlan& plan, const Convolution& conv
                          std::min(tile.filters, conv.group_filters()) / 64;
   const double finish = kTileSetup + patches * (kFinishPatch + has_residual * kFinishResidual) +
                         (plan.splits > 1) * (kCluster + kExchange * area * std::log2(plan.splits));
-  const double compute =
-      overlapped(tiles * products + finish, ceil_div(tiles, together) * (products + finish));
+  const double compute = overlapped(tiles * (products + kTileWork * area) + finish,
+                                    ceil_div(tiles, together) * (products + finish));
   const double refetching =
-      1 + (conv.shift != nullptr) * kTmaShiftRefetch * std::log2(layout.filter_tiles);
+      1 + (conv.shift != nullptr ? kTmaShiftRefetch : kTmaRefetch) * std::log2(layout.filter_tiles);
   return kStart + (tile.resident_blocks == 1) * kStartAlone +
          overlapped(compute, refetching * memory_microseconds(conv, device));
 }

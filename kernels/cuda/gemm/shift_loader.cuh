@@ -14,9 +14,12 @@ class ShiftLoader {
  public:
   struct Arguments : GemmArguments {
     explicit Arguments(const GemmArguments& common)
-        : GemmArguments(common), shift(ShiftRuns::of(common.conv).value()) {}
+        : GemmArguments(common),
+          shift(ShiftRuns::of(common.conv).value()),
+          reads_every_byte(conv.window.h.stride * conv.window.w.stride == 1) {}
 
     ShiftRuns shift;
+    bool reads_every_byte;  // Then other pixels will want the rest of a cache line.
   };
 
   __device__ ShiftLoader(const Arguments& a, const BlockPlace& place) : a_(a) {
@@ -40,10 +43,10 @@ class ShiftLoader {
 #pragma unroll
     for (int i = 0; i < Share::kCopies; ++i) {
       const bool inside = Margins::suffice(rooms_[i], direction_.needed);
-      Share::copy(
-          stage, i,
+      copy_with_line(
+          shared_address(stage) + swizzled(Share::row(i), Share::byte()),
           start + (offsets_[i] + (inside ? direction_.offset : direction_.offset_at_border)),
-          inside ? exists : exists_at_border);
+          inside ? exists : exists_at_border, a_.reads_every_byte);
     }
     look_ahead(slice + 2);
   }

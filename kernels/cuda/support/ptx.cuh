@@ -24,6 +24,16 @@ __device__ __forceinline__ void copy_global_to_shared(uint32_t target, const voi
   }
 }
 
+// As above for 16 bytes. With `whole_line`, a miss brings all 128 bytes around them to L2.
+__device__ __forceinline__ void copy_with_line(uint32_t target, const void* source, bool valid,
+                                               bool whole_line) {
+  asm volatile(
+      "{ .reg .pred line; setp.ne.b32 line, %3, 0;"
+      "@line cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;"
+      "@!line cp.async.cg.shared.global [%0], [%1], 16, %2; }" ::"r"(target),
+      "l"(source), "r"(valid ? 16 : 0), "r"(int{whole_line}));
+}
+
 __device__ __forceinline__ void commit_copies() { asm volatile("cp.async.commit_group;"); }
 
 template <int GroupsLeftInFlight>

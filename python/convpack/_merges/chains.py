@@ -27,7 +27,7 @@ from convpack._operators.window import WithWindow
 from convpack._rules.match import Allowed, Match
 
 # Each image reads all of a gate's weights again. With more, two matrix products are faster.
-_MOST_GATE_WEIGHTS = 2**19
+_MOST_GATE_WEIGHTS = 2**17
 
 
 def _match(kind: type[Operator], layers: list[Layer], **fields: Any) -> Match:

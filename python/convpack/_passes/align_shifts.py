@@ -20,8 +20,9 @@ from convpack._operators.shifts import Direction, ShiftConv, encode_runs
 from convpack._verify.nodes import Replacement
 from convpack._verify.snippet import isolate
 
-# Memory is fetched in sectors of 32 bytes.
-_SECTOR_CHANNELS = 16
+# L2 is read in sectors of 32 bytes, and DRAM in bursts of 64.
+_SECTOR_CHANNELS, _BURST_CHANNELS = 16, 32
+_MOST_GROWTH_FOR_BURSTS = 1.05
 
 
 def align_shifts(model: ir.Model, new_nodes: Collection[ir.Node]) -> list[Replacement]:
@@ -39,7 +40,7 @@ def align_shifts(model: ir.Model, new_nodes: Collection[ir.Node]) -> list[Replac
             continue
         if all(count % FILTER_ALIGNMENT == 0 for count in shift.shifts[::4]):
             continue
-        aligned, order = _aligned(shift)
+        aligned, order = align(shift)
         # Padding is work for both nodes, so it has to stay a small part of theirs.
         is_cheap = len(order) <= max(1.5 * shift.channels, shift.channels + 64)
         if not is_cheap or not aligned.is_within_limits():
@@ -59,8 +60,14 @@ def align_shifts(model: ir.Model, new_nodes: Collection[ir.Node]) -> list[Replac
     return replacements
 
 
-def _aligned(shift: ShiftConv) -> tuple[ShiftConv, Array]:
+def align(shift: ShiftConv) -> tuple[ShiftConv, Array]:
     """The new operator, and for each of its channels the old one, or -1 for padding."""
+    sectors, bursts = _padded(shift, _SECTOR_CHANNELS), _padded(shift, _BURST_CHANNELS)
+    is_worth_it = len(bursts[1]) <= _MOST_GROWTH_FOR_BURSTS * len(sectors[1])
+    return bursts if shift.strides != (1, 1) and is_worth_it else sectors
+
+
+def _padded(shift: ShiftConv, phase_multiple: int) -> tuple[ShiftConv, Array]:
     order: list[int] = []
     directions: list[Direction] = []
     groups, (down, across) = shift.channel_groups(), shift.strides
@@ -78,7 +85,7 @@ def _aligned(shift: ShiftConv) -> tuple[ShiftConv, Array]:
         for direction in together:
             order += groups[direction]
             pad(direction, FILTER_ALIGNMENT)
-        pad(direction, _SECTOR_CHANNELS)
+        pad(direction, phase_multiple)
     return dataclasses.replace(shift, shifts=encode_runs(directions)), np.array(order)
 
 
