@@ -69,10 +69,10 @@ def measure(
 ) -> Outcome:
     """All export, compile and warm up side by side, which is slow, and are then timed in turn."""
     try:
-        time = prepare(row)
-    finally:
-        all_ready.wait()
-    try:
+        try:
+            time = prepare(row)
+        finally:
+            all_ready.wait()
         with turn:
             return time()
     finally:

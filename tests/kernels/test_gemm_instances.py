@@ -54,10 +54,14 @@ def warpgroup_cases(loader, tile, split):
     after = {"activation": "silu", "alpha": 1.0, "residual": "after"}
     if loader == "tmashift":
         directions = directions_in_runs(24)
+        tsm = shift_conv(
+            (4, 456, 5, 7), filters, lambda c: ((1, -1, 0)[min(c // 40, 2)], 0, 0), frames=2
+        )
         many = shift_conv((images, 72, 31, 33), filters, directions, **after)
         return [
             shift_conv((4, 456, 9, 7), filters, directions, frames=2, **FULL_EPILOGUE),
             shift_conv((3, 512, 5, 7), 8, directions, frames=3, border="keep", strides=(2, 1)),
+            tsm,
             *([] if split else [many]),
         ]
     cases = [

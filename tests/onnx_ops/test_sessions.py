@@ -61,7 +61,7 @@ def test_session_picks_cuda_and_the_kernels(models, monkeypatch, capfd):
     session = convpack.session(models[1])
     session.run(None, example(models)[0])
     assert session.get_providers()[0] == "CUDAExecutionProvider"
-    assert capfd.readouterr().err.count("convpack: ") == 5
+    assert capfd.readouterr().err.count("convpack: ") == 6
 
 
 @pytest.mark.gpu

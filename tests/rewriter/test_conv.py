@@ -154,7 +154,9 @@ def test_unsupported_kinds_say_why():
 
 def test_what_gains_nothing_needs_all():
     g = Graph(dtype=np.float16, x=X)
-    model = g.model(g.conv("x", 8, 8, group=4), g.norm("x", 8), g.GlobalAveragePool("x"))
+    model = g.model(
+        g.conv(g.conv("x", 8, 6), 6, 6, group=3), g.norm("x", 8), g.GlobalAveragePool("x")
+    )
     assert [reason.endswith("(--all rewrites it)") for reason in reasons(model)] == [True] * 3
     assert reasons(model, rewrite_all=True) == []
 

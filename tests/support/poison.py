@@ -63,6 +63,8 @@ def allocate(size):
 
 @ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 def free(pointer):
+    if pointer is None:  # Of an empty tensor.
+        return
     with _lock:
         slab = _slab_of.pop(pointer)
         slab.tensors -= 1

@@ -48,7 +48,27 @@ class ShiftLoader {
           start + (offsets_[i] + (inside ? direction_.offset : direction_.offset_at_border)),
           inside ? exists : exists_at_border, a_.reads_every_byte);
     }
-    look_ahead(slice + 2);
+    skip(slice);
+  }
+
+  __device__ void skip(int slice) { look_ahead(slice + 2); }
+
+  // Each lane of a row takes one of the kLanes slices from `first` on.
+  __device__ void prefetch(int first, int end) const {
+    const int slice = first + threadIdx.x % Share::kLanes;
+#pragma unroll 1
+    for (int chunk = 0; chunk < Share::kLanes && slice < end; chunk += Share::kLanes / 2) {
+      const int channel = (slice * Share::kLanes + chunk) * kVectorWidth<T>;
+      const ShiftRuns::Entry direction =
+          a_.shift.directions[a_.shift.slices[slice] >> 8 * chunk & 0xff];
+#pragma unroll
+      for (int i = 0; i < Share::kCopies; ++i) {
+        if (channel < a_.depth && Margins::suffice(rooms_[i], direction.needed)) {
+          prefetch_to_l2(static_cast<const T*>(a_.conv.x.data) +
+                         (offsets_[i] + direction.offset + channel));
+        }
+      }
+    }
   }
 
  private:

@@ -42,6 +42,8 @@ std::optional<ShiftRuns> ShiftRuns::of(const Convolution& conv) {
     const uint64_t index = map.direction_index[chunk * width];
     if (index >= kMaxDirections) return std::nullopt;
     table.slices[chunk / kChunksPerSlice] |= index << 8 * (chunk % kChunksPerSlice);
+    const auto [t, y, x] = map.directions[index];
+    if (t | y | x) table.moved_slices |= uint64_t{1} << std::min(chunk / kChunksPerSlice, 63);
     if (filled >> index & 1) continue;
     const auto entry = entry_for(map.directions[index], map, conv.x);
     if (!entry) return std::nullopt;

@@ -45,6 +45,7 @@ struct ShiftRuns {
 
   bool border_is_zero;
   Divisor frames;
+  uint64_t moved_slices;  // A bit for each of the first 64: whether any of its channels moves.
   Entry directions[kMaxDirections];
   uint64_t slices[kMaxSlices];  // A byte for each chunk, which indexes `directions`.
 };

@@ -17,6 +17,11 @@ struct WarpgroupArguments {
   Common gemm;
 };
 
+template <class Arguments>
+__device__ bool is_loaded_by_threads(const Arguments& a, int slice) {
+  return !a.maps.pixels_are_rows || a.gemm.shift.moved_slices >> slice & 1;
+}
+
 struct Pipeline {
   static constexpr int kMaxStages = WarpgroupLayout::kMaxStages, kMaxWarps = 12;
   static_assert(8 * (2 * kMaxStages + 2 + kMaxWarps) <= WarpgroupLayout::kBarrierBytes);

@@ -83,9 +83,12 @@ TensorMaps::TensorMaps(const WarpgroupTile& tile, const Convolution& conv)
   }
   const Image& x = conv.join != nullptr ? conv.join->inputs[0] : conv.x;
   const Window& window = conv.window;
-  pixels_are_rows = window.is_pointwise() && window.h.stride == 1 && window.w.stride == 1;
-  if (conv.shift == nullptr) {
-    pixels = pixels_are_rows ? rows_of(x, tile.pixels) : windows_of(x, window, tile.pixels);
+  pixels_are_rows =
+      window.is_pointwise() && window.h.stride == 1 && window.w.stride == 1 && is_matrix(x);
+  if (pixels_are_rows) {
+    pixels = rows_of(x, tile.pixels);
+  } else if (conv.shift == nullptr) {
+    pixels = windows_of(x, window, tile.pixels);
   }
   if (conv.join != nullptr) {
     joined_pixels = windows_of(conv.join->inputs[1], conv.join->last_window, tile.pixels);

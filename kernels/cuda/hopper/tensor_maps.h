@@ -12,8 +12,7 @@ struct TensorMaps {
   TensorMaps(const WarpgroupTile& tile, const Convolution& conv);
 
   CUtensorMap pixels{}, joined_pixels{}, filters{}, y{}, residual{};
-  bool pixels_are_rows =
-      false;  // Or else `pixels` is in im2col mode, as `joined_pixels` always is.
+  bool pixels_are_rows = false;  // Or else `pixels` is in im2col mode, as `joined_pixels` is.
 };
 
 }  // namespace convpack::cuda

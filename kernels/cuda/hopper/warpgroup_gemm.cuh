@@ -41,8 +41,8 @@ template <class G>
 __device__ void multiply_tiles(const typename G::Arguments& a, Pipeline pipeline, int warp) {
   const int team = warp / 4 / G::kWarpgroups,
             first_product = warp / 4 % G::kWarpgroups * G::kProducts;
-  const int slices =
-      min(a.layout.slices_per_split, a.layout.slices - int(blockIdx.y) * a.layout.slices_per_split);
+  const int first_slice = blockIdx.y * a.layout.slices_per_split;
+  const int slices = min(a.layout.slices_per_split, a.layout.slices - first_slice);
   const bool speaks = threadIdx.x % 32 == 0;
   const uint64_t pixels =
       operand_at(shared_address(pipeline.memory) + first_product * 64 * kSliceBytes);
@@ -63,7 +63,9 @@ __device__ void multiply_tiles(const typename G::Arguments& a, Pipeline pipeline
 #pragma unroll 1
     for (int slice = 0; slice < slices; ++slice, pipeline.advance()) {
       pipeline.filled[pipeline.stage].wait(pipeline.parity);
-      if constexpr (G::kShifts) fence_for_engines();
+      if constexpr (G::kShifts) {
+        if (is_loaded_by_threads(a, first_slice + slice)) fence_for_engines();
+      }
       begin_products();
 #pragma unroll
       for (int byte = 0; byte < kSliceBytes; byte += kStepBytes) {
@@ -118,7 +120,7 @@ __global__ void __launch_bounds__(G::kThreads, G::kResidentBlocks)
   // The shuffle tells the compiler that a warp agrees on this.
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
   if (threadIdx.x == 32) {
-    if (!G::kShifts) prefetch_map(a.maps.pixels);
+    if (!G::kShifts || a.maps.pixels_are_rows) prefetch_map(a.maps.pixels);
     prefetch_map(a.maps.filters);
     prefetch_map(a.maps.y);
   }
