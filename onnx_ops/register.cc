@@ -15,6 +15,10 @@ ONNXTensorElementDataType onnx_type(DataType type) {
       return ONNX_TENSOR_ELEMENT_DATA_TYPE_FLOAT16;
     case DataType::kBFloat16:
       return ONNX_TENSOR_ELEMENT_DATA_TYPE_BFLOAT16;
+    case DataType::kInt8:
+      return ONNX_TENSOR_ELEMENT_DATA_TYPE_INT8;
+    case DataType::kUInt8:
+      return ONNX_TENSOR_ELEMENT_DATA_TYPE_UINT8;
     case DataType::kFloat32:
       break;
   }
@@ -51,8 +55,10 @@ class CustomOp : public OrtCustomOp {
   void describe_signature() {
     GetInputTypeCount = [](const OrtCustomOp* op) { return of(op).type_.inputs.size(); };
     GetInputType = [](const OrtCustomOp* op, size_t index) {
-      const bool fixed = of(op).type_.inputs[index].element == InputSlot::kFloat32;
-      return onnx_type(fixed ? DataType::kFloat32 : of(op).element_);
+      const InputSlot::Element element = of(op).type_.inputs[index].element;
+      if (element == InputSlot::kInt32) return ONNX_TENSOR_ELEMENT_DATA_TYPE_INT32;
+      if (element == InputSlot::kInt8) return onnx_type(DataType::kInt8);
+      return onnx_type(element == InputSlot::kFloat32 ? DataType::kFloat32 : of(op).element_);
     };
     GetInputCharacteristic = [](const OrtCustomOp* op, size_t index) {
       return of(op).type_.inputs[index].optional ? INPUT_OUTPUT_OPTIONAL : INPUT_OUTPUT_REQUIRED;
@@ -74,7 +80,7 @@ OrtCustomOpDomain* create_domain(const OrtApi& api) {
   OrtCustomOpDomain* domain = nullptr;
   check(api, api.CreateCustomOpDomain(kDomain, &domain));
   for (const OperatorType& type : operator_types()) {
-    for (DataType element : {DataType::kFloat32, DataType::kFloat16, DataType::kBFloat16}) {
+    for (DataType element : type.types) {
       for (bool on_gpu : {true, false}) {
         check(api, api.CustomOpDomain_Add(domain, &ops.emplace_back(type, element, on_gpu)));
       }

@@ -12,7 +12,14 @@ struct CUstream_st;
 
 namespace convpack::trt {
 
-enum class ElementType : int32_t { kFloat32 = 0, kFloat16 = 1, kInt32 = 3, kBFloat16 = 7 };
+enum class ElementType : int32_t {
+  kFloat32 = 0,
+  kFloat16 = 1,
+  kInt8 = 2,
+  kInt32 = 3,
+  kUInt8 = 5,
+  kBFloat16 = 7
+};
 enum class Format : int32_t { kLinear = 0, kChannelsLastBy8 = 2, kChannelsLast = 8 };
 enum class FieldType : int32_t { kFloat32 = 1, kInt32 = 5, kChar = 6, kInt64 = 10 };
 enum class Capability : int32_t { kCore = 0, kBuild = 1, kRuntime = 2 };

@@ -4,6 +4,19 @@
 #include "plugins/tensors.h"
 
 namespace convpack::trt {
+namespace {
+
+bool takes(const OperatorType& type, ElementType element) {
+  return std::count(type.types.begin(), type.types.end(), data_type(element)) > 0;
+}
+
+ElementType type_of(const InputSlot& slot, ElementType like) {
+  if (slot.element == InputSlot::kFloat32) return ElementType::kFloat32;
+  if (slot.element == InputSlot::kInt8) return ElementType::kInt8;
+  return slot.element == InputSlot::kInt32 ? ElementType::kInt32 : like;
+}
+
+}  // namespace
 
 Layer::Layer(const OperatorType& type, std::string layer_name, const FieldList& fields, Phase phase)
     : type_(type) {
@@ -34,7 +47,8 @@ int32_t Layer::output_types(ElementType* outputs, int32_t output_count, const El
   return status_of([&] {
     require(output_count == 1 && input_count == shared_->op->input_count(), "it has ", input_count,
             " inputs, but its fields call for ", shared_->op->input_count());
-    require(data_type(inputs[0]).has_value(), "input 'x' is not fp32, fp16 or bf16");
+    require(takes(type_, inputs[0]), "input 'x' is not ",
+            takes(type_, ElementType::kInt8) ? "int8 or uint8" : "fp32, fp16 or bf16");
     outputs[0] = inputs[0];
   });
 }
@@ -50,11 +64,11 @@ int32_t Layer::output_shapes(const ShapeExpression* inputs, int32_t input_count,
 // `position` counts the inputs, and then the output.
 bool Layer::is_supported(int position, const TensorDesc& tensor, ElementType like,
                          int input_count) const {
-  if (input_count != shared_->op->input_count() || !data_type(like)) return false;
+  if (input_count != shared_->op->input_count() || !takes(type_, like)) return false;
   const bool is_output = position == input_count;
-  const bool is_fp32 = !is_output && type_.inputs[position].element == InputSlot::kFloat32;
-  if (tensor.type != (is_fp32 ? ElementType::kFloat32 : like)) return false;
+  if (tensor.type != (is_output ? like : type_of(type_.inputs[position], like))) return false;
   if (tensor.format == Format::kLinear) return true;
+  if (size_of(*data_type(like)) == 1) return false;
   // No kernel writes the zeros with which TensorRT pads channels.
   const bool needs_padding =
       tensor.format == Format::kChannelsLastBy8 && tensor.dims.sizes[1] % 8 != 0;

@@ -8,6 +8,8 @@ std::optional<DataType> data_type(ElementType type) {
   if (type == ElementType::kFloat32) return DataType::kFloat32;
   if (type == ElementType::kFloat16) return DataType::kFloat16;
   if (type == ElementType::kBFloat16) return DataType::kBFloat16;
+  if (type == ElementType::kInt8) return DataType::kInt8;
+  if (type == ElementType::kUInt8) return DataType::kUInt8;
   return std::nullopt;
 }
 

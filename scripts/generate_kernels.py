@@ -15,7 +15,14 @@ TABLE = tomllib.loads(Path(__file__).with_name("kernel_instances.toml").read_tex
 FAMILIES: dict[str, Any] = TABLE["families"]
 
 # The names in C++.
-TYPES = {"fp16": "kFp16", "bf16": "kBf16", "tf32": "kTf32", "fp32": "kFp32"}
+TYPES = {
+    "fp16": "kFp16",
+    "bf16": "kBf16",
+    "tf32": "kTf32",
+    "fp32": "kFp32",
+    "int8": "kInt8",
+    "uint8": "kUInt8",
+}
 PATHS = {
     "pointwise": "kPointwise",
     "window": "kWindow",
@@ -29,7 +36,12 @@ PATHS = {
     "tmashift": "kTmaShift",
 }
 PROBLEMS = {"forward": "Convolution"}
-WGMMA_OPERANDS = {"__half": "f16", "__nv_bfloat16": "bf16"}
+WGMMA_OPERANDS = {
+    "__half": "k16.f32.f16.f16",
+    "__nv_bfloat16": "k16.f32.bf16.bf16",
+    "int8_t": "k32.s32.s8.s8",
+    "uint8_t": "k32.s32.u8.s8",
+}
 
 
 @dataclass(frozen=True)
@@ -105,14 +117,18 @@ def wgmma(every: list[Instance]) -> str:
     lines = []
     for width, (element, operand) in itertools.product(widths, WGMMA_OPERANDS.items()):
         count = width // 2
+        # Only floats can be negated or transposed on the way.
+        kind, register, options = (
+            ("float", "f", ", 1, 1, 0, 0") if ".f32" in operand else ("int", "r", "")
+        )
         places = ", ".join(f"%{i}" for i in range(count))
-        sums = ", ".join(f'"+f"(sums[{i}])' for i in range(count))
+        sums = ", ".join(f'"+{register}"(sums[{i}])' for i in range(count))
         lines.append(f"""
-__device__ __forceinline__ void start_product({element}, float (&sums)[{count}], uint64_t pixels,
+__device__ __forceinline__ void start_product({element}, {kind} (&sums)[{count}], uint64_t pixels,
                                               uint64_t filters, int accumulate) {{
   asm volatile("{{ .reg .pred add; setp.ne.b32 add, %{count + 2}, 0;"
-               "wgmma.mma_async.sync.aligned.m64n{width}k16.f32.{operand}.{operand} "
-               "{{{places}}}, %{count}, %{count + 1}, add, 1, 1, 0, 0; }}"
+               "wgmma.mma_async.sync.aligned.m64n{width}{operand} "
+               "{{{places}}}, %{count}, %{count + 1}, add{options}; }}"
                : {sums}
                : "l"(pixels), "l"(filters), "r"(accumulate));
 }}""")

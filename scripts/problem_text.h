@@ -66,9 +66,10 @@ class ParsedProblem {
     const auto output = [&](void* data) {
       return image(data, !has("to"), number(from, 0), number(to, 0), number(to, 1), number(to, 2));
     };
-    conv.type = arithmetic_ == "fp16"   ? DataType::kFloat16
-                : arithmetic_ == "bf16" ? DataType::kBFloat16
-                                        : DataType::kFloat32;
+    const std::map<std::string, DataType> types = {
+        {"fp16", DataType::kFloat16}, {"bf16", DataType::kBFloat16}, {"tf32", DataType::kFloat32},
+        {"fp32", DataType::kFloat32}, {"int8", DataType::kInt8},     {"uint8", DataType::kUInt8}};
+    conv.type = types.at(arithmetic_);
     conv.x = image(memory.x, !has("from"), number(from, 0), number(from, 1), number(from, 2),
                    number(from, 3));
     conv.weights = memory.constants;
@@ -80,7 +81,8 @@ class ParsedProblem {
                      static_cast<const float*>(memory.constants),
                      {Activation::kRelu},
                      has("residual") ? Residual::kBefore : Residual::kNone,
-                     has("post_affine")};
+                     has("post_affine"),
+                     {static_cast<const int*>(memory.constants), 0, has("zero_point")}};
   }
 
   void read_fusions(const Memory& memory) {

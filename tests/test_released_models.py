@@ -19,13 +19,19 @@ def test_a_stored_model_gives_its_stored_result(device, path):
     stored = np.load(path.with_suffix(".npz"))
     model = onnx.load(path)
     lowered, _ = convpack.rewrite(path, precision="fp16")
-    is_half = any(
-        tensor.data_type == onnx.TensorProto.FLOAT16 for tensor in model.graph.initializer
+    # Of the narrowest type that the model holds.
+    types = {tensor.data_type for tensor in model.graph.initializer}
+    own = (
+        2.5 / 255
+        if onnx.TensorProto.INT8 in types
+        else 5e-3
+        if onnx.TensorProto.FLOAT16 in types
+        else 1e-5
     )
     for session, tolerance in [
-        (stock_session(model), 5e-3 if is_half else 1e-5),
-        (library_session(model, device, use_tf32=0), 5e-3 if is_half else 1e-5),
-        (library_session(lowered, device), 5e-3),
+        (stock_session(model), own),
+        (library_session(model, device, use_tf32=0), own),
+        (library_session(lowered, device), max(own, 5e-3)),
     ]:
         assert_close(session.run(None, {"x": stored["x"]}), [stored["y"]], tolerance)
 

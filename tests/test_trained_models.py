@@ -15,6 +15,7 @@ from PIL import Image
 import convpack
 from convpack._verify.compare import allowed_drift, relative_error
 from support.graphs import assert_close, op_counts
+from support.quantizer import exact_result, quantized
 from support.sessions import library_session, quiet_options, stock_session
 
 FOLDER = Path(os.environ.get("CONVPACK_TEST_MODELS", "build/test-models"))
@@ -23,11 +24,24 @@ FOLDER = Path(os.environ.get("CONVPACK_TEST_MODELS", "build/test-models"))
 LINES = [(4, 10, 296, 38), (4, 46, 200, 66), (4, 64, 200, 84)]
 
 
-@functools.cache
-def load(name, precision):
+IMAGENET = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
+CATS, ESPRESSO = range(281, 286), 967
+
+
+def original_of(name):
     if not (FOLDER / f"{name}.onnx").exists():
         pytest.skip(f"run scripts/fetch_test_models.py {FOLDER}")
-    original = onnx.load(FOLDER / f"{name}.onnx")
+    return onnx.load(FOLDER / f"{name}.onnx")
+
+
+def batch_of(pictures, size, mean, deviation):
+    pixels = [np.asarray(picture().convert("RGB").resize(size)) / 255 for picture in pictures]
+    return ((np.stack(pixels) - mean) / deviation).transpose(0, 3, 1, 2).astype(np.float32)
+
+
+@functools.cache
+def load(name, precision):
+    original = original_of(name)
     rewritten, _ = convpack.rewrite(original, rewrite_all=True, precision=precision)
     assert not {"Conv", "BatchNormalization"} & op_counts(rewritten).keys()
     return original, rewritten
@@ -56,8 +70,7 @@ def run_both(request):
 
     def run(name, pictures, size, mean=0.5, deviation=0.5):
         original, rewritten = load(name, precision)
-        pixels = [np.asarray(picture().convert("RGB").resize(size)) / 255 for picture in pictures]
-        x = ((np.stack(pixels) - mean) / deviation).transpose(0, 3, 1, 2).astype(np.float32)
+        x = batch_of(pictures, size, mean, deviation)
         (want,) = stock_session(original).run(None, {"x": x})
         if mode == "cpu":  # On the functions: the plain CPU kernels would take minutes.
             ours = stock_session(rewritten)
@@ -84,12 +97,29 @@ def picture(name, box=None, turn=0):
 @pytest.mark.parametrize("size", [(224, 224), (331, 257)])
 def test_resnet18_names_the_same_things(run_both, size):
     photographs = [picture(f"{name}.png") for name in ("chelsea", "coffee", "astronaut")]
-    want, got = run_both(
-        "resnet18", photographs, size, [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
-    )
+    want, got = run_both("resnet18", photographs, size, *IMAGENET)
     assert got.argmax(1).tolist() == want.argmax(1).tolist()
-    cats, espresso = range(281, 286), 967
-    assert got[0].argmax() in cats and got[1].argmax() == espresso
+    assert got[0].argmax() in CATS and got[1].argmax() == ESPRESSO
+
+
+@pytest.mark.parametrize(
+    "form", [{}, {"form": "QOperator", "activations": "QUInt8"}], ids=["qdq", "qoperator"]
+)
+def test_a_quantized_resnet18_names_the_same_things(device, form):
+    photographs = [
+        picture(f"{name}.png", turn=turn)
+        for turn in (0, 10)
+        for name in ("chelsea", "coffee", "astronaut")
+    ]
+    feeds = {"x": batch_of(photographs, (224, 224), *IMAGENET)}
+    model = quantized(original_of("resnet18"), [feeds], **form)
+    rewritten, _ = convpack.rewrite(model, verify=device == "cpu")
+    assert op_counts(rewritten)["QuantizedConv"] == 20
+    ours = stock_session(rewritten) if device == "cpu" else library_session(rewritten, device)
+    (want,), (got,) = exact_result(model, feeds), ours.run(None, feeds)
+    print(f"quantized resnet18 {form} {device}: {relative_error(want, got):.1e}")
+    assert got.argmax(1).tolist() == want.argmax(1).tolist()
+    assert got[0].argmax() in CATS and got[1].argmax() == ESPRESSO
 
 
 @pytest.mark.parametrize("size", [(384, 192), (608, 288)])

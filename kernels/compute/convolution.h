@@ -6,7 +6,7 @@
 namespace convpack {
 
 // Dense filters are padded with zeros to a multiple of this, so that each starts 16-byte aligned.
-constexpr int kFilterAlignment = 8;
+constexpr int kFilterAlignment = 8, kByteFilterAlignment = 16;
 
 // Depthwise weights are [taps, filters]; all others are [filters, taps * channels of a group].
 constexpr bool is_depthwise(int64_t channels, int64_t groups) {
@@ -35,7 +35,18 @@ struct Convolution {
   int group_channels() const { return x.c / groups; }
   int group_filters() const { return epilogue.y.c / groups; }
   int depth() const { return window.taps() * group_channels(); }
-  int padded_depth() const { return round_up(depth(), kFilterAlignment); }
+  int padded_depth() const {
+    return round_up(depth(), size_of(type) == 1 ? kByteFilterAlignment : kFilterAlignment);
+  }
+
+  // What a source outside the image reads.
+  template <class T>
+  CONVPACK_PORTABLE T padding() const {
+    if constexpr (kIsByte<T>)
+      return static_cast<T>(epilogue.bytes.x_zero_point);
+    else
+      return T{};
+  }
 };
 
 // One output of a dense or grouped convolution, with no regard for speed.
@@ -46,16 +57,18 @@ struct DenseOutput {
   void operator()(Pixel pixel, int filter) const {
     const int channels = conv.group_channels();
     const int first_channel = filter / conv.group_filters() * channels;
-    const T* weights = static_cast<const T*>(conv.weights) + filter * conv.filter_stride;
+    const auto* weights =
+        static_cast<const WeightOf<T>*>(conv.weights) + filter * conv.filter_stride;
     const Pixel origin = conv.window.origin(pixel);
-    float sum[1] = {};
+    SumOf<T> sum[1] = {};
     for (int r = 0; r < conv.window.h.size; ++r) {
       for (int s = 0; s < conv.window.w.size; ++s, weights += channels) {
         const Pixel source = conv.window.tap(origin, r, s);
-        if (!conv.x.contains(source.h, source.w)) continue;
-        const T* x = conv.x.at<const T>(source, first_channel);
+        const bool inside = conv.x.contains(source.h, source.w);
+        if (!inside && !kIsByte<T>) continue;
         for (int c = 0; c < channels; ++c) {
-          sum[0] += static_cast<float>(x[c * conv.x.stride_c]) * static_cast<float>(weights[c]);
+          const T x = inside ? *conv.x.at<const T>(source, first_channel + c) : conv.padding<T>();
+          sum[0] += static_cast<SumOf<T>>(x) * static_cast<SumOf<T>>(weights[c]);
         }
       }
     }
@@ -72,17 +85,20 @@ struct DepthwiseOutput {
 
   CONVPACK_PORTABLE void operator()(Pixel pixel, int filter) const {
     const int channel = filters_per_channel.divide(filter).quotient;
-    const T* weights = static_cast<const T*>(conv.weights) + filter;
+    const auto* weights = static_cast<const WeightOf<T>*>(conv.weights) + filter;
     const Pixel origin = conv.window.origin(pixel);
-    float sums[Width] = {};
+    SumOf<T> sums[Width] = {};
     for (int r = 0; r < conv.window.h.size; ++r) {
       for (int s = 0; s < conv.window.w.size; ++s, weights += conv.epilogue.y.c) {
         const Pixel source = conv.window.tap(origin, r, s);
-        const auto x = Run<T, Width>::load_or_zero(conv.x.at<const T>(source, channel),
-                                                   conv.x.contains(source.h, source.w));
-        const auto weight = Run<T, Width>::load(weights);
+        const bool inside = conv.x.contains(source.h, source.w);
+        auto x = Run<T, Width>::load_or_zero(conv.x.at<const T>(source, channel), inside);
+        if (kIsByte<T> && !inside) x = Run<T, Width>::filled(conv.padding<T>());
+        const auto weight = Run<WeightOf<T>, Width>::load(weights);
         CONVPACK_UNROLL
-        for (int i = 0; i < Width; ++i) sums[i] += x[i] * weight[i];
+        for (int i = 0; i < Width; ++i) {
+          sums[i] += static_cast<SumOf<T>>(x.element[i]) * static_cast<SumOf<T>>(weight.element[i]);
+        }
       }
     }
     conv.epilogue.finish<T>(sums, pixel, filter);

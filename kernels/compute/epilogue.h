@@ -3,6 +3,7 @@
 
 #include "kernels/compute/activation.h"
 #include "kernels/compute/image.h"
+#include "kernels/compute/requantization.h"
 
 namespace convpack {
 
@@ -54,16 +55,18 @@ struct Epilogue {
   Activation activation;
   Residual residual_place = Residual::kNone;
   bool post_affine = false;
+  Requantization bytes;  // For an 8-bit type.
 
   bool allows_vectors(DataType type) const {
-    return y.has_runs_of(kVectorBytes, type) && is_aligned(table, kVectorBytes) &&
-           (residual_place == Residual::kNone || residual.has_runs_of(kVectorBytes, type));
+    return y.has_runs_of(run_bytes(type), type) && is_aligned(table, kVectorBytes) &&
+           is_aligned(bytes.bias, kVectorBytes) &&
+           (residual_place == Residual::kNone || residual.has_runs_of(run_bytes(type), type));
   }
 
-  // `values` holds the same channels of several pixels, of which some may not exist.
+  // `sums` holds the same channels of several pixels, of which some may not exist.
   // Several at once keep their residual loads in flight together.
   template <class T, class Access, int Pixels>
-  CONVPACK_PORTABLE void finish(float (&values)[Pixels * Access::kWidth],
+  CONVPACK_PORTABLE void finish(const SumOf<T> (&sums)[Pixels * Access::kWidth],
                                 const Pixel (&pixels)[Pixels], const bool (&exists)[Pixels],
                                 int channel, Access access) const {
     constexpr int kWidth = Access::kWidth;
@@ -75,7 +78,8 @@ struct Epilogue {
         addends[p] = access.load(residual.at<const T>(pixel, channel), residual.stride_c);
       }
     }
-    affine(values, table + channel, access);
+    float values[Pixels * kWidth];
+    scale(values, sums, channel, access);
     if (residual_place == Residual::kBefore) add(values, addends);
     activate(values, channel, access);
     if (residual_place == Residual::kAfter) add(values, addends);
@@ -83,13 +87,13 @@ struct Epilogue {
     for (int p = 0; p < Pixels; ++p) {
       if (exists[p]) {
         access.store(y.at<T>(pixels[p], channel), y.stride_c,
-                     Run<T, kWidth>::rounded(values + p * kWidth));
+                     rounded<T, kWidth>(values + p * kWidth));
       }
     }
   }
 
   template <class T, int Width>
-  CONVPACK_PORTABLE void finish(float (&values)[Width], Pixel pixel, int channel) const {
+  CONVPACK_PORTABLE void finish(const SumOf<T> (&values)[Width], Pixel pixel, int channel) const {
     const Pixel pixels[] = {pixel};
     finish<T>(values, pixels, {true}, channel, VectorAccess<Width>{});
   }
@@ -107,24 +111,56 @@ struct Epilogue {
       }
       add(values, addends);
     };
+    if constexpr (kIsByte<T>) bytes.round_inner(values);
     if (residual_place == Residual::kBefore) add_residual();
     activate(values, channel, VectorAccess<Width>{});
     if (residual_place == Residual::kAfter) add_residual();
     T* target = y.at<T>(first, channel);
     CONVPACK_UNROLL
     for (int p = 0; p < Count / Width; ++p) {
-      if (p < pixels) Run<T, Width>::rounded(values + p * Width).store(target + p * y.stride_w);
+      if (p < pixels) rounded<T, Width>(values + p * Width).store(target + p * y.stride_w);
     }
   }
 
   // The arithmetic alone, where there is no residual.
-  template <int Count, class Access>
-  CONVPACK_PORTABLE void transform(float (&values)[Count], int channel, Access access) const {
-    affine(values, table + channel, access);
+  template <class Sum, int Count, class Access>
+  CONVPACK_PORTABLE void transform(float (&values)[Count], const Sum (&sums)[Count], int channel,
+                                   Access access) const {
+    scale(values, sums, channel, access);
     activate(values, channel, access);
   }
 
+  template <class T, int Width>
+  CONVPACK_PORTABLE Run<T, Width> rounded(const float* values) const {
+    if constexpr (kIsByte<T>) {
+      Run<T, Width> run;
+      CONVPACK_UNROLL
+      for (int i = 0; i < Width; ++i) run.element[i] = static_cast<T>(bytes.quantized(values[i]));
+      return run;
+    } else {
+      return Run<T, Width>::rounded(values);
+    }
+  }
+
  private:
+  template <int Count, class Access>
+  CONVPACK_PORTABLE void scale(float (&values)[Count], const float (&sums)[Count], int channel,
+                               Access access) const {
+    CONVPACK_UNROLL
+    for (int i = 0; i < Count; ++i) values[i] = sums[i];
+    affine(values, table + channel, access);
+  }
+
+  template <int Count, class Access>
+  CONVPACK_PORTABLE void scale(float (&values)[Count], const int (&sums)[Count], int channel,
+                               Access access) const {
+    const auto biases = access.load(bytes.bias + channel, 1);
+    CONVPACK_UNROLL
+    for (int i = 0; i < Count; ++i) values[i] = biased(sums[i], biases.element[i % Access::kWidth]);
+    affine(values, table + channel, access);
+    bytes.round_inner(values);
+  }
+
   template <int Count, class Access>
   CONVPACK_PORTABLE void activate(float (&values)[Count], int channel, Access access) const {
     activation.apply(values);
@@ -141,10 +177,16 @@ struct Epilogue {
   }
 
   template <class T, int Width, int Pixels>
-  static CONVPACK_PORTABLE void add(float (&values)[Pixels * Width],
-                                    const Run<T, Width> (&addends)[Pixels]) {
+  CONVPACK_PORTABLE void add(float (&values)[Pixels * Width],
+                             const Run<T, Width> (&addends)[Pixels]) const {
     CONVPACK_UNROLL
-    for (int i = 0; i < Pixels * Width; ++i) values[i] += addends[i / Width][i % Width];
+    for (int i = 0; i < Pixels * Width; ++i) {
+      if constexpr (kIsByte<T>) {
+        values[i] += bytes.addend(addends[i / Width].element[i % Width]);
+      } else {
+        values[i] += addends[i / Width][i % Width];
+      }
+    }
   }
 };
 

@@ -12,6 +12,12 @@ constexpr int kVectorBytes = 16;
 template <class T>
 constexpr int kVectorWidth = kVectorBytes / sizeof(T);
 
+// The channels that a thread finishes at once. Sixteen bytes' sums would take too many registers.
+template <class T>
+constexpr int kRunWidth = kIsByte<T> ? 8 : kVectorWidth<T>;
+
+constexpr int run_bytes(DataType type) { return size_of(type) == 1 ? 8 : kVectorBytes; }
+
 inline bool is_aligned(const void* pointer, int bytes) {
   return reinterpret_cast<uintptr_t>(pointer) % bytes == 0;
 }
@@ -74,7 +80,9 @@ struct alignas(sizeof(T) * Width < kVectorBytes ? sizeof(T) * Width : kVectorByt
   static constexpr int kBytes = sizeof(T) * Width;
   using Bits = std::conditional_t<
       kBytes == 16, uint4,
-      std::conditional_t<kBytes == 8, uint2, std::conditional_t<kBytes == 4, uint32_t, Run>>>;
+      std::conditional_t<kBytes == 8, uint2,
+                         std::conditional_t<kBytes == 4, uint32_t,
+                                            std::conditional_t<kBytes == 2, uint16_t, Run>>>>;
 #else
   using Bits = Run;
 #endif
@@ -84,6 +92,13 @@ struct alignas(sizeof(T) * Width < kVectorBytes ? sizeof(T) * Width : kVectorByt
   static CONVPACK_PORTABLE Run load_or_zero(const T* source, bool valid) {
     Run run;
     *reinterpret_cast<Bits*>(&run) = valid ? *reinterpret_cast<const Bits*>(source) : Bits{};
+    return run;
+  }
+
+  static CONVPACK_PORTABLE Run filled(T value) {
+    Run run;
+    CONVPACK_UNROLL
+    for (int i = 0; i < Width; ++i) run.element[i] = value;
     return run;
   }
 

@@ -16,7 +16,7 @@ struct Pooling {
   bool count_padding;
 
   bool allows_vectors() const {
-    return x.has_runs_of(kVectorBytes, type) && y.has_runs_of(kVectorBytes, type);
+    return x.has_runs_of(run_bytes(type), type) && y.has_runs_of(run_bytes(type), type);
   }
 };
 

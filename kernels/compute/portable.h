@@ -5,6 +5,7 @@
 #include <cuda_fp16.h>
 
 #include <cstdint>
+#include <type_traits>
 
 #ifdef __CUDACC__
 #define CONVPACK_PORTABLE __host__ __device__ __forceinline__
@@ -20,27 +21,39 @@
 
 namespace convpack {
 
-enum class DataType { kFloat32, kFloat16, kBFloat16 };
+enum class DataType { kFloat32, kFloat16, kBFloat16, kInt8, kUInt8 };
 
-constexpr int size_of(DataType type) { return type == DataType::kFloat32 ? 4 : 2; }
-
-// Calls `function` with a value of the C++ type that `type` stands for.
-template <class Function>
-void with_element_type(DataType type, Function&& function) {
-  switch (type) {
-    case DataType::kFloat32:
-      return function(float{});
-    case DataType::kFloat16:
-      return function(__half{});
-    case DataType::kBFloat16:
-      return function(__nv_bfloat16{});
-  }
+constexpr int size_of(DataType type) {
+  return type == DataType::kFloat32                            ? 4
+         : type == DataType::kInt8 || type == DataType::kUInt8 ? 1
+                                                               : 2;
 }
 
-// The same, for a type that is known to have 16 bits.
+template <class T>
+constexpr bool kIsByte = sizeof(T) == 1;
+
+template <class T>
+using SumOf = std::conditional_t<kIsByte<T>, int, float>;
+
+template <class T>
+using WeightOf = std::conditional_t<kIsByte<T>, int8_t, T>;
+
+// These call `function` with a value of the C++ type that `type` stands for: one of 16 bits, any
+// float, or any at all.
 template <class Function>
 void with_half_type(DataType type, Function&& function) {
   type == DataType::kFloat16 ? function(__half{}) : function(__nv_bfloat16{});
+}
+
+template <class Function>
+void with_float_type(DataType type, Function&& function) {
+  type == DataType::kFloat32 ? function(float{}) : with_half_type(type, function);
+}
+
+template <class Function>
+void with_element_type(DataType type, Function&& function) {
+  if (size_of(type) > 1) return with_float_type(type, function);
+  type == DataType::kInt8 ? function(int8_t{}) : function(uint8_t{});
 }
 
 template <class Integer>

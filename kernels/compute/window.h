@@ -17,9 +17,8 @@ struct Window {
 
   CONVPACK_PORTABLE int taps() const { return h.size * w.size; }
 
-  bool is_pointwise() const {
-    return taps() == 1 && (h.pad_before | h.pad_after | w.pad_before | w.pad_after) == 0;
-  }
+  bool has_padding() const { return h.pad_before | h.pad_after | w.pad_before | w.pad_after; }
+  bool is_pointwise() const { return taps() == 1 && !has_padding(); }
 
   CONVPACK_PORTABLE Pixel origin(Pixel output) const {
     return {output.n, h.origin(output.h), w.origin(output.w)};

@@ -25,9 +25,8 @@ class FilterAttributes {
   bool depthwise() const { return is_depthwise(channels_.value, group_.value); }
 
   // What so many taps take of the packed weights: rows if depthwise, and columns if not.
-  int64_t packed_length(int64_t taps) const {
-    return depthwise() ? taps
-                       : round_up<int64_t>(taps * channels_.value / groups(), kFilterAlignment);
+  int64_t packed_length(int64_t taps, int alignment = kFilterAlignment) const {
+    return depthwise() ? taps : round_up<int64_t>(taps * channels_.value / groups(), alignment);
   }
 
   Shape packed_shape(int64_t length) const {

@@ -70,17 +70,22 @@ class Operator {
 };
 
 struct InputSlot {
-  enum Element { kLikeOutput, kFloat32 };
+  enum Element { kLikeOutput, kFloat32, kInt8, kInt32 };
 
   const char* name;
   Element element = kLikeOutput;
   bool optional = false;
 };
 
+constexpr std::initializer_list<DataType> kFloatTypes = {DataType::kFloat32, DataType::kFloat16,
+                                                         DataType::kBFloat16};
+constexpr std::initializer_list<DataType> kByteTypes = {DataType::kInt8, DataType::kUInt8};
+
 struct OperatorType {
   const char* name;
   std::vector<InputSlot> inputs;
   std::unique_ptr<Operator> (*create)();
+  std::vector<DataType> types = kFloatTypes;  // That the output may have.
 };
 
 template <class Concrete>

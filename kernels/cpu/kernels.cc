@@ -16,11 +16,14 @@ void for_each_output(const Image& y, const Output& output) {
 
 void convolve(const Convolution& conv) {
   if (conv.join || conv.gate || conv.block || conv.pool) return convolve_fused(conv);
+  if (conv.shift != nullptr) {
+    return with_float_type(conv.type, [&](auto element) {
+      for_each_output(conv.epilogue.y, ShiftConvOutput<decltype(element)>{conv});
+    });
+  }
   with_element_type(conv.type, [&](auto element) {
     using T = decltype(element);
-    if (conv.shift != nullptr) {
-      for_each_output(conv.epilogue.y, ShiftConvOutput<T>{conv});
-    } else if (conv.depthwise()) {
+    if (conv.depthwise()) {
       for_each_output(conv.epilogue.y, DepthwiseOutput<T, 1>{conv});
     } else {
       for_each_output(conv.epilogue.y, DenseOutput<T>{conv});
@@ -29,7 +32,7 @@ void convolve(const Convolution& conv) {
 }
 
 void normalize(const Normalization& norm) {
-  with_element_type(norm.type, [&](auto element) {
+  with_float_type(norm.type, [&](auto element) {
     for_each_output(norm.epilogue.y, NormalizedOutput<decltype(element), 1>{norm});
   });
 }
@@ -41,13 +44,13 @@ void pool(const Pooling& pooling) {
 }
 
 void shift(const Shifting& shifting) {
-  with_element_type(shifting.type, [&](auto element) {
+  with_float_type(shifting.type, [&](auto element) {
     for_each_output(shifting.y, ShiftedOutput<decltype(element), 1>{shifting});
   });
 }
 
 void magnify(const Magnification& magnification) {
-  with_element_type(magnification.type, [&](auto element) {
+  with_float_type(magnification.type, [&](auto element) {
     for_each_output(magnification.y, MagnifiedOutput<decltype(element), 1>{magnification});
   });
 }

@@ -24,6 +24,8 @@ void run_conv_plan(const ConvPlan& plan, const Convolution& conv, const Queue& q
     launch_grouped(conv, queue);
   } else if (plan.path == ConvPath::kDepthwiseBanded) {
     launch_banded_depthwise(conv, queue);
+  } else if (plan.path == ConvPath::kDepthwiseTiled && size_of(conv.type) == 1) {
+    launch_tiled_depthwise<uint8_t>(plan, conv, queue);
   } else if (plan.path == ConvPath::kDepthwiseTiled) {
     with_half_type(conv.type, [&](auto element) {
       launch_tiled_depthwise<decltype(element)>(plan, conv, queue);

@@ -48,7 +48,7 @@ __global__ void __launch_bounds__(kThreads) tiled_norm_kernel(const __grid_const
 }  // namespace
 
 void normalize(const Normalization& norm, const Queue& queue) {
-  with_element_type(norm.type, [&](auto element) {
+  with_float_type(norm.type, [&](auto element) {
     using T = decltype(element);
     const Image& y = norm.epilogue.y;
     const bool vector_output = norm.epilogue.allows_vectors(norm.type);

@@ -82,7 +82,7 @@ void pool_runs(const Pooling& pooling, const Queue& queue) {
 void pool(const Pooling& pooling, const Queue& queue) {
   with_element_type(pooling.type, [&](auto element) {
     using T = decltype(element);
-    pooling.allows_vectors() ? pool_runs<T, kVectorWidth<T>>(pooling, queue)
+    pooling.allows_vectors() ? pool_runs<T, kRunWidth<T>>(pooling, queue)
                              : pool_runs<T, 1>(pooling, queue);
   });
 }

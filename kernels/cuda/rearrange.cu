@@ -7,7 +7,7 @@ namespace {
 
 template <template <class, int> class Output, class Problem>
 void launch_widest(const Problem& problem, bool input_has_vectors, const Queue& queue) {
-  with_element_type(problem.type, [&](auto element) {
+  with_float_type(problem.type, [&](auto element) {
     using T = decltype(element);
     input_has_vectors&& problem.y.has_runs_of(kVectorBytes, problem.type)
         ? for_each_output(problem.y, kVectorWidth<T>, Output<T, kVectorWidth<T>>{problem}, queue)

@@ -31,16 +31,16 @@ struct StemArguments {
   int result_height, result_width;  // Of the whole convolution.
 };
 
-// For each step and each lane of a quad.
+// For each word of each step.
 template <class T>
 __device__ void list_offsets(const StemArguments& a, int* offsets) {
   constexpr int kPixelBytes = kChannels * sizeof(T);
-  for (int i = threadIdx.x; i < 4 * a.layout.steps; i += blockDim.x) {
+  for (int i = threadIdx.x; i < 8 * a.layout.steps; i += blockDim.x) {
     // The padding of the depth meets zero weights, so any tap of the window will do.
     const auto [row, column] =
-        a.window_columns.divide(min(8 * i / kPixelBytes, a.conv.window.taps() - 1));
+        a.window_columns.divide(min(4 * i / kPixelBytes, a.conv.window.taps() - 1));
     const Pixel step = a.conv.window.tap({}, row, column);
-    offsets[i] = (step.h * a.layout.patch_width + step.w) * kPixelBytes + 8 * i % kPixelBytes;
+    offsets[i] = (step.h * a.layout.patch_width + step.w) * kPixelBytes + 4 * i % kPixelBytes;
   }
 }
 
@@ -57,13 +57,15 @@ __device__ void load_filters(const StemArguments& a, char* target, int first_fil
       const int filter =
           first_filter + filter_of_column(i / 64 % (Filters / 16) * 16 + i % 2 * 8 + lane / 4);
       const int depth = (i / (4 * Filters) * 4 + lane % 4) * kWidth;
-      const int tap = depth / kChannels, channel = depth % kChannels;
-      const bool exists = filter < a.conv.epilogue.y.c && tap < a.conv.window.taps();
-      const T* source = static_cast<const T*>(a.conv.weights) + filter * a.conv.filter_stride +
-                        tap * channels + channel;
+      const T* source = static_cast<const T*>(a.conv.weights) + filter * a.conv.filter_stride;
 #pragma unroll
-      for (int k = 0; k < kWidth; ++k)
-        runs[j].element[k] = exists && channel + k < channels ? source[k] : T{};
+      for (int k = 0; k < kWidth; ++k) {
+        const int tap = depth / kChannels + k / kChannels,
+                  channel = depth % kChannels + k % kChannels;
+        const bool exists =
+            filter < a.conv.epilogue.y.c && tap < a.conv.window.taps() && channel < channels;
+        runs[j].element[k] = exists ? source[tap * channels + channel] : T{};
+      }
     }
 #pragma unroll
     for (int j = 0; j < kInFlight; ++j) {
@@ -91,8 +93,8 @@ __device__ void load_patch(const StemArguments& a, char* patch, Pixel origin) {
         const bool inside = in_range(origin.h + first + j * step, max(rows, 0));
 #pragma unroll
         for (int c = 0; c < kChannels; ++c) {
-          pixels[j].element[c] =
-              inside && c < x.c ? source[j * step * x.stride_h + c * x.stride_c] : T{};
+          pixels[j].element[c] = inside && c < x.c ? source[j * step * x.stride_h + c * x.stride_c]
+                                                   : a.conv.padding<T>();
         }
       }
 #pragma unroll
@@ -121,7 +123,8 @@ __device__ void prefetch_patch(const StemArguments& a, Pixel origin) {
 template <class T, class Sums>
 __device__ void multiply(Sums& sums, const StemArguments& a, const char* shared,
                          const int (&windows)[kRows]) {
-  const int* offsets = reinterpret_cast<const int*>(shared + a.layout.offsets_at) + threadIdx.x % 4;
+  const int2* offsets =
+      reinterpret_cast<const int2*>(shared + a.layout.offsets_at) + threadIdx.x % 4;
   const uint4* filters = reinterpret_cast<const uint4*>(shared) + threadIdx.x % 32;
 #pragma unroll 2
   for (int step = 0; step < a.layout.steps; ++step, filters += 16 * Sums::kColumnTiles) {
@@ -129,9 +132,11 @@ __device__ void multiply(Sums& sums, const StemArguments& a, const char* shared,
 #pragma unroll
     for (int i = 0; i < kRows; ++i) {
       // Two loads, since the tensor cores want these in registers that are not adjacent.
-      const auto* words =
-          reinterpret_cast<const uint32_t*>(shared + windows[i] + offsets[4 * step]);
-      pixels[i / 2][i % 2] = words[0], pixels[i / 2][i % 2 + 2] = words[1];
+      const int2 pair = offsets[4 * step];
+      const auto* words = reinterpret_cast<const uint32_t*>(shared + windows[i] + pair.x);
+      pixels[i / 2][i % 2] = words[0];
+      pixels[i / 2][i % 2 + 2] =
+          kIsByte<T> ? *reinterpret_cast<const uint32_t*>(shared + windows[i] + pair.y) : words[1];
     }
 #pragma unroll
     for (int i = 0; i < Sums::kRowTiles; ++i) round_operands<T>(pixels[i]);
@@ -189,23 +194,23 @@ __device__ int index_of(int row) { return threadIdx.x / 32 * 32 + 8 * row + thre
 
 // Eight filters of each of a lane's pixels.
 template <class T, Output Mode>
-__device__ void finish(const StemArguments& a, float (&values)[8 * kRows], Pixel corner, int filter,
-                       T* results) {
+__device__ void finish(const StemArguments& a, const SumOf<T> (&sums)[8 * kRows], Pixel corner,
+                       int filter, T* results) {
   const Epilogue& epilogue = a.conv.epilogue;
-  if constexpr (Mode != Output::kAny) epilogue.transform(values, filter, VectorAccess<8>{});
+  float values[8 * kRows];
+  if constexpr (Mode != Output::kAny) epilogue.transform(values, sums, filter, VectorAccess<8>{});
 #pragma unroll
   for (int i = 0; i < kRows; ++i) {
     const auto [down, across] = a.width.divide(index_of(i));
     const Pixel pixel{corner.n, corner.h + down, corner.w + across};
     const bool exists = down < a.layout.height && epilogue.y.contains(pixel.h, pixel.w);
-    const auto run = Run<T, 8>::rounded(values + 8 * i);
     if constexpr (Mode == Output::kPooled) {
-      run.store(results + index_of(i) * a.layout.result_pitch);
+      epilogue.rounded<T, 8>(values + 8 * i).store(results + index_of(i) * a.layout.result_pitch);
     } else if constexpr (Mode == Output::kRuns) {
-      if (exists) run.store(epilogue.y.at<T>(pixel, filter));
+      if (exists) epilogue.rounded<T, 8>(values + 8 * i).store(epilogue.y.at<T>(pixel, filter));
     } else {
-      epilogue.finish<T>(reinterpret_cast<float (&)[8]>(values[8 * i]), {pixel}, {exists}, filter,
-                         StridedAccess<8>{epilogue.y.c - filter});
+      epilogue.finish<T>(reinterpret_cast<const SumOf<T>(&)[8]>(sums[8 * i]), {pixel}, {exists},
+                         filter, StridedAccess<8>{epilogue.y.c - filter});
     }
   }
 }
@@ -213,7 +218,7 @@ __device__ void finish(const StemArguments& a, float (&values)[8 * kRows], Pixel
 template <class T, int Filters, Output Mode>
 __global__ void __launch_bounds__(kMaxThreads, resident_blocks(Filters))
     stem_kernel(const __grid_constant__ StemArguments a) {
-  using Sums = WarpSums<32, Filters>;
+  using Sums = WarpSums<32, Filters, SumOf<T>>;
   extern __shared__ __align__(16) char shared[];
   const StemLayout& layout = a.layout;
   const Epilogue& epilogue = a.conv.epilogue;
@@ -254,7 +259,7 @@ __global__ void __launch_bounds__(kMaxThreads, resident_blocks(Filters))
     for (int group = 0; group < Filters / 32; ++group) {
       const int column = 32 * group + first_filter_of_lane(), filter = first_filter + column;
       if (filter >= epilogue.y.c) continue;
-      float values[8 * kRows];
+      SumOf<T> values[8 * kRows];
       gather_runs(values, sums, group);
       finish<T, Mode>(a, values, corner, filter, results + column);
     }

@@ -34,7 +34,7 @@ StemLayout::StemLayout(const ConvPlan& plan, const Convolution& conv, const Devi
   steps = ceil_div(conv.window.taps() * pixel_bytes, kStepBytes);
   result_pitch = filters + kVectorBytes / size_of(conv.type);
   offsets_at = steps * filters * kStepBytes;
-  patch_at = offsets_at + steps * 4 * sizeof(int);
+  patch_at = offsets_at + steps * 8 * sizeof(int);
   results_at = patch_at + round_up(patch_height * patch_width * pixel_bytes, kVectorBytes);
   bytes = results_at + (conv.pool != nullptr) * pixels * result_pitch * size_of(conv.type);
   fits = bytes <= device.shared_bytes_per_block;

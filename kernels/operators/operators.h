@@ -28,5 +28,7 @@ OperatorType expanded_depthwise_type();
 OperatorType separable_conv_type();
 OperatorType inverted_residual_type();
 OperatorType conv_max_pool_type();
+OperatorType quantized_conv_type();
+OperatorType quantized_max_pool_type();
 
 }  // namespace convpack

@@ -65,7 +65,34 @@ class GlobalPool final : public Pool {
   }
 };
 
+class QuantizedMaxPool final : public Pool {
+  void visit_own_attributes(AttributeVisitor& visit) override {
+    visit_each(visit, ceil_mode_);
+    window_.visit(visit);
+  }
+
+  ImageSignature check_attributes(int spatial_rank) override {
+    ImageSignature signature;
+    window_.check_pool(spatial_rank, checked_flag(ceil_mode_), signature);
+    // A dilated window could miss the image, and no byte stands for the maximum of nothing.
+    require(window_.declared().h.dilation == 1 && window_.declared().w.dilation == 1,
+            "its window may not be dilated");
+    return signature;
+  }
+
+  void launch(const Operands& operands, const cuda::Queue* queue) const override {
+    pool(operands, window_.bind(operands), /*count_padding=*/false, queue);
+  }
+
+  IntAttribute ceil_mode_{"ceil_mode"};
+  WindowAttributes window_;
+};
+
 }  // namespace
+
+OperatorType quantized_max_pool_type() {
+  return {"QuantizedMaxPool", {{"x"}}, make_operator<QuantizedMaxPool>, kByteTypes};
+}
 
 OperatorType window_pool_type() { return {"WindowPool", {{"x"}}, make_operator<WindowPool>}; }
 

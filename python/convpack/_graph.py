@@ -78,6 +78,14 @@ def sole_consumer(value: ir.Value) -> ir.Node | None:
     return uses[0].node
 
 
+def is_per_tensor(node: ir.Node) -> bool:
+    """Whether it is a QuantizeLinear or a DequantizeLinear with one scale."""
+    if not is_standard(node, "QuantizeLinear", "DequantizeLinear") or attribute(node, "block_size"):
+        return False
+    scale = constant(node.inputs[1])
+    return scale is not None and scale.size == 1
+
+
 def transposes(node: ir.Node | None, order: list[int]) -> bool:
     if node is None or not is_standard(node, "Transpose"):
         return False

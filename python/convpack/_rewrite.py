@@ -15,7 +15,7 @@ from convpack import _files, _graph
 from convpack._errors import ConvpackError, first_line
 from convpack._limits import check_limits
 from convpack._operators.functions import embed_functions
-from convpack._passes import prepare, tensorrt
+from convpack._passes import prepare, quantization, tensorrt
 from convpack._passes.align_shifts import align_shifts
 from convpack._passes.fuse import Fuser
 from convpack._passes.layout import assign_layouts
@@ -31,7 +31,8 @@ Target = Literal["onnxruntime", "tensorrt"]
 Progress = Callable[[str], None]
 
 _TYPES = {"keep": None, "fp16": ir.DataType.FLOAT16, "bf16": ir.DataType.BFLOAT16}
-_FIRST_OPSET_WITH_BF16 = 13
+_RECENT_OPSET = 13
+"""The first with bf16, and with a scale for each filter."""
 
 
 @dataclass(frozen=True)
@@ -125,9 +126,8 @@ def _transform(
     progress("Folding constants")
     dtype, for_tensorrt = _TYPES[options.precision], options.target == "tensorrt"
     is_bf16 = dtype == ir.DataType.BFLOAT16
-    model = prepare.with_opset(
-        original, _FIRST_OPSET_WITH_BF16 if is_bf16 else prepare.OLDEST_OPSET
-    )
+    needs_recent = is_bf16 or quantization.has_quantized_nodes(original)
+    model = prepare.with_opset(original, _RECENT_OPSET if needs_recent else prepare.OLDEST_OPSET)
     with prepare.interface_kept(model):
         prepare.simplify(model)
         progress("Fusing")

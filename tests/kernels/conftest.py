@@ -12,7 +12,7 @@ def arithmetic(request):
 def check_kernel(monkeypatch, capfd):
     """Check cases on the GPU with one named kernel, and that it is the one which ran."""
 
-    def run(name, cases, arithmetic):
+    def run(name, cases, arithmetic, check=check):
         monkeypatch.setenv("CONVPACK_PREFER_KERNEL", name)
         monkeypatch.setenv("CONVPACK_LOG_KERNELS", "1")
         check(cases, "cuda", arithmetic)

@@ -6,6 +6,7 @@ from convpack import _library
 from support.cases import FULL_EPILOGUE, conv, shift_conv
 from support.instances import generator
 from support.merged_cases import concat_conv, gated_conv, norm_conv
+from support.quantized_cases import BYTE_TYPES, EPILOGUE, check_bytes, quantized_conv
 
 INSTANCES = generator.instances()
 
@@ -75,15 +76,42 @@ def warpgroup_cases(loader, tile, split):
     return cases + ([] if split else [conv((images, 72, 31, 33), filters, **after)])
 
 
+def byte_cases(instance, split):
+    """Both families'. Only warps can pad with a zero point."""
+    loader, width = instance.path, instance.shape["filters"]
+    if loader == "pointwise":
+        return [
+            quantized_conv((3, 1040, 9, 11), 136, **EPILOGUE),
+            quantized_conv((1, 1024, 13, 7), 19, stride=2),
+        ]
+    if loader != "tma":
+        channels = {"window": 144, "words": 116, "gather": 111}[loader]
+        return [
+            quantized_conv((3, channels, 9, 11), 136, 3, x_zero_point=99, **EPILOGUE),
+            quantized_conv((2, 2 * channels, 5, 3), 48, 3, group=2, dilation=2, y_layout="NCHW"),
+        ]
+    filters = 48 if width < 128 else width + 80
+    images = 600 * instance.shape["pixels"] // (31 * 33 * -(-filters // width))
+    return [
+        quantized_conv((3, 912, 9, 11), filters, x_zero_point=99, **EPILOGUE),
+        quantized_conv((3, 144, 9, 11), 16, 3, stride=2),
+        *([] if split else [quantized_conv((images, 16, 31, 33), filters, **EPILOGUE)]),
+    ]
+
+
 def run(check_kernel, instance, splits):
     capability = _library.describe()["gpus"][0]["capability"]
     if (splits > 1 and capability < 90) or (instance.family == "warpgroup" and capability != 90):
         pytest.skip("it needs compute capability 9.0")
-    if instance.family == "warp":
-        cases = warp_cases(instance.path, splits > 1)
+    name = instance.kernel + f"_split{splits}" * (splits > 1)
+    if instance.type in BYTE_TYPES:
+        check_kernel(name, byte_cases(instance, splits > 1), instance.type, check_bytes)
+    elif instance.family == "warp":
+        check_kernel(name, warp_cases(instance.path, splits > 1), instance.type)
     else:
-        cases = warpgroup_cases(instance.path, instance.shape, splits > 1)
-    check_kernel(instance.kernel + f"_split{splits}" * (splits > 1), cases, instance.type)
+        check_kernel(
+            name, warpgroup_cases(instance.path, instance.shape, splits > 1), instance.type
+        )
 
 
 def name_of(value):

@@ -24,6 +24,13 @@ from support.cases import (
     shift_conv,
 )
 from support.merged_cases import concat_conv, norm_conv, one_of_each
+from support.quantized_cases import (
+    EPILOGUE,
+    expectation,
+    model_of_bytes,
+    quantized_conv,
+    quantized_pool,
+)
 from support.sessions import library_session
 
 X = (2, 8, 5, 5)
@@ -39,6 +46,7 @@ SAMPLES = [
     fully_connected(X[:2], 8, residual="before"),
 ]
 MERGED = one_of_each(2, 5, 5, residual="before")
+BYTES = [quantized_conv(X, 8, 3, **EPILOGUE), quantized_pool(X, 3)]
 CONV = SAMPLES[0]
 
 
@@ -49,7 +57,7 @@ def test_both_languages_spell_the_operators_alike():
             "inputs": list(case.operator.input_names()),
             "attributes": {found.name: found.type.name for found in case.operator.attributes()},
         }
-        for case in SAMPLES + MERGED + longest
+        for case in SAMPLES + MERGED + longest + BYTES
     }
     assert python.keys() == OPERATORS.keys()
     assert python == _library.describe()["operators"]
@@ -197,3 +205,21 @@ def test_a_merged_operator_refuses_fp32_and_any_other_shape_of_an_input(case):
 def test_a_merged_operator_names_its_limits(index, attributes, message):
     with pytest.raises(Exception, match=f"node 'node0': .*{message}"):
         library_session(changed(MERGED[index], **attributes), "cpu")
+
+
+@pytest.mark.parametrize(
+    ("index", "fields", "message"),
+    [
+        (0, {"x_zero_point": 128}, "'x_zero_point' holds 128, but must be from -128 to 127"),
+        (0, {"y_scale": 0.0}, "'y_scale' holds 0"),
+        (0, {"inner_scale": float("nan")}, "'inner_scale' holds nan"),
+        (0, {"residual": "after"}, "'residual' is 'after'"),
+        (0, {"kernel_shape": (100, 100)}, "65536 weights at most"),
+        (1, {"dilations": (2, 1)}, "may not be dilated"),
+    ],
+)
+def test_a_quantized_operator_names_its_limits(index, fields, message):
+    operands, _ = expectation(BYTES[index], ir.DataType.INT8, np.random.default_rng(0))
+    model = model_of_bytes([dataclasses.replace(BYTES[index].operator, **fields)], [operands])
+    with pytest.raises(Exception, match=f"node 'node0': .*{message}"):
+        library_session(model, "cpu").run(None, feeds_of([operands]))

@@ -13,12 +13,23 @@ import convpack
 from convpack._cli.convpack import app
 from convpack._operators import OPERATORS
 from convpack._tensorrt import build
-from support.graphs import Graph, assert_same, attributes_of, ints, op_counts, small_network
+from support.graphs import (
+    Graph,
+    assert_same,
+    attributes_of,
+    ints,
+    op_counts,
+    random_feeds,
+    small_network,
+)
 from support.networks import MERGED, every_merge
+from support.quantizer import quantized, residual_network
 
 needs_tensorrt = pytest.mark.skipif(
     build.installed_package() != "tensorrt_rtx", reason="needs TensorRT-RTX"
 )
+
+QUANTIZED = {"QuantizedConv", "QuantizedMaxPool"}
 
 
 def every_operator(shape):
@@ -94,7 +105,16 @@ def test_every_operator_builds(tmp_path, precision, is_open):
         assert plugin_layers(engine) == len(report.fused)
         assert all(node.operator.encode() in engine.read_bytes() for node in report.fused)
         built |= {node.operator for node in report.fused}
-    assert built == OPERATORS.keys() - (MERGED if precision == "keep" else set())
+    assert built == OPERATORS.keys() - QUANTIZED - (MERGED if precision == "keep" else set())
+
+
+@needs_tensorrt
+def test_an_int8_engine_builds(tmp_path):
+    model = residual_network([2, 3, 16, 20], classifies=False)
+    source = saved(quantized(model, [random_feeds(model)], ActivationSymmetric=True), tmp_path)
+    report = convpack.build_engine(source, tmp_path / "out.engine", rewrite_all=True)
+    assert {node.operator for node in report.fused} == QUANTIZED
+    assert plugin_layers(tmp_path / "out.engine") == len(report.fused) == 7
 
 
 @needs_tensorrt

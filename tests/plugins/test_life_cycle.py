@@ -11,6 +11,7 @@ import convpack
 from convpack._operators import OPERATORS
 from convpack._operators.base import is_table
 from support import plugin_jobs as jobs
+from support import quantized_cases
 from support.cases import (
     ARITHMETIC,
     Expectation,
@@ -26,6 +27,7 @@ from support.cases import (
     shift_conv,
 )
 from support.merged_cases import HALF_TYPES, one_of_each
+from support.quantized_cases import quantized_conv, quantized_pool
 
 FIRST = {"x_layout": "NCHW", "y_layout": "NCHW"}
 EPILOGUE = FIRST | {
@@ -97,8 +99,42 @@ def all_jobs(folder, arithmetic):
     return texts, outputs
 
 
+BYTE_CASES = [
+    quantized_conv((2, 32, 5, 7), 48, 3, **quantized_cases.EPILOGUE),
+    quantized_conv((2, 3, 9, 12), 16, 3, x_zero_point=-7, **FIRST),
+    quantized_conv((2, 24, 5, 7), 24, 3, group=24, x_zero_point=5),
+    quantized_pool((2, 24, 5, 7), 3, stride=2),
+]
+
+
 def test_the_cases_cover_every_operator():
-    assert {type(case.operator).__name__ for case in cases(2, 5, 7)} == OPERATORS.keys()
+    assert {
+        type(case.operator).__name__ for case in cases(2, 5, 7) + BYTE_CASES
+    } == OPERATORS.keys()
+
+
+def test_int8_matches_the_oracle_with_every_tactic(host, tmp_path, device):
+    """Without a GPU, the host makes every call but `enqueue`."""
+    texts, outputs = [], []
+    for index, case in enumerate(BYTE_CASES):
+        operands, y = quantized_cases.expectation(case, ir.DataType.INT8, np.random.default_rng(0))
+        call = []
+        for name, array in (operands | {"y": y}).items():
+            call.append(
+                jobs.Buffer(
+                    array.shape,
+                    ir.DataType.from_numpy(array.dtype),
+                    jobs.LINEAR,
+                    tmp_path / f"{index}{name}",
+                )
+            )
+            call[-1].write(array)
+        texts.append(jobs.job(type(case.operator).__name__, jobs.fields_of(case.operator), [call]))
+        outputs.append((call[-1], y))
+    run = jobs.run_host(host, convpack.library_path(), device, texts)
+    assert (run.returncode, run.stderr) == (0, "")
+    matches = [np.array_equal(result, y) for buffer, y in outputs for result in buffer.results()]
+    assert all(matches) and (device == "cpu" or len(matches) > len(outputs))
 
 
 @pytest.mark.gpu

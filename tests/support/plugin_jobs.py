@@ -14,6 +14,7 @@ BUILD, RUNTIME = 0, 1
 FLOAT32, INT32, CHAR, INT64 = 1, 5, 6, 10
 LINEAR, HWC8, HWC = 0, 2, 8
 ELEMENT_TYPES = {ir.DataType.FLOAT: 0, ir.DataType.FLOAT16: 1, ir.DataType.BFLOAT16: 7}
+ELEMENT_TYPES |= {ir.DataType.INT8: 2, ir.DataType.INT32: 3, ir.DataType.UINT8: 5}
 SANITIZERS = ("-fsanitize=address,undefined", "-fno-sanitize=vptr", "-fno-sanitize-recover=all")
 
 
@@ -52,7 +53,8 @@ class Buffer:
     def _memory(self):
         """NaNs in the shape of the memory, and the view of it that has the tensor's shape."""
         if self.format == LINEAR:
-            memory = np.full(self.shape, np.nan, self.dtype.numpy())
+            filler = np.nan if self.dtype.is_floating_point() else 99
+            memory = np.full(self.shape, filler, self.dtype.numpy())
             return memory, memory
         n, c, h, w = self.shape
         memory = np.full((n, h, w, c + -c % 8 * (self.format == HWC8)), np.nan, self.dtype.numpy())

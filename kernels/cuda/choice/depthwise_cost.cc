@@ -14,7 +14,7 @@ double direct_microseconds(ConvPath path, const Convolution& conv, const Device&
   const Image& y = conv.epilogue.y;
   const bool strips = path == ConvPath::kDepthwiseStrip;
   const double columns = strips ? ceil_div(y.w, kDepthwiseStrip) : y.w;
-  const double runs = 1.0 * y.c * size_of(conv.type) / kVectorBytes;
+  const double runs = 1.0 * y.c * size_of(conv.type) / run_bytes(conv.type);
   const double blocks = std::ceil(columns * y.n * y.h * runs / 128 / device.multiprocessors);
   const int taps = conv.window.taps();
   const double work =

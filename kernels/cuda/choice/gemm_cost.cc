@@ -61,6 +61,7 @@ double warpgroup_gemm_microseconds(const ConvPlan& plan, const Convolution& conv
   constexpr double kRoundTrip = 0.00351,
                    kRoundTripByStages = 0.229;  // The least that a slice takes.
   constexpr double kTileSetup = 1.11, kFinishPatch = 0.165, kFinishResidual = 0.156;
+  constexpr double kFinishBytes = 0.3;
   constexpr double kTileWork = 0.537;
   constexpr double kCluster = 0.172, kExchange = 0.195;
   constexpr double kTmaRefetch = 0.00567;
@@ -87,7 +88,9 @@ double warpgroup_gemm_microseconds(const ConvPlan& plan, const Convolution& conv
   const bool has_residual = conv.epilogue.residual_place != Residual::kNone;
   const double patches = 1.0 * tile.pixels / (64 * tile.warpgroups) *
                          std::min(tile.filters, conv.group_filters()) / 64;
-  const double finish = kTileSetup + patches * (kFinishPatch + has_residual * kFinishResidual) +
+  const double finish = kTileSetup +
+                        patches * (kFinishPatch + has_residual * kFinishResidual +
+                                   (size_of(conv.type) == 1) * kFinishBytes) +
                         (plan.splits > 1) * (kCluster + kExchange * area * std::log2(plan.splits));
   const double compute = overlapped(tiles * (products + kTileWork * area) + finish,
                                     ceil_div(tiles, together) * (products + finish));

@@ -73,7 +73,7 @@ void add_depthwise_tiles(const Convolution& conv, const Device& device,
 
 void add_depthwise(const Convolution& conv, const Device& device, std::vector<ConvPlan>& plans) {
   plans.push_back({ConvPath::kDepthwiseAny});
-  if (has_depthwise_vectors(conv) && has_unrolled_window(conv.window)) {
+  if (size_of(conv.type) > 1 && has_depthwise_vectors(conv) && has_unrolled_window(conv.window)) {
     plans.push_back({ConvPath::kDepthwisePixel});
     if (allows_strips(conv.window)) plans.push_back({ConvPath::kDepthwiseStrip});
   }

@@ -30,7 +30,7 @@ void append(std::string& text, const char* name, std::initializer_list<int> numb
 }  // namespace
 
 std::string problem_text(const Convolution& conv, const Queue& queue) {
-  constexpr const char* kArithmetic[] = {"fp16", "bf16", "tf32", "fp32"};
+  constexpr const char* kArithmetic[] = {"fp16", "bf16", "tf32", "fp32", "int8", "uint8"};
   const Image &x = conv.x, &y = conv.epilogue.y;
   const auto& [h, w] = conv.window;
   std::string text = kArithmetic[static_cast<int>(arithmetic_of(conv, queue))];
@@ -40,7 +40,7 @@ std::string problem_text(const Convolution& conv, const Queue& queue) {
   if (conv.window.taps() != 1) append(text, "window", {h.size, w.size});
   if (h.stride * w.stride > 1) append(text, "strides", {h.stride, w.stride});
   if (h.dilation > 1 || w.dilation > 1) append(text, "dilations", {h.dilation, w.dilation});
-  if (h.pad_before | w.pad_before | h.pad_after | w.pad_after) {
+  if (conv.window.has_padding()) {
     append(text, "pads", {h.pad_before, w.pad_before, h.pad_after, w.pad_after});
   }
   if (conv.epilogue.residual_place != Residual::kNone) {
@@ -48,6 +48,7 @@ std::string problem_text(const Convolution& conv, const Queue& queue) {
                 ? " residual"
                 : " odd_residual";
   }
+  if (conv.epilogue.bytes.x_zero_point != 0) text += " zero_point";
   if (conv.epilogue.post_affine) text += " post_affine";
   if (conv.shift != nullptr)
     append(text, "shift", {conv.shift->frames.value(), conv.shift->common_run});

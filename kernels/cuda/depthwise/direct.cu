@@ -85,7 +85,7 @@ void launch_unrolled(ConvPath path, const Convolution& conv, const Queue& queue)
 
 template <class T>
 void launch_any_window(const Convolution& conv, const Queue& queue) {
-  constexpr int kWidth = kVectorWidth<T>;
+  constexpr int kWidth = kRunWidth<T>;
   has_depthwise_vectors(conv)
       ? for_each_output(conv.epilogue.y, kWidth, DepthwiseOutput<T, kWidth>{conv}, queue)
       : for_each_output(conv.epilogue.y, 1, DepthwiseOutput<T, 1>{conv}, queue);
@@ -94,9 +94,12 @@ void launch_any_window(const Convolution& conv, const Queue& queue) {
 }  // namespace
 
 void launch_direct_depthwise(const ConvPlan& plan, const Convolution& conv, const Queue& queue) {
-  with_element_type(conv.type, [&](auto element) {
+  if (plan.path == ConvPath::kDepthwiseAny) {
+    return with_element_type(
+        conv.type, [&](auto element) { launch_any_window<decltype(element)>(conv, queue); });
+  }
+  with_float_type(conv.type, [&](auto element) {
     using T = decltype(element);
-    if (plan.path == ConvPath::kDepthwiseAny) return launch_any_window<T>(conv, queue);
     if (conv.window.w.size == 3) return launch_unrolled<T, 3>(plan.path, conv, queue);
     if (conv.window.w.size == 5) return launch_unrolled<T, 5>(plan.path, conv, queue);
     launch_unrolled<T, 7>(plan.path, conv, queue);

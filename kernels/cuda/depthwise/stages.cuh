@@ -40,6 +40,46 @@ __device__ void load_patch(const TiledArguments& a, char* patch, Pixel origin, i
   commit_copies();
 }
 
+// Bytes become fp16 on their way, which holds them, their products and a window's sum exactly.
+template <>
+inline __device__ void load_patch<uint8_t>(const TiledArguments& a, char* patch, Pixel origin,
+                                           int first_channel) {
+  constexpr int kLanes = kChunkBytes / kVectorBytes, kInFlight = 4;
+  constexpr uint32_t kEachByte = 0x01010101, kHalf1024 = 0x64646464;  // Whose low byte counts ones.
+  const Image& x = a.conv.x;
+  const Requantization& bytes = a.conv.epilogue.bytes;
+  const int run = threadIdx.x % kLanes, channel = first_channel + run * 8,
+            step = blockDim.x / kLanes;
+  const int count = a.layout.patch_height * a.layout.patch_width;
+  const uint32_t padding = kEachByte * uint8_t(bytes.x_zero_point),
+                 signs = kEachByte * bytes.sign_bit;
+  const __half2 excess = __float2half2_rn(1024 + bytes.sign_bit);
+  const auto halves = [&](uint32_t word, int selector) {
+    return as_bits(
+        __hsub2(as_pair<__half>(__byte_perm(word ^ signs, kHalf1024, selector)), excess));
+  };
+  for (int first = threadIdx.x / kLanes; first < count; first += kInFlight * step) {
+    uint2 runs[kInFlight];
+    int places[kInFlight];
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i) {
+      const auto [row, column] = a.patch_width.divide(min(first + i * step, count - 1));
+      const Pixel source{origin.n, origin.h + row, origin.w + column};
+      const bool inside = channel < x.c && x.contains(source.h, source.w);
+      runs[i] = inside ? *reinterpret_cast<const uint2*>(x.at<const uint8_t>(source, channel))
+                       : uint2{padding, padding};
+      places[i] = row * a.layout.patch_pitch + column * kChunkBytes + run * kVectorBytes;
+    }
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i) {
+      if (first + i * step >= count) break;
+      *reinterpret_cast<uint4*>(patch + places[i]) = {
+          halves(runs[i].x, 0x4140), halves(runs[i].x, 0x4342), halves(runs[i].y, 0x4140),
+          halves(runs[i].y, 0x4342)};
+    }
+  }
+}
+
 // The 1x1 layer before the depthwise one. It computes only the part of the patch that lies inside
 // the image: the rest is the depthwise layer's padding.
 template <class T>
@@ -150,11 +190,15 @@ class StripFilter {
   __device__ StripFilter(const TiledArguments& a, int first_channel)
       : a_(a), channel_(first_channel + threadIdx.x % 16 * 2) {
     const int channels = a.conv.groups, channel = min(channel_, channels - 2);
-    const auto* weights = static_cast<const uint32_t*>(a.depthwise.weights) + channel / 2;
+    const auto* weights = static_cast<const Weights*>(a.depthwise.weights) + channel / 2;
 #pragma unroll
     for (int tap = 0; tap < Size * Size; ++tap) packed_[tap] = weights[tap * (channels / 2)];
     scale_ = *reinterpret_cast<const float2*>(a.depthwise.table + channel);
     bias_ = *reinterpret_cast<const float2*>(a.depthwise.table + channels + channel);
+    if constexpr (kIsByte<T>) {
+      const int2 bias = *reinterpret_cast<const int2*>(a.conv.epilogue.bytes.bias + channel);
+      integer_bias_ = {float(bias.x), float(bias.y)};
+    }
   }
 
   __device__ int channel() const { return channel_; }
@@ -165,7 +209,12 @@ class StripFilter {
     const Image& y = a_.conv.epilogue.y;
     float2 weights[Size * Size];
 #pragma unroll
-    for (int tap = 0; tap < Size * Size; ++tap) weights[tap] = widened<T>(packed_[tap]);
+    for (int tap = 0; tap < Size * Size; ++tap) {
+      if constexpr (kIsByte<T>)
+        weights[tap] = {float(packed_[tap].x), float(packed_[tap].y)};
+      else
+        weights[tap] = widened<T>(packed_[tap]);
+    }
 #pragma unroll 1
     for (int strip = threadIdx.x / 16; strip < a_.strips; strip += blockDim.x / 16) {
       const auto [across, row] = a_.rows.divide(strip);
@@ -180,7 +229,7 @@ class StripFilter {
 #pragma unroll
         for (int column = 0; column < (Strip - 1) * Stride + Size; ++column) {
           const float2 x =
-              widened<T>(*reinterpret_cast<const uint32_t*>(line + column * kChunkBytes));
+              widened<Stored>(*reinterpret_cast<const uint32_t*>(line + column * kChunkBytes));
 #pragma unroll
           for (int i = 0; i < Strip; ++i) {
             const int s = column - i * Stride;
@@ -192,6 +241,7 @@ class StripFilter {
       }
 #pragma unroll
       for (int i = 0; i < 2 * Strip; i += 2) {
+        if constexpr (kIsByte<T>) values[i] += integer_bias_.x, values[i + 1] += integer_bias_.y;
         values[i] = values[i] * scale_.x + bias_.x;
         values[i + 1] = values[i + 1] * scale_.y + bias_.y;
       }
@@ -200,10 +250,13 @@ class StripFilter {
   }
 
  private:
+  using Stored = std::conditional_t<kIsByte<T>, __half, T>;
+  using Weights = std::conditional_t<kIsByte<T>, char2, uint32_t>;  // Of two channels.
+
   const TiledArguments& a_;
   int channel_;
-  uint32_t packed_[Size * Size];
-  float2 scale_, bias_;
+  Weights packed_[Size * Size];
+  float2 scale_, bias_, integer_bias_;
 };
 
 // The 1x1 layer after the depthwise one, whose results lie strip after strip.

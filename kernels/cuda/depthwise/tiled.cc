@@ -6,7 +6,7 @@ namespace convpack::cuda {
 
 bool suits_depthwise_tiles(const Convolution& conv) {
   const auto& [h, w] = conv.window;
-  return size_of(conv.type) == 2 && has_depthwise_vectors(conv) &&
+  return size_of(conv.type) <= 2 && has_depthwise_vectors(conv) &&
          has_unrolled_window(conv.window) && h.dilation == 1 && w.dilation == 1 &&
          h.stride == w.stride && w.stride <= (w.size < 7 ? 2 : 1);
 }

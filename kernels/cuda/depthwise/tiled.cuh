@@ -7,6 +7,9 @@
 
 namespace convpack::cuda {
 
+template <class T, int Size>
+constexpr bool kCanMerge = Size < 7 && !kIsByte<T>;
+
 template <class T, int Size, int Stride, int Strip, bool Projects>
 __global__ void __launch_bounds__(kMaxTiledThreads, resident_tiled_blocks(Size, Projects))
     tiled_depthwise_kernel(const __grid_constant__ TiledArguments a) {
@@ -20,11 +23,12 @@ __global__ void __launch_bounds__(kMaxTiledThreads, resident_tiled_blocks(Size, 
   const int first_channel = group * layout.chunks_per_block * kChunkChannels;
   const int end_channel =
       min(a.conv.groups, first_channel + layout.chunks_per_block * kChunkChannels);
-  const bool expands = Size < 7 && layout.expands;
+  const bool expands = kCanMerge<T, Size> && layout.expands;
   char* results = shared + layout.results_at;
 
-  const Expansion<T> expansion(a, shared, origin);
-  Projection<T> projection;
+  using Half = std::conditional_t<kIsByte<T>, __half, T>;  // For bytes, these go unused.
+  const Expansion<Half> expansion(a, shared, origin);
+  Projection<Half> projection;
   if (expands) expansion.clear_padding();
   wait_for_previous_kernel();
   if (expands) {
@@ -68,7 +72,7 @@ __global__ void __launch_bounds__(kMaxTiledThreads, resident_tiled_blocks(Size, 
 template <class T, int Size, int Stride>
 void launch_tiled_window(const DepthwiseTile& tile, const LaunchShape& shape,
                          const TiledArguments& a, const Queue& queue) {
-  if constexpr (Size < 7) {
+  if constexpr (kCanMerge<T, Size>) {
     if (a.layout.projects) {
       return tile.strip == 7
                  ? launch<tiled_depthwise_kernel<T, Size, Stride, 7, true>>(shape, queue, a)

@@ -38,7 +38,7 @@ GemmArguments gemm_arguments(const Convolution& conv, int slices_per_split, int 
           conv.padded_depth(),
           slices_per_split,
           conv.epilogue.allows_vectors(conv.type) &&
-              conv.group_filters() % kVectorWidth<typename G::Element> == 0,
+              conv.group_filters() % kRunWidth<typename G::Element> == 0,
           weight_bytes,
           std::max(4096, round_up(ceil_div(weight_bytes, blocks), 128))};
 }

@@ -44,8 +44,8 @@ struct Gemm {
   static constexpr int kThreads = kTile.threads(), kResidentBlocks = kTile.resident_blocks;
   static constexpr int kStages = kTile.stages, kStageBytes = kTile.stage_bytes();
 
-  using Sums = WarpSums<kWarpPixels, kWarpFilters>;
-  using Staged = StagedTile<kPixels, kFilters, kThreads>;
+  using Sums = WarpSums<kWarpPixels, kWarpFilters, SumOf<Element>>;
+  using Staged = StagedTile<kPixels, kFilters, kThreads, SumOf<Element>>;
   using FilterLoader = RowLoader<Element, kFilters, kThreads, /*ViaL1=*/(kFilters < 128)>;
   using PixelLoader =
       std::remove_pointer_t<decltype(loader_for<Path, Element, kPixels, kThreads>())>;

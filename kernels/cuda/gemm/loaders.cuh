@@ -1,6 +1,6 @@
 // From global memory to one pipeline stage. A stage is rows of kSliceBytes, one for each pixel or
-// filter of the tile. Depth beyond the problem reads as zero. Rows beyond it may hold anything,
-// since their sums are never stored.
+// filter of the tile. Depth beyond the problem reads as padding, and meets zero weights. Rows
+// beyond it may hold anything, since their sums are never stored.
 #pragma once
 
 #include "kernels/cuda/gemm/arguments.cuh"
@@ -127,8 +127,13 @@ class WindowLoader {
     const T* x = static_cast<const T*>(a_.conv.x.data);
 #pragma unroll
     for (int i = 0; i < Share::kCopies; ++i) {
-      Share::copy(stage, i, x + (offsets_[i] + position.offset),
-                  position.inside(a_.conv.x, rows_[i], columns_[i]));
+      const bool inside = position.inside(a_.conv.x, rows_[i], columns_[i]);
+      if (kIsByte<T> && !inside) {
+        Run<T, Bytes / sizeof(T)>::filled(a_.conv.template padding<T>())
+            .store(reinterpret_cast<T*>(stage + swizzled(Share::row(i), Share::byte())));
+      } else {
+        Share::copy(stage, i, x + (offsets_[i] + position.offset), inside);
+      }
     }
   }
 
@@ -161,7 +166,7 @@ class GatherLoader {
       for (int j = 0; j < kWidth; ++j) {
         const DepthPosition position(a_, (slice * kSliceBytes + byte(i)) / int{sizeof(T)} + j);
         const bool inside = position.inside(a_.conv.x, origin_.h, origin_.w);
-        runs[i].element[j] = inside ? start_[position.offset] : T{};
+        runs[i].element[j] = inside ? start_[position.offset] : a_.conv.template padding<T>();
       }
     }
 #pragma unroll

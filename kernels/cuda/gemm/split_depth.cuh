@@ -14,18 +14,19 @@ __device__ void gather_cluster_sums(const Tile& tile, int first_row, int rows) {
 #if __CUDA_ARCH__ >= 900
   const auto cluster = cooperative_groups::this_cluster();
   cluster.sync();
+  using Four = typename Tile::Four;
   constexpr int kLanes = Columns / 4;
   for (int item = threadIdx.x; item < rows * kLanes; item += Threads) {
     auto* own =
-        reinterpret_cast<float4*>(tile.position(first_row + item / kLanes, item % kLanes * 4));
-    float4 parts[kMaxSplits];
+        reinterpret_cast<Four*>(tile.position(first_row + item / kLanes, item % kLanes * 4));
+    Four parts[kMaxSplits];
 #pragma unroll
     for (int rank = 0; rank < kMaxSplits; ++rank) {
-      parts[rank] = rank < gridDim.y ? *cluster.map_shared_rank(own, rank) : float4{};
+      parts[rank] = rank < gridDim.y ? *cluster.map_shared_rank(own, rank) : Four{};
     }
-    float4 total{};
+    Four total{};
 #pragma unroll
-    for (const float4& part : parts) {
+    for (const Four& part : parts) {
       total = {total.x + part.x, total.y + part.y, total.z + part.z, total.w + part.w};
     }
     *own = total;

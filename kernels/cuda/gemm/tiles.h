@@ -3,7 +3,7 @@
 #pragma once
 
 #include <algorithm>
-#include <type_traits>
+#include <tuple>
 
 #include "kernels/cuda/choice/plan.h"
 #include "kernels/cuda/support/sizes.h"
@@ -44,14 +44,16 @@ struct WarpgroupTile {
   int resident_blocks;
 };
 
-enum class Arithmetic { kFp16, kBf16, kTf32, kFp32 };
+enum class Arithmetic { kFp16, kBf16, kTf32, kFp32, kInt8, kUInt8 };
 
 template <Arithmetic Kind>
 using ElementOf =
-    std::conditional_t<Kind == Arithmetic::kFp16, __half,
-                       std::conditional_t<Kind == Arithmetic::kBf16, __nv_bfloat16, float>>;
+    std::tuple_element_t<static_cast<int>(Kind),
+                         std::tuple<__half, __nv_bfloat16, float, float, int8_t, uint8_t>>;
 
 inline Arithmetic arithmetic_of(const Convolution& conv, const Queue& queue) {
+  if (conv.type == DataType::kInt8) return Arithmetic::kInt8;
+  if (conv.type == DataType::kUInt8) return Arithmetic::kUInt8;
   if (conv.type == DataType::kFloat16) return Arithmetic::kFp16;
   if (conv.type == DataType::kBFloat16) return Arithmetic::kBf16;
   return queue.allow_tf32 ? Arithmetic::kTf32 : Arithmetic::kFp32;

@@ -22,14 +22,17 @@ bool suits_input(const Convolution& conv) {
   if (conv.join != nullptr) {
     const Join& join = *conv.join;
     return join.norm == nullptr && join.inputs.size() == 2 &&
-           join.inputs[0].c % kSliceChannels == 0 && suits_im2col(join.last_window);
+           join.inputs[0].c % slice_channels(conv.type) == 0 && suits_im2col(join.last_window);
   }
   const Image &x = conv.x, &y = conv.epilogue.y;
   // The last slice of a narrower group would read into the next one.
-  const bool whole_slices = conv.groups == 1 || conv.group_channels() % kSliceChannels == 0;
-  return conv.gate == nullptr && x.has_runs_of(kVectorBytes, conv.type) && is_matrix(x) &&
-         whole_slices && suits_im2col(conv.window) && gives_size(conv.window.h, x.h, y.h) &&
-         gives_size(conv.window.w, x.w, y.w);
+  const bool whole_slices =
+      conv.groups == 1 || conv.group_channels() % slice_channels(conv.type) == 0;
+  // The engine pads with zeros.
+  const bool pads_right = conv.epilogue.bytes.x_zero_point == 0 || !conv.window.has_padding();
+  return conv.gate == nullptr && pads_right && x.has_runs_of(kVectorBytes, conv.type) &&
+         is_matrix(x) && whole_slices && suits_im2col(conv.window) &&
+         gives_size(conv.window.h, x.h, y.h) && gives_size(conv.window.w, x.w, y.w);
 }
 
 }  // namespace
@@ -45,14 +48,16 @@ bool suits_tensor_maps(const Convolution& conv) {
   const Image &y = epilogue.y, &residual = epilogue.residual;
   const bool suits_residual =
       epilogue.residual_place == Residual::kNone ||
-      (residual.pixels() == y.pixels() && residual.c == y.c && is_matrix(residual));
-  return size_of(conv.type) == 2 && conv.depth() > 0 && epilogue.allows_vectors(conv.type) &&
-         is_matrix(y) && suits_residual && suits_input(conv);
+      (residual.pixels() == y.pixels() && residual.c == y.c && is_matrix(residual) &&
+       residual.has_runs_of(kVectorBytes, conv.type));
+  return size_of(conv.type) <= 2 && conv.depth() > 0 && epilogue.allows_vectors(conv.type) &&
+         is_matrix(y) && y.has_runs_of(kVectorBytes, conv.type) && suits_residual &&
+         suits_input(conv);
 }
 
 WarpgroupLayout::WarpgroupLayout(const WarpgroupTile& tile, int splits, const Convolution& conv,
                                  const Device& device)
-    : slices_per_tap(ceil_div(conv.group_channels(), kSliceChannels)),
+    : slices_per_tap(ceil_div(conv.group_channels(), slice_channels(conv.type))),
       slices(conv.window.taps() * slices_per_tap),
       slices_per_split(ceil_div(slices, splits)),
       filter_tiles(ceil_div(conv.group_filters(), tile.filters)),
@@ -60,10 +65,11 @@ WarpgroupLayout::WarpgroupLayout(const WarpgroupTile& tile, int splits, const Co
       tiles(filter_tiles * pixel_tiles * conv.groups) {
   const int warpgroups = tile.teams * tile.warpgroups;
   const int patch_bytes =
-      tile.teams * tile.pixels * ceil_div(tile.filters, kSliceChannels) * kSliceBytes;
+      tile.teams * tile.pixels * ceil_div(tile.filters, slice_channels(conv.type)) * kSliceBytes;
   const int inbox_bytes = tile.pixels * tile.filters * sizeof(float) / splits * (splits - 1);
-  const int table_bytes =
-      warpgroups * (conv.epilogue.post_affine ? 4 : 2) * tile.filters * sizeof(float);
+  const int table_bytes = warpgroups *
+                          (conv.epilogue.post_affine || size_of(conv.type) == 1 ? 4 : 2) *
+                          tile.filters * sizeof(float);
   const int rest = patch_bytes + inbox_bytes + table_bytes + kBarrierBytes;
   const int budget = std::min(device.shared_bytes_per_block,
                               device.shared_bytes_per_multiprocessor / tile.resident_blocks - 1024);
@@ -79,9 +85,10 @@ WarpgroupLayout::WarpgroupLayout(const WarpgroupTile& tile, int splits, const Co
   bytes = barriers_at + kBarrierBytes;
 
   // Only the end of the filters clips a patch, and not the end of a tile or of a group.
-  const bool clips = conv.groups == 1 ? tile.filters % kSliceChannels == 0 || filter_tiles == 1
-                                      : tile.filters % kSliceChannels == 0 &&
-                                            conv.group_filters() % tile.filters == 0;
+  const bool clips = conv.groups == 1
+                         ? tile.filters % slice_channels(conv.type) == 0 || filter_tiles == 1
+                         : tile.filters % slice_channels(conv.type) == 0 &&
+                               conv.group_filters() % tile.filters == 0;
   const bool can_split = tile.teams == 1 && (splits - 1) * slices_per_split < slices;
   fits = room >= 3 && clips && (splits == 1 || can_split);
 }

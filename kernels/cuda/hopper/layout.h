@@ -5,9 +5,9 @@
 
 namespace convpack::cuda {
 
-constexpr int kSliceChannels = kSliceBytes / 2;  // The kernel takes 16-bit types only.
+constexpr int slice_channels(DataType type) { return kSliceBytes / size_of(type); }
 
-// A warp stores its results in patches of so many pixels, by kSliceChannels filters.
+// A warp stores its results in patches of so many pixels, by kSliceBytes of filters.
 constexpr int kPatchRows = 16, kPatchBytes = kPatchRows * kSliceBytes;
 
 struct WarpgroupLayout {

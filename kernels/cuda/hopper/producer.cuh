@@ -18,14 +18,14 @@ __device__ void load_by_tensor_maps(const typename G::Arguments& a, Pipeline pip
     for (int slice = place.first_slice; slice < end_slice; ++slice, pipeline.advance()) {
       const auto [tap, part] = a.slices_per_tap.divide(slice);
       const auto [row, column] = a.gemm.window_columns.divide(tap);
-      const int channel = place.first_channel + part * kSliceChannels;
+      const int channel = place.first_channel + part * G::kSliceChannels;
       const uint32_t stage = shared_address(pipeline.memory) + pipeline.stage * G::kStageBytes;
       const Barrier filled = pipeline.filled[pipeline.stage];
       pipeline.drained[pipeline.stage].wait(pipeline.parity ^ 1);
       filled.arrive_expecting(G::kStageBytes);
       if (slice >= a.first_joined_slice) {
         load_taps(stage, a.maps.joined_pixels, filled,
-                  (slice - a.first_joined_slice) * kSliceChannels, a.joined_window.origin(pixel),
+                  (slice - a.first_joined_slice) * G::kSliceChannels, a.joined_window.origin(pixel),
                   {});
       } else if (a.maps.pixels_are_rows) {
         load_box(stage, a.maps.pixels, filled, channel, place.first_pixel);
@@ -33,8 +33,8 @@ __device__ void load_by_tensor_maps(const typename G::Arguments& a, Pipeline pip
         load_taps(stage, a.maps.pixels, filled, channel, window.origin(pixel),
                   window.tap({}, row, column));
       }
-      load_box(stage + G::kPixels * kSliceBytes, a.maps.filters, filled, part * kSliceChannels, tap,
-               place.first_filter);
+      load_box(stage + G::kPixels * kSliceBytes, a.maps.filters, filled, part * G::kSliceChannels,
+               tap, place.first_filter);
     }
   }
 }
@@ -65,7 +65,7 @@ __device__ void load_shifted(const typename G::Arguments& a, Pipeline pipeline) 
       by_threads ? pixels.load(stage, slice) : pixels.skip(slice);
       filled.arrive_after_copies();
       if (threadIdx.x == slice % 4 * 32) {  // The warps take turns.
-        const int channel = slice * kSliceChannels;
+        const int channel = slice * G::kSliceChannels;
         filled.arrive_expecting(by_threads ? G::kFilters * kSliceBytes : G::kStageBytes);
         if (!by_threads)
           load_box(shared_address(stage), a.maps.pixels, filled, channel, place.first_pixel);

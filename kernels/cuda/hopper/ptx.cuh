@@ -120,11 +120,20 @@ __device__ __forceinline__ uint32_t in_block(int rank, uint32_t address) {
   return address;
 }
 
+// One for each type: a cast of the sums' registers would make ptxas wait for every product.
 __device__ __forceinline__ void send_four(uint32_t target, const float* values, uint32_t barrier) {
   asm volatile(
       "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32"
       " [%0], {%2, %3, %4, %5}, [%1];" ::"r"(target),
       "r"(barrier), "f"(values[0]), "f"(values[1]), "f"(values[2]), "f"(values[3])
+      : "memory");
+}
+
+__device__ __forceinline__ void send_four(uint32_t target, const int* values, uint32_t barrier) {
+  asm volatile(
+      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.s32"
+      " [%0], {%2, %3, %4, %5}, [%1];" ::"r"(target),
+      "r"(barrier), "r"(values[0]), "r"(values[1]), "r"(values[2]), "r"(values[3])
       : "memory");
 }
 
@@ -150,6 +159,19 @@ __device__ __forceinline__ void wait_for_products() {
 
 // Keeps the compiler from moving a use of the value across the waits, which it cannot see into.
 __device__ __forceinline__ void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
+
+__device__ __forceinline__ void pin(int& value) { asm volatile("" : "+r"(value)::"memory"); }
+
+// A copy that the compiler cannot merge with those of other branches.
+__device__ __forceinline__ float copy_of(float value) {
+  asm volatile("mov.f32 %0, %1;" : "=f"(value) : "f"(value));
+  return value;
+}
+
+__device__ __forceinline__ int copy_of(int value) {
+  asm volatile("mov.s32 %0, %1;" : "=r"(value) : "r"(value));
+  return value;
+}
 
 template <int Count>
 __device__ __forceinline__ void shrink_registers() {

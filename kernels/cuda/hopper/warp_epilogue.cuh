@@ -11,10 +11,14 @@ namespace convpack::cuda {
 template <class G>
 class WarpEpilogue {
   using T = typename G::Element;
-  using Sums = float[G::kProducts][G::kFilters / 2];
-  static constexpr int kColumns = G::kFilters < kSliceChannels ? G::kFilters : kSliceChannels;
-  static constexpr int kAcross = G::kFilters / kColumns, kPatches = G::kProducts * kAcross;
-  static constexpr int kValues = kColumns / 2;  // Of a patch, in each lane.
+  using Sum = typename G::Sum;
+  using Sums = Sum[G::kProducts][G::kFilters / 2];
+  // The registers take one part at a time. A patch of bytes is two parts wide.
+  static constexpr int kColumns = G::kFilters < 64 ? G::kFilters : 64;
+  static constexpr int kAcross = G::kFilters / kColumns, kParts = G::kProducts * kAcross;
+  static constexpr int kPartsPerPatch = kIsByte<T> && kAcross > 1 ? 2 : 1;
+  static constexpr int kValues = kColumns / 2;  // Of a part, in each lane.
+  static_assert(kAcross % kPartsPerPatch == 0);
   static constexpr int kSumBytes = 32 * sizeof(Sums);
 
  public:
@@ -36,9 +40,9 @@ class WarpEpilogue {
     if (has_residual()) {
       wait_for_stores();
 #pragma unroll
-      for (int patch = 0; patch < kPatches; ++patch) {
-        if (!exists(patch)) continue;
-        load_box(address(patch), a_.maps.residual, delivered_, filter(patch), pixel(patch));
+      for (int part = 0; part < kParts; part += kPartsPerPatch) {
+        if (!exists(part)) continue;
+        load_box(address(part), a_.maps.residual, delivered_, filter(part), pixel(part));
         bytes += kPatchBytes;
       }
     }
@@ -58,11 +62,11 @@ class WarpEpilogue {
     __syncwarp();
     // A loop, so that the activations' code is there once.
 #pragma unroll 1
-    for (int patch = 0; patch < kPatches; ++patch) {
-      if (!exists(patch)) continue;
+    for (int part = 0; part < kParts; ++part) {
+      if (!exists(part)) continue;
       float values[kValues];
-      take<0>(values, sums, patch);
-      finish_patch(values, patch);
+      take<0>(values, sums, part);
+      finish_part(values, part);
     }
   }
 
@@ -82,39 +86,42 @@ class WarpEpilogue {
   __device__ bool has_residual() const { return epilogue_.residual_place != Residual::kNone; }
   __device__ bool expects_delivery() const { return has_residual() || splits() > 1; }
 
-  __device__ int pixel(int patch) const {
-    const int product = warp_ / 4 % G::kWarpgroups * G::kProducts + patch / kAcross;
+  __device__ int pixel(int part) const {
+    const int product = warp_ / 4 % G::kWarpgroups * G::kProducts + part / kAcross;
     return place_.first_pixel + 64 * product + warp_ % 4 * kPatchRows;
   }
 
-  __device__ int filter(int patch) const {
-    return place_.first_filter + patch % kAcross * kColumns;
+  __device__ int filter(int part) const { return place_.first_filter + part % kAcross * kColumns; }
+
+  __device__ bool exists(int part) const {
+    return pixel(part) < place_.first_pixel + place_.pixels &&
+           part % kAcross * kColumns < place_.filters;
   }
 
-  __device__ bool exists(int patch) const {
-    return pixel(patch) < place_.first_pixel + place_.pixels &&
-           patch % kAcross * kColumns < place_.filters;
-  }
-
-  __device__ uint32_t address(int patch) const {
+  // Of the patch that holds it.
+  __device__ uint32_t address(int part) const {
     return shared_address(memory_) + a_.layout.patches_at +
-           (warp_ * kPatches + patch) * kPatchBytes;
+           (warp_ * kParts + part) / kPartsPerPatch * kPatchBytes;
   }
 
-  // Two scales and two biases for each pair of filters; then the same for the post-affine.
+  // Two scales and two biases for each pair of filters. Then the same for the post-affine, or the
+  // integer biases in the place of its scales.
+  __device__ int table_halves() const { return 1 + (kIsByte<T> || epilogue_.post_affine); }
+
   __device__ float4* table() const {
-    const int affines = 1 + epilogue_.post_affine;
     return reinterpret_cast<float4*>(memory_ + a_.layout.table_at) +
-           warp_ / 4 * affines * (G::kFilters / 2);
+           warp_ / 4 * table_halves() * (G::kFilters / 2);
   }
 
   __device__ void load_table() {
     if (table_filter_ >= 0) synchronize_warpgroup(warp_ / 4);
     table_filter_ = place_.first_filter;
-    for (int i = threadIdx.x % 128; i < (1 + epilogue_.post_affine) * G::kFilters; i += 128) {
+    for (int i = threadIdx.x % 128; i < table_halves() * G::kFilters; i += 128) {
       const int row = i / G::kFilters * 2 + i % 2, column = i % G::kFilters / 2 * 2;
-      copy_global_to_shared<8>(shared_address(table()) + 8 * i,
-                               epilogue_.table + row * epilogue_.y.c + table_filter_ + column,
+      const float* source = kIsByte<T> && row >= 2
+                                ? reinterpret_cast<const float*>(epilogue_.bytes.bias)
+                                : epilogue_.table + row * epilogue_.y.c;
+      copy_global_to_shared<8>(shared_address(table()) + 8 * i, source + table_filter_ + column,
                                column < place_.filters);
     }
     commit_copies();
@@ -141,49 +148,55 @@ class WarpEpilogue {
     for (int sender = 0; sender < splits() - 1; ++sender) {
 #pragma unroll
       for (int i = 0; i < G::kProducts * G::kFilters / 2; i += 4) {
-        const float4 part = *reinterpret_cast<const float4*>(memory_ + inbox(sender) + 128 * i);
-        float* own = &sums[i / (G::kFilters / 2)][i % (G::kFilters / 2)];
-        own[0] += part.x, own[1] += part.y, own[2] += part.z, own[3] += part.w;
+        const auto theirs =
+            Run<Sum, 4>::load(reinterpret_cast<const Sum*>(memory_ + inbox(sender) + 128 * i));
+#pragma unroll
+        for (int j = 0; j < 4; ++j)
+          sums[i / (G::kFilters / 2)][i % (G::kFilters / 2) + j] += theirs.element[j];
       }
     }
   }
 
-  // Registers have no addresses, so each patch has a branch of its own.
-  template <int Patch>
-  __device__ void take(float (&values)[kValues], Sums& sums, int patch) const {
-    if constexpr (Patch + 1 < kPatches) {
-      if (patch != Patch) return take<Patch + 1>(values, sums, patch);
+  // Registers have no addresses, so each part has a branch of its own.
+  template <int Part>
+  __device__ void take(float (&values)[kValues], Sums& sums, int part) const {
+    if constexpr (Part + 1 < kParts) {
+      if (part != Part) return take<Part + 1>(values, sums, part);
     }
+    constexpr int kFirstPair = Part % kAcross * kColumns / 2;
 #pragma unroll
     for (int i = 0; i < kValues; ++i) {
-      asm volatile("mov.f32 %0, %1;"
-                   : "=f"(values[i])
-                   : "f"(sums[Patch / kAcross][Patch % kAcross * kValues + i]));
+      const Sum sum = copy_of(sums[Part / kAcross][Part % kAcross * kValues + i]);
+      if constexpr (kIsByte<T>) {
+        const int2 bias = reinterpret_cast<const int2&>(
+            table()[G::kFilters / 2 + kFirstPair + lane() % 4 + i / 4 * 4]);
+        values[i] = biased(sum, i % 2 ? bias.y : bias.x);
+      } else {
+        values[i] = sum;
+      }
     }
-    affine(values, Patch % kAcross * kColumns / 2);
+    affine(values, kFirstPair);
   }
 
   __device__ void affine(float (&values)[kValues], int first_pair) const {
     const float4* pairs = table() + first_pair + lane() % 4;
 #pragma unroll
-    for (int i = 0; i < kValues; i += 4) {
-      const float4 pair = pairs[i];
+    for (int i = 0; i < kValues; i += 2) {
+      const float4 pair = pairs[i / 4 * 4];
       values[i] = values[i] * pair.x + pair.z, values[i + 1] = values[i + 1] * pair.y + pair.w;
-      values[i + 2] = values[i + 2] * pair.x + pair.z;
-      values[i + 3] = values[i + 3] * pair.y + pair.w;
     }
   }
 
   // Of the four fragments that hold `values[first]` and the seven after it.
-  __device__ uint32_t fragments_at(int patch, int first) const {
-    return address(patch) + swizzled(lane() % 16, 4 * first + lane() / 16 * 16);
+  __device__ uint32_t fragments_at(int part, int first) const {
+    return address(part) + swizzled(lane() % 16, 4 * first + lane() / 16 * 16);
   }
 
-  __device__ void add_residual(float (&values)[kValues], int patch) const {
+  __device__ void add_residual(float (&values)[kValues], int part) const {
 #pragma unroll
     for (int first = 0; first < kValues; first += 8) {
       uint32_t fragments[4];
-      load_fragments(fragments, fragments_at(patch, first));
+      load_fragments(fragments, fragments_at(part, first));
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         const float2 pair = widened<T>(fragments[i]);
@@ -192,11 +205,45 @@ class WarpEpilogue {
     }
   }
 
-  __device__ void finish_patch(float (&values)[kValues], int patch) const {
-    if (epilogue_.residual_place == Residual::kBefore) add_residual(values, patch);
+  __device__ void finish_part(float (&values)[kValues], int part) const {
+    if constexpr (kIsByte<T>)
+      finish_bytes(values, part);
+    else
+      finish_halves(values, part);
+    if ((part + 1) % kPartsPerPatch != 0 && exists(part + 1)) return;
+    fence_for_engines();
+    __syncwarp();
+    if (lane() == 0)
+      store_box(a_.maps.y, address(part), filter(part - part % kPartsPerPatch), pixel(part));
+  }
+
+  __device__ void finish_bytes(float (&values)[kValues], int part) const {
+    const Requantization& bytes = epilogue_.bytes;
+    char* patch = memory_ + (address(part) - shared_address(memory_));
+    const auto pair = [&](int i) -> uint16_t& {
+      const int column = part % kPartsPerPatch * kColumns + i / 4 * 8 + lane() % 4 * 2;
+      return *reinterpret_cast<uint16_t*>(patch + swizzled(lane() / 4 + i % 4 * 4, column));
+    };
+    bytes.round_inner(values);
+    if (has_residual()) {
+#pragma unroll
+      for (int i = 0; i < kValues; i += 2) {
+        const uint32_t two = pair(i);
+        values[i] += bytes.addend(two), values[i + 1] += bytes.addend(two >> 8);
+      }
+    }
     epilogue_.activation.apply(values);
-    if (epilogue_.post_affine) affine(values, (G::kFilters + patch % kAcross * kColumns) / 2);
-    if (epilogue_.residual_place == Residual::kAfter) add_residual(values, patch);
+#pragma unroll
+    for (int i = 0; i < kValues; i += 2) {
+      pair(i) = __byte_perm(bytes.quantized(values[i]), bytes.quantized(values[i + 1]), 0x40);
+    }
+  }
+
+  __device__ void finish_halves(float (&values)[kValues], int part) const {
+    if (epilogue_.residual_place == Residual::kBefore) add_residual(values, part);
+    epilogue_.activation.apply(values);
+    if (epilogue_.post_affine) affine(values, (G::kFilters + part % kAcross * kColumns) / 2);
+    if (epilogue_.residual_place == Residual::kAfter) add_residual(values, part);
 #pragma unroll
     for (int first = 0; first < kValues; first += 8) {
       uint32_t fragments[4];
@@ -204,11 +251,8 @@ class WarpEpilogue {
       for (int i = 0; i < 4; ++i) {
         fragments[i] = narrowed<T>(values[first + 2 * i], values[first + 2 * i + 1]);
       }
-      store_fragments(fragments_at(patch, first), fragments);
+      store_fragments(fragments_at(part, first), fragments);
     }
-    fence_for_engines();
-    __syncwarp();
-    if (lane() == 0) store_box(a_.maps.y, address(patch), filter(patch), pixel(patch));
   }
 
   const typename G::Arguments& a_;

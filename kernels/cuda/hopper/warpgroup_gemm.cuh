@@ -14,6 +14,8 @@ namespace convpack::cuda {
 template <Arithmetic Kind, ConvPath Path, int TileIndex>
 struct WarpgroupGemm {
   using Element = ElementOf<Kind>;
+  using Sum = SumOf<Element>;
+  static constexpr int kSliceChannels = kSliceBytes / sizeof(Element);
   static constexpr bool kShifts = Path == ConvPath::kTmaShift;
 
   static constexpr WarpgroupTile kTile = kWarpgroupTiles[TileIndex];
@@ -31,7 +33,7 @@ struct WarpgroupGemm {
   using Arguments = WarpgroupArguments<
       std::conditional_t<kShifts, typename ShiftedPixels::Arguments, GemmArguments>>;
 
-  static_assert(sizeof(Element) == 2 && kPixels % (64 * kWarpgroups) == 0);
+  static_assert(sizeof(Element) <= 2 && kPixels % (64 * kWarpgroups) == 0);
   static_assert(kTeams <= 2 && kTile.stages <= Pipeline::kMaxStages);
   static_assert(4 * kWarpgroups * kTeams <= Pipeline::kMaxWarps);
   static_assert(!kTradesRegisters || (kThreads == 384 && kResidentBlocks == 1));
@@ -48,7 +50,7 @@ __device__ void multiply_tiles(const typename G::Arguments& a, Pipeline pipeline
       operand_at(shared_address(pipeline.memory) + first_product * 64 * kSliceBytes);
   const uint64_t filters = operand_at(shared_address(pipeline.memory) + G::kPixels * kSliceBytes);
   WarpEpilogue<G> epilogue(a, pipeline, warp);
-  float sums[G::kProducts][G::kFilters / 2] = {};
+  typename G::Sum sums[G::kProducts][G::kFilters / 2] = {};
   int turn_parity = team ^ 1;
   if (team == 1) pipeline.skip(slices);
   wait_for_previous_kernel();
@@ -149,7 +151,7 @@ void launch_warpgroup_gemm(const Convolution& conv, int splits, const Queue& que
       TensorMaps(G::kTile, conv),
       layout,
       Divisor(layout.slices_per_tap),
-      conv.join != nullptr ? conv.join->inputs[0].c / kSliceChannels : layout.slices,
+      conv.join != nullptr ? conv.join->inputs[0].c / G::kSliceChannels : layout.slices,
       conv.join != nullptr ? conv.join->last_window : Window{},
       Common(gemm_arguments<G>(conv, layout.slices_per_split, layout.blocks * splits))};
   launch<warpgroup_gemm_kernel<G>>(

@@ -14,9 +14,8 @@ __device__ __forceinline__ int filter_of_column(int column) {
 __device__ __forceinline__ int first_filter_of_lane() { return threadIdx.x % 4 * 8; }
 
 // This lane's eight channels of the `group`th 32, for each of its rows from the top.
-template <int Count, class Sums>
-__device__ __forceinline__ void gather_runs(float (&values)[Count], const Sums& sums,
-                                            int group = 0) {
+template <class Sum, int Count, class Sums>
+__device__ __forceinline__ void gather_runs(Sum (&values)[Count], const Sums& sums, int group = 0) {
 #pragma unroll
   for (int i = 0; i < Count; ++i) {
     values[i] = sums.tile[i / 16][4 * group + i % 8 / 2][i / 8 % 2 * 2 + i % 2];

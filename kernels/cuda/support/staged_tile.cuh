@@ -1,4 +1,4 @@
-// A block's fp32 sums on their way out. Passing them through shared memory lets each thread
+// A block's sums on their way out. Passing them through shared memory lets each thread
 // finish whole 16-byte runs, whatever order the sums were computed in.
 #pragma once
 
@@ -8,17 +8,20 @@
 namespace convpack::cuda {
 
 // Rows are pixels and columns are channels.
-template <int Rows, int Columns, int Threads>
+template <int Rows, int Columns, int Threads, class Sum = float>
 class StagedTile {
  public:
+  using Two = std::conditional_t<std::is_same_v<Sum, int>, int2, float2>;
+  using Four = std::conditional_t<std::is_same_v<Sum, int>, int4, float4>;
+
   static constexpr int kPitch = Columns + kStagedPadding;
   static constexpr int kBytes = staged_bytes(Rows, Columns);
 
-  __device__ explicit StagedTile(void* shared) : sums_(static_cast<float*>(shared)) {}
+  __device__ explicit StagedTile(void* shared) : sums_(static_cast<Sum*>(shared)) {}
 
   // Groups of four columns stay adjacent, and alternate between the halves of a row, so that
   // threads which read eight each meet no bank conflicts.
-  __device__ float* position(int row, int column) const {
+  __device__ Sum* position(int row, int column) const {
     return sums_ + row * kPitch + column / 4 % 2 * (Columns / 2 + 4) + column / 8 * 4 + column % 4;
   }
 
@@ -30,7 +33,7 @@ class StagedTile {
       for (int j = 0; j < Sums::kColumnTiles; ++j) {
 #pragma unroll
         for (int half = 0; half < 2; ++half) {
-          *reinterpret_cast<float2*>(
+          *reinterpret_cast<Two*>(
               position(first_row + Sums::row(i, half), first_column + Sums::column(j))) = {
               sums.tile[i][j][2 * half], sums.tile[i][j][2 * half + 1]};
         }
@@ -56,17 +59,17 @@ class StagedTile {
 
  private:
   template <int Width>
-  __device__ void get(float* values, int row, int column) const {
+  __device__ void get(Sum* values, int row, int column) const {
 #pragma unroll
     for (int i = 0; i < Width; i += 4) {
-      const float4 four = *reinterpret_cast<const float4*>(position(row, column + i));
+      const Four four = *reinterpret_cast<const Four*>(position(row, column + i));
       values[i] = four.x, values[i + 1] = four.y, values[i + 2] = four.z, values[i + 3] = four.w;
     }
   }
 
   template <class T, class PixelOf>
   __device__ void finish_vectors(const Epilogue& epilogue, Span span, PixelOf pixel_of) const {
-    constexpr int kWidth = kVectorWidth<T>, kLanes = Columns / kWidth, kRowStep = Threads / kLanes;
+    constexpr int kWidth = kRunWidth<T>, kLanes = Columns / kWidth, kRowStep = Threads / kLanes;
     constexpr int kBatch = Rows / kRowStep < 4 ? Rows / kRowStep : 4;
     static_assert(kBatch > 0, "more threads than runs");
     const int column = threadIdx.x % kLanes * kWidth;
@@ -74,7 +77,7 @@ class StagedTile {
 #pragma unroll 1
     for (int first = span.first_row + threadIdx.x / kLanes; first < span.end_row;
          first += kBatch * kRowStep) {
-      float values[kBatch * kWidth];
+      Sum values[kBatch * kWidth];
       Pixel pixels[kBatch];
       bool exists[kBatch];
 #pragma unroll
@@ -101,14 +104,14 @@ class StagedTile {
       if (row < span.first_row || row >= span.end_row || column >= span.columns) continue;
       const Pixel pixels[] = {pixel_of(row)};
       if (pixels[0].w >= epilogue.y.w) continue;
-      float values[kWidth];
+      Sum values[kWidth];
       get<kWidth>(values, row, column);
       epilogue.finish<T>(values, pixels, {true}, span.first_channel + column,
                          StridedAccess<kWidth>{span.columns - column});
     }
   }
 
-  float* sums_;
+  Sum* sums_;
 };
 
 }  // namespace convpack::cuda

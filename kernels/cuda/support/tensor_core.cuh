@@ -1,4 +1,4 @@
-// One 16x8 product over 32 bytes of depth. Counted in bytes, all three types share their layouts.
+// One 16x8 product over 32 bytes of depth. Counted in bytes, all types share their layouts.
 #pragma once
 
 #include <type_traits>
@@ -10,7 +10,7 @@
 namespace convpack::cuda {
 
 // A warp's sums, in tiles of 16x8. In each, a lane holds two adjacent columns of two rows.
-template <int Rows, int Columns>
+template <int Rows, int Columns, class Sum = float>
 struct WarpSums {
   static constexpr int kRowTiles = Rows / 16, kColumnTiles = Columns / 8;
 
@@ -19,7 +19,7 @@ struct WarpSums {
   }
   static __device__ int column(int tile) { return 8 * tile + 2 * (threadIdx.x % 4); }
 
-  float tile[kRowTiles][kColumnTiles][4] = {};
+  Sum tile[kRowTiles][kColumnTiles][4] = {};
 };
 
 // The tensor cores would cut the low bits of an fp32 operand off, which biases every sum.
@@ -37,21 +37,25 @@ __device__ __forceinline__ void round_operands(uint32_t (&fragments)[4]) {
   }
 }
 
-#define CONVPACK_MMA(shape, type)                                            \
-  asm("mma.sync.aligned." shape ".row.col.f32." type "." type                \
-      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
-      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])           \
+#define CONVPACK_MMA(shape, types, sum)                                  \
+  asm("mma.sync.aligned." shape ".row.col." types                        \
+      " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+      : sum(sums[0]), sum(sums[1]), sum(sums[2]), sum(sums[3])           \
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
 
 template <class T>
-__device__ __forceinline__ void multiply_add(float (&sums)[4], const uint32_t (&a)[4], uint32_t b0,
-                                             uint32_t b1) {
+__device__ __forceinline__ void multiply_add(SumOf<T> (&sums)[4], const uint32_t (&a)[4],
+                                             uint32_t b0, uint32_t b1) {
   if constexpr (std::is_same_v<T, __half>) {
-    CONVPACK_MMA("m16n8k16", "f16");
+    CONVPACK_MMA("m16n8k16", "f32.f16.f16.f32", "+f");
   } else if constexpr (std::is_same_v<T, __nv_bfloat16>) {
-    CONVPACK_MMA("m16n8k16", "bf16");
+    CONVPACK_MMA("m16n8k16", "f32.bf16.bf16.f32", "+f");
+  } else if constexpr (std::is_same_v<T, int8_t>) {
+    CONVPACK_MMA("m16n8k32", "s32.s8.s8.s32", "+r");
+  } else if constexpr (std::is_same_v<T, uint8_t>) {
+    CONVPACK_MMA("m16n8k32", "s32.u8.s8.s32", "+r");
   } else {
-    CONVPACK_MMA("m16n8k8", "tf32");
+    CONVPACK_MMA("m16n8k8", "f32.tf32.tf32.f32", "+f");
   }
 }
 

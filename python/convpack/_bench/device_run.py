@@ -52,15 +52,21 @@ class DeviceRun:
         pairs = zip(exact, self.outputs(), strict=True)
         return max((relative_error(a, b) for a, b in pairs if a.dtype.kind == "f"), default=0.0)
 
-    def median_milliseconds(self, seconds: float = _SECONDS) -> float:
+    def median_milliseconds(
+        self, seconds: float = _SECONDS, least_runs: int = _LEAST_RUNS
+    ) -> float:
         # The call returns once the GPU is done.
-        return median_milliseconds(lambda: self._session.run_with_iobinding(self._binding), seconds)
+        return median_milliseconds(
+            lambda: self._session.run_with_iobinding(self._binding), seconds, least_runs
+        )
 
 
-def median_milliseconds(run: Callable[[], object], seconds: float = _SECONDS) -> float:
+def median_milliseconds(
+    run: Callable[[], object], seconds: float = _SECONDS, least_runs: int = _LEAST_RUNS
+) -> float:
     times: list[float] = []
     deadline = time.perf_counter() + seconds
-    while len(times) < _LEAST_RUNS or time.perf_counter() < deadline:
+    while len(times) < least_runs or time.perf_counter() < deadline:
         start = time.perf_counter()
         run()
         times.append(time.perf_counter() - start)

@@ -17,6 +17,7 @@ from convpack._operators.conv import ConvBiasAct, WithFilters
 from convpack._operators.conv_transpose import ConvTransposeBiasAct
 from convpack._operators.pointwise import Pointwise, WithParts
 from convpack._operators.pools import GlobalPool
+from convpack._operators.quantized import QuantizedConv
 from convpack._operators.shifts import ShiftConv
 
 # A replay of one small node would time the host. So a graph holds this many, less one of one.
@@ -53,7 +54,7 @@ def plain_convs(operator: Operator, x_shape: list[int]) -> list[PlainConv]:
         [layer for _, layer in operator.layers()] if isinstance(operator, Chain) else [operator]
     )
     found = []
-    for layer in layers:
+    for layer in (each.plain() if isinstance(each, QuantizedConv) else each for each in layers):
         if isinstance(layer, GlobalPool):
             size = (1, 1)
         elif isinstance(layer, Pointwise | ShiftConv):
@@ -87,8 +88,10 @@ def floor_microseconds(node: NodeTiming) -> float:
         for name, shape in zip(names, node.shapes, strict=True)
     )
     operations = sum(conv.operations() for conv in plain_convs(node.operator, node.shapes[0]))
+    speed_up = 2 if node.dtype.itemsize == 1 else 1  # Of tensor cores on bytes.
     return max(
-        operations / operations_per_microsecond(_timed_type(node)), moved / bytes_per_microsecond()
+        operations / speed_up / operations_per_microsecond(_timed_type(node)),
+        moved / bytes_per_microsecond(),
     )
 
 
@@ -100,7 +103,7 @@ def cudnn_microseconds(node: NodeTiming) -> float | None:
 
 
 def _timed_type(node: NodeTiming) -> ir.DataType:
-    """ONNX Runtime has few bf16 kernels, and the hardware takes both halves at one rate."""
+    """ONNX Runtime has no bf16 or 8-bit convolution on CUDA, so those are timed in fp16."""
     return ir.DataType.FLOAT if node.dtype == ir.DataType.FLOAT else ir.DataType.FLOAT16
 
 

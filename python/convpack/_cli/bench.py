@@ -49,7 +49,7 @@ def bench(
         out.print()
         out.print(table)
         out.print(
-            "Each node is timed alone. cuDNN's time is for the node's convolutions and no more."
+            "Each node is timed alone. cuDNN's time is for its convolutions alone, in fp32 or fp16."
         )
     if tuned is not None:
         out.print(

@@ -16,12 +16,14 @@ from convpack._operators.conv_transpose import ConvTransposeBiasAct
 from convpack._operators.magnify import Magnify
 from convpack._operators.pointwise import ConcatConv, FullyConnected, GatedConv, NormConv
 from convpack._operators.pools import GlobalPool, WindowPool
+from convpack._operators.quantized import QuantizedConv, QuantizedMaxPool
 from convpack._operators.shifts import Shift, ShiftConv
 
 _KINDS = (
     *(ConvBiasAct, ConvTransposeBiasAct, ShiftConv, FullyConnected),
     *(Shift, BatchNormAct, WindowPool, GlobalPool, Magnify),
     *(ConcatConv, NormConv, GatedConv),
+    *(QuantizedConv, QuantizedMaxPool),
     *(SqueezeExcite, ExpandedDepthwise, SeparableConv, InvertedResidual, ConvMaxPool),
 )
 

@@ -78,8 +78,18 @@ class Operator(abc.ABC):
         """The layout attributes for which NCHW would cost more than a Transpose does."""
         return set()
 
+    def in_floats(self, body: Body, inputs: dict[str, ir.Value]) -> dict[str, ir.Value]:
+        """For any type but fp32: the kernels compute in that, and the CPU provider must."""
+        return {
+            name: x if is_table(name) else body.op("Cast", x, to=ir.DataType.FLOAT)
+            for name, x in inputs.items()
+        }
+
+    def from_floats(self, body: Body, y: ir.Value, dtype: ir.DataType) -> ir.Value:
+        return body.op("Cast", y, to=dtype)
+
     def define(self, body: Body, inputs: dict[str, ir.Value]) -> ir.Value:
-        """The result in standard operators. Every input is fp32 by now."""
+        """The result in standard operators. Every image is fp32 by now."""
         images = dict(inputs)
         for index, attribute in self.layout_attributes().items():
             name, layout = self.input_names()[index], getattr(self, attribute)

@@ -46,6 +46,11 @@ class Body:
             self.op("Pad", x, pads=pads) if self.opset < 11 else self.op("Pad", x, self.ints(pads))
         )
 
+    def summed(self, x: ir.Value, axis: int) -> ir.Value:
+        if self.opset < 13:
+            return self.op("ReduceSum", x, axes=[axis], keepdims=0)
+        return self.op("ReduceSum", x, self.ints([axis]), keepdims=0)
+
     def subsampled(self, x: ir.Value, strides: tuple[int, ...]) -> ir.Value:
         """Slice has no steps in opset 9."""
         return self.op("AveragePool", x, kernel_shape=[1, 1], strides=strides)

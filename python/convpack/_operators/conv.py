@@ -12,9 +12,9 @@ from convpack._operators.window import WithWindow
 FILTER_ALIGNMENT = 8
 
 
-def pad_filters(rows: Array) -> Array:
+def pad_filters(rows: Array, alignment: int = FILTER_ALIGNMENT) -> Array:
     """Zeros make each filter start on 16 bytes."""
-    return np.pad(rows, [(0, 0), (0, -rows.shape[1] % FILTER_ALIGNMENT)])
+    return np.pad(rows, [(0, 0), (0, -rows.shape[1] % alignment)])
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -65,7 +65,10 @@ class ConvBiasAct(WithFilters):
         last = len(self.kernel_shape) + 1
         return body.op("Transpose", weights, perm=[0, last, *range(1, last)])
 
+    def sums(self, body: Body, x: ir.Value, packed: ir.Value) -> ir.Value:
+        return body.op(
+            "Conv", x, self._unpack(body, packed), group=self.group, **self.standard_window()
+        )
+
     def compute(self, body: Body, inputs: dict[str, ir.Value]) -> ir.Value:
-        weights = self._unpack(body, inputs["weights"])
-        sums = body.op("Conv", inputs["x"], weights, group=self.group, **self.standard_window())
-        return self.finish(body, sums, inputs)
+        return self.finish(body, self.sums(body, inputs["x"], inputs["weights"]), inputs)

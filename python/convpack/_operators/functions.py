@@ -5,7 +5,7 @@ import hashlib
 import onnx_ir as ir
 
 from convpack._operators import is_fused, operator_of
-from convpack._operators.base import DOMAIN, DOMAIN_VERSION, Operator, is_table
+from convpack._operators.base import DOMAIN, DOMAIN_VERSION, Operator
 from convpack._operators.body import Body
 
 _IR_VERSION_WITH_OVERLOADS = 10
@@ -34,19 +34,14 @@ def embed_functions(model: ir.Model) -> None:
 
 
 def _function(operator: Operator, dtype: ir.DataType, opset: int, overload: str) -> ir.Function:
-    """A half-precision body works in fp32, as the kernels do, and as the CPU provider must."""
     body = Body(opset)
     parameters = {name: ir.Value(name=name) for name in operator.input_names()}
-    is_half = dtype != ir.DataType.FLOAT
-    inputs = {
-        name: body.op("Cast", value, to=ir.DataType.FLOAT)
-        if is_half and not is_table(name)
-        else value
-        for name, value in parameters.items()
-    }
-    y = operator.define(body, inputs)
-    if is_half:
-        y = body.op("Cast", y, to=dtype)
+    if dtype == ir.DataType.FLOAT:
+        y = operator.define(body, parameters)
+    else:
+        y = operator.from_floats(
+            body, operator.define(body, operator.in_floats(body, parameters)), dtype
+        )
     graph = ir.Graph(list(parameters.values()), [y], nodes=body.nodes, opset_imports={"": opset})
     # The body has the attributes' values built in, but must declare those that its nodes carry.
     declared = [ir.Attr(found.name, found.type, None) for found in operator.attributes()]

@@ -19,6 +19,10 @@ def image_inputs(node: ir.Node) -> list[int] | None:
     if node.domain != "" or not node.outputs:
         return None
     rank = _graph.rank(node.outputs[0])
+    if rank in (3, 4) and _graph.is_per_tensor(node):
+        # ONNX Runtime cannot transpose the narrower integers on CUDA.
+        types = {value.dtype for value in (_graph.present_inputs(node)[0], node.outputs[0])}
+        return [0] if types & {ir.DataType.INT8, ir.DataType.UINT8} else None
     if rank not in (3, 4) or node.outputs[0].dtype not in _graph.FLOAT_TYPES:
         return None
     if node.op_type in BROADCASTING or node.op_type == "Concat":

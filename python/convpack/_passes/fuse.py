@@ -10,6 +10,7 @@ from convpack import _graph, _rules
 from convpack._merges import MERGES, try_merge
 from convpack._operators import is_fused, operator_of
 from convpack._operators.base import DOMAIN, DOMAIN_VERSION, is_table
+from convpack._passes import quantization
 from convpack._passes.precision import fits
 from convpack._passes.prepare import infer_shapes
 from convpack._passes.tensorrt import OPERATORS_WORTH_A_PLUGIN
@@ -20,10 +21,11 @@ from convpack._verify.snippet import isolate
 
 # Convolutions that users would expect to be rewritten, so that the report should mention them.
 _WITHOUT_RULE = {
-    "ConvInteger": "it is quantized",
-    "QLinearConv": "it is quantized",
+    "ConvInteger": "it is quantized dynamically",
+    "QLinearConv": "its weights are not symmetric constants, or its input and output types differ",
     "DeformConv": "there is no kernel for it",
 }
+_SKIPPED = "it matches --skip"
 
 
 class Fuser:
@@ -47,6 +49,12 @@ class Fuser:
         for pattern in self._skip:
             if not any(_matches(node, pattern) for node in nodes):
                 self._report.warnings.append(f"no node matches the pattern to skip, {pattern!r}")
+        if quantization.expand_operators(self._model, self._is_allowed):
+            infer_shapes(self._model)
+            nodes = list(self._model.graph.all_nodes())
+        if not self._for_tensorrt:  # It takes no uint8.
+            quantization.prefer_unsigned(self._model)
+        self._editor = _graph.Editor(self._model)
         self._apply(_rules.shift_rules(self._model), nodes)
         if self.new_nodes:
             infer_shapes(self._model)  # A shift's slices often hid the shapes after them.
@@ -54,7 +62,9 @@ class Fuser:
             self._apply(rules, nodes)
         for node in nodes:
             if node.graph is not None and node.op_type in _WITHOUT_RULE:
-                self._leave(node, _WITHOUT_RULE[node.op_type])
+                self._leave(
+                    node, _WITHOUT_RULE[node.op_type] if self._is_allowed(node) else _SKIPPED
+                )
         self._report.left += self._left.values()
 
     def merge(self, lowered_to: ir.DataType | None, without: Collection[str]) -> None:
@@ -93,7 +103,7 @@ class Fuser:
 
     def _require_wanted(self, node: ir.Node, match: Match) -> None:
         if node in match.nodes and not self._is_allowed(node):
-            raise Unsupported("it matches --skip")
+            raise Unsupported(_SKIPPED)
         no_gain = match.no_gain
         if self._for_tensorrt and type(match.operator).__name__ not in OPERATORS_WORTH_A_PLUGIN:
             no_gain = "TensorRT has its own fused kernels for it"

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import onnx_ir as ir
 
-from convpack._rules import batch_norm, classifier, conv, pools, resize, shift
+from convpack._rules import batch_norm, classifier, conv, pools, quantized, resize, shift
 from convpack._rules.match import Rule
 from convpack._shifts.movement import MOVES
 
@@ -17,14 +17,18 @@ def fusion_rounds() -> Iterator[dict[str, Rule]]:
     """Convolutions go first: they absorb most norms, and the rest is only worth it beside them."""
     yield {
         "Conv": lambda *arguments: (
-            shift.match_shift_conv(*arguments) or conv.match_conv(*arguments)
+            quantized.match_conv(*arguments)
+            or shift.match_shift_conv(*arguments)
+            or conv.match_conv(*arguments)
         ),
         "ConvTranspose": conv.match_conv_transpose,
         "MatMul": shift.match_shift_matmul,
     }
     yield {
         "BatchNormalization": batch_norm.match_batch_norm,
-        "MaxPool": pools.match_window_pool,
+        "MaxPool": lambda *arguments: (
+            quantized.match_max_pool(*arguments) or pools.match_window_pool(*arguments)
+        ),
         "AveragePool": pools.match_window_pool,
         "GlobalMaxPool": pools.match_global_pool,
         "GlobalAveragePool": pools.match_global_pool,

@@ -43,18 +43,29 @@ def _read_filters(node: ir.Node) -> tuple[Array, Array, dict[str, Any]]:
     weights = require_constant(node, 1, "weights")
     require_float(ir.DataType.from_numpy(weights.dtype))
     require_rank(weights.ndim, 3, 4)
+    bias = None if _graph.input_at(node, 2) is None else require_constant(node, 2, "bias")
+    fields = filter_fields(node, weights, None if bias is None else bias.shape)
+    return weights, np.zeros(fields["filters"]) if bias is None else bias.astype(np.float64), fields
+
+
+def filter_fields(
+    node: ir.Node, weights: Array, bias_shape: tuple[int, ...] | None
+) -> dict[str, Any]:
     group = _graph.attribute(node, "group", 1)
     filters, channels = weights.shape[0], weights.shape[1] * group
     if node.op_type == "ConvTranspose":
         filters, channels = channels, filters
-    has_bias = _graph.input_at(node, 2) is not None
-    bias = require_constant(node, 2, "bias") if has_bias else np.zeros(max(filters, 0))
-    if group < 1 or len(weights) % group or bias.shape != (filters,) or weights.size == 0:
+    if (
+        group < 1
+        or len(weights) % group
+        or bias_shape not in (None, (filters,))
+        or not weights.size
+    ):
         raise Unsupported("its weights, bias and group do not fit together")
     if max(filters, channels) > LARGEST_ATTRIBUTE:
         raise Unsupported("it has too many channels")
     fields = {"channels": channels, "filters": filters, "group": group}
-    return weights, bias.astype(np.float64), fields | read_window(node, weights.shape[2:])
+    return fields | read_window(node, weights.shape[2:])
 
 
 def match_conv_transpose(node: ir.Node, allowed: Allowed) -> Match:

@@ -72,5 +72,5 @@ def require_constant(node: ir.Node, index: int, what: str) -> Array:
         raise Unsupported(f"callers can set its {what}, through an input of the graph")
     producer = value.producer() if value is not None else None
     if producer is not None and producer.op_type == "DequantizeLinear":
-        raise Unsupported("it is quantized")
+        raise Unsupported("there is no quantized kernel for it")
     raise Unsupported(f"the model computes its {what} at run time")

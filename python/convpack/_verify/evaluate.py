@@ -89,7 +89,24 @@ def widened(model: ir.Model) -> ir.Model:
                 node.attributes[name] = ir.AttrTensor(name, _widened_tensor(found.as_tensor()))
             elif name in ("to", "dtype", "output_dtype") and found.value in _graph.HALF_TYPES:
                 node.attributes[name] = ir.AttrInt64(name, ir.DataType.FLOAT)
+    editor = _graph.Editor(model)
+    for node in model.graph.all_nodes():
+        if node.op_type in ("QLinearConv", "QGemm"):
+            _make_weights_unsigned(node, editor)
     return model
+
+
+def _make_weights_unsigned(node: ir.Node, editor: _graph.Editor) -> None:
+    """On an x86 without VNNI, ONNX Runtime saturates pairs of uint8 by int8 products at 16 bits."""
+    x_zero, weights, _, zero = (
+        _graph.constant(_graph.input_at(node, index)) for index in range(2, 6)
+    )
+    if x_zero is None or weights is None or zero is None:
+        return
+    if (x_zero.dtype, weights.dtype) == (np.uint8, np.int8):
+        for index, array in ((3, weights), (5, zero)):
+            shifted = (array.astype(np.int16) + 128).astype(np.uint8)
+            node.replace_input_with(index, editor.initializer(node.graph, "unsigned", shifted))
 
 
 def _widened_type(kind: ir.TypeProtocol) -> ir.TypeProtocol:

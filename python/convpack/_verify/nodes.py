@@ -18,10 +18,12 @@ from convpack._graph import Array
 from convpack._operators.base import Operator
 from convpack._operators.chains import ConvMaxPool
 from convpack._operators.functions import embed_functions
+from convpack._operators.quantized import Quantized
 from convpack._operators.shifts import WithShift
 from convpack._operators.window import WithWindow
 from convpack._verify.compare import relative_error, rounding_noise
 from convpack._verify.evaluate import CannotRun, evaluate, widened
+from convpack._verify.quantized import find_mismatch
 
 TOLERANCE = 1e-4
 
@@ -40,29 +42,48 @@ class Replacement:
 
 
 def verify_replacement(replacement: Replacement) -> float:
-    before, after = _runnable(replacement.before), _runnable(replacement.after)
     try:
-        feeds = _random_inputs(replacement, before)
-        expected = evaluate(before, [feeds])[0][0]
-        actual = evaluate(after, [{x.name or "": feeds[x.name or ""] for x in after.graph.inputs}])
-        found = relative_error(expected, actual[0][0])
-        if found <= TOLERANCE or found <= rounding_noise(before, feeds, [expected])[0]:
-            return found
-        problem = f"it is off by {found:.1e} of the largest value"
+        if isinstance(operator := replacement.operators[0], Quantized):
+            before, after = (
+                _runnable(replacement.before, False),
+                _runnable(replacement.after, False),
+            )
+            found, problem = (
+                0.0,
+                find_mismatch(operator, before, after, _sample_shapes(replacement)),
+            )
+        else:
+            found, problem = _compare_floats(replacement)
     except CannotRun as error:
         problem = f"it cannot be run ({error})"
+    if problem is None:
+        return found
     raise ConvpackError(
         f"verification failed at node {replacement.name!r}: {problem}. "
         f"--skip {shlex.quote(replacement.name)} leaves it as it is"
     )
 
 
-def _runnable(snippet: ir.Model) -> ir.Model:
+def _compare_floats(replacement: Replacement) -> tuple[float, str | None]:
+    before, after = _runnable(replacement.before), _runnable(replacement.after)
+    feeds = _random_inputs(replacement, before)
+    expected = evaluate(before, [feeds])[0][0]
+    actual = evaluate(after, [{x.name or "": feeds[x.name or ""] for x in after.graph.inputs}])
+    found = relative_error(expected, actual[0][0])
+    if found <= TOLERANCE or found <= rounding_noise(before, feeds, [expected])[0]:
+        return found, None
+    return found, f"it is off by {found:.1e} of the largest value"
+
+
+def _runnable(snippet: ir.Model, in_floats: bool = True) -> ir.Model:
     model = snippet.clone()
     embed_functions(model)
     model = widened(model)
     for value in (*model.graph.inputs, *model.graph.outputs):
-        value.type, value.shape = ir.TensorType(ir.DataType.FLOAT), None
+        value.type, value.shape = (
+            ir.TensorType(ir.DataType.FLOAT) if in_floats else value.type,
+            None,
+        )
     return model
 
 

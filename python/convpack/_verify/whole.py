@@ -14,7 +14,8 @@ import onnx_ir as ir
 from convpack import _graph
 from convpack._errors import ConvpackError
 from convpack._graph import Array
-from convpack._operators import is_fused
+from convpack._operators import is_fused, operator_of
+from convpack._operators.quantized import Quantized
 from convpack._report import Report
 from convpack._verify.compare import relative_error, rounding_noise
 from convpack._verify.evaluate import CannotRun, Feeds, evaluate, widened
@@ -22,6 +23,9 @@ from convpack._verify.feeds import Shapes, open_inputs, random_feeds, required_i
 
 # Looser than for one node, because fp32's rounding grows through a deep network.
 TOLERANCE = 1e-3
+
+# A tie that tips the other way moves a value by one step in 255, and later layers spread that.
+QUANTIZED_TOLERANCE = 5e-2
 
 _OPEN_SIZES = (64, 224, 48)
 
@@ -36,14 +40,16 @@ class WholeModelCheck:
 
     def __init__(self, original: ir.Model, rewritten: ir.Model, shapes: Shapes) -> None:
         known = {value.name for node in original.graph for value in node.outputs}
-        self._names = [name for name in _comparable(rewritten.graph) if name in known]
+        fused = list(filter(is_fused, rewritten.graph.all_nodes()))
+        is_quantized = any(isinstance(operator_of(node), Quantized) for node in fused)
+        self._tolerance = QUANTIZED_TOLERANCE if is_quantized else TOLERANCE
+        self._names = [name for name in _comparable(rewritten.graph, is_quantized) if name in known]
         self._outputs = {value.name for value in original.graph.outputs}
         if not self._names:
             raise CannotRun("all of its results depend on random numbers or on thresholds")
         self._original = _probing(original, self._names)
         model = widened(self._original)
         has_flags = any(value.dtype == ir.DataType.BOOL for value in required_inputs(model))
-        fused = filter(is_fused, rewritten.graph.all_nodes())
         clip = math.lcm(*(_graph.attribute(node, "frames", 1) for node in fused))
         problems = []
         for size in _OPEN_SIZES if open_inputs(model, shapes) else _OPEN_SIZES[:1]:
@@ -68,7 +74,7 @@ class WholeModelCheck:
         largest = 0.0
         for name, expected, actual in self._pairs(results):
             found = relative_error(expected, actual)
-            if found > TOLERANCE and found > self._noise[name]:
+            if found > self._tolerance and found > self._noise[name]:
                 raise ConvpackError(
                     f"verification failed at {name!r}: it is off by {found:.1e} of the largest "
                     f"value{_advice(rewritten.graph, name)}"
@@ -141,20 +147,21 @@ def _is_stepped(node: ir.Node) -> bool:
     return node.op_type in _STEPPED or to_integers
 
 
-def _comparable(graph: ir.Graph) -> list[str]:
+def _comparable(graph: ir.Graph, is_quantized: bool) -> list[str]:
     """The graph's outputs and the exits of regions, where two correct models must agree."""
     rounded: set[ir.Value] = set()
     unstable: set[ir.Value] = set()
     names = []
     for node in graph:
         nodes, reads = _with_inner_nodes(node), list(_reads(node))
+        is_requantization = is_quantized and (is_fused(node) or _graph.is_per_tensor(node))
         differs = any(map(is_fused, nodes)) or any(value in rounded for value in reads)
         if differs and not _graph.reads_sizes(node):
             rounded.update(node.outputs)
         if (
             any(value in unstable for value in reads)
             or any(inner.op_type in _RANDOM for inner in nodes)
-            or (differs and any(map(_is_stepped, nodes)))
+            or (differs and any(map(_is_stepped, nodes)) and not is_requantization)
         ):
             unstable.update(node.outputs)
             continue

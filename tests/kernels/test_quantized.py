@@ -1,0 +1,118 @@
+"""The 8-bit operators, whose results must equal the oracle's."""
+
+import itertools
+
+import pytest
+
+from convpack._operators.quantized import MOST_DEPTH, RANGES
+from support.quantized_cases import (
+    BYTE_TYPES,
+    EPILOGUE,
+    check_bytes,
+    quantized_conv,
+    quantized_pool,
+)
+
+pytestmark = pytest.mark.parametrize("arithmetic", BYTE_TYPES)
+
+LAYOUTS = [{"x_layout": x, "y_layout": y} for x, y in itertools.product(("NCHW", "NHWC"), repeat=2)]
+
+
+def awkward_cases():
+    shapes = [
+        (1, 19, 1),
+        (3, 16, 1),
+        (19, 3, 1),
+        (24, 40, 1),
+        (32, 48, 2),
+        (19, 19, 19),
+        (24, 24, 24),
+        (8, 16, 8),
+    ]
+    cases = [
+        quantized_conv(
+            (2, channels, 7, 9), filters, size, group=group, x_zero_point=9, **layout, **epilogue
+        )
+        for channels, filters, group in shapes
+        for size, layout, epilogue in zip(
+            (1, 3, 3, 3), LAYOUTS, ({}, EPILOGUE, {}, EPILOGUE), strict=True
+        )
+    ]
+    return [
+        *cases,
+        quantized_conv(
+            (1, 16, 11, 13),
+            24,
+            (4, 2),
+            stride=(2, 3),
+            dilation=(2, 1),
+            pads=(0, 1, 3, 0),
+            x_zero_point=5,
+        ),
+        quantized_conv((2, 16, 41), 8, 5, stride=2, x_zero_point=100),
+        quantized_conv((0, 16, 3, 3), 16, 3),
+        *(
+            quantized_pool((2, c, 9, 11), 3, stride=2, **layout)
+            for c in (3, 24)
+            for layout in LAYOUTS
+        ),
+        quantized_pool((2, 16, 5, 4), (5, 4), pads=0),
+    ]
+
+
+def test_awkward_sizes_in_every_layout(device, arithmetic):
+    check_bytes(awkward_cases(), device, arithmetic)
+
+
+def test_the_functions(arithmetic):
+    check_bytes(awkward_cases(), "function", arithmetic)
+
+
+def test_the_extremes(device, arithmetic):
+    ends = RANGES[BYTE_TYPES[arithmetic]]
+    shapes = [
+        ((1, MOST_DEPTH // 4, 2, 2), 2, 1),
+        ((1, 128, 5, 5), 3, 1),
+        ((1, 3, 9, 9), 7, 1),
+        ((1, 16, 9, 9), 7, 16),
+    ]
+    cases = [
+        quantized_conv(
+            x,
+            16,
+            size,
+            fill=(value, weight),
+            group=group,
+            x_zero_point=zero,
+            y_zero_point=zero,
+            pads=size // 3,
+        )
+        for x, size, group in shapes
+        for value, zero, weight in itertools.product(ends, ends, (-128, 127))
+    ]
+    check_bytes(cases, device, arithmetic)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kernel", ["stem", "stem_small"])
+def test_stem(check_kernel, kernel, arithmetic):
+    first = {"x_layout": "NCHW", "x_zero_point": 114}
+    cases = [
+        quantized_conv((2, 3, 37, 45), 64, 7, stride=2, **first),
+        quantized_conv((1, 1, 19, 35), 19, 5, dilation=2, **first, **EPILOGUE),
+        quantized_conv((2, 4, 20, 18), 32, 3),
+    ]
+    check_kernel(kernel, cases, arithmetic, check_bytes)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kernel", ["7x14_warps4", "8x16_warps8", "any"])
+def test_depthwise(check_kernel, kernel, arithmetic):
+    cases = [
+        quantized_conv(
+            (2, 40, 19, 23), 40, size, stride=stride, group=40, x_zero_point=zero, **epilogue
+        )
+        for size, stride in [(3, 1), (3, 2), (5, 1), (5, 2), (7, 1)]
+        for zero, epilogue in [(0, {}), (127, EPILOGUE)]
+    ]
+    check_kernel(f"depthwise_{kernel}", cases, arithmetic, check_bytes)

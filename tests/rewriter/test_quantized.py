@@ -1,0 +1,143 @@
+"""Quantized models from ONNX Runtime's own quantizer."""
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+import pytest
+
+import convpack
+from convpack._operators import QuantizedConv
+from support.graphs import Graph, assert_close, attributes_of, op_counts, random_feeds
+from support.quantizer import exact_result, quantized, residual_network
+from support.sessions import exposed_session, library_session, stock_session
+
+SHAPE = (2, 3, 19, 22)
+FORMS = {
+    "qdq_int8": {},
+    "qdq_uint8": {"activations": "QUInt8", "per_channel": False},
+    "qdq_symmetric": {"ActivationSymmetric": True},
+    "qdq_with_activations": {"QDQKeepRemovableActivations": True},
+    "qdq_float_bias": {"QuantizeBias": False},
+    "qoperator_uint8": {"form": "QOperator", "activations": "QUInt8"},
+    "qoperator_int8": {"form": "QOperator", "per_channel": False},
+}
+
+
+def example(opset=17, classifies=True, **options):
+    model = residual_network(["n", 3, "h", "w"], opset, classifies)
+    return quantized(model, [random_feeds(model, seed, x=SHAPE) for seed in range(4)], **options)
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_a_network_computes_the_same_in_integers(device, form):
+    model = example(**FORMS[form])
+    result, report = convpack.rewrite(model)
+    onnx.checker.check_model(result)
+    counts = op_counts(result)
+    assert (counts["QuantizedConv"], counts["QuantizedMaxPool"]) == (7, 1)
+    assert not {"Conv", "Add", "Relu", "HardSwish", "Transpose", "QGemm"} & counts.keys()
+    assert not any(name.startswith("QLinear") for name in counts)
+    assert not report.warnings and convpack.rewrite(result)[0] == result
+    for shape in (SHAPE, (1, 3, 40, 7)):
+        feeds = random_feeds(model, 9, x=shape)
+        for session in (stock_session(result), exposed_session(result, device, use_tf32=0)):
+            assert_close(session.run(None, feeds), exact_result(model, feeds), 2.5 / 255)
+
+
+def test_a_region_stays_in_integers_and_is_padded_with_zeros():
+    result, _ = convpack.rewrite(example(classifies=False))
+    assert op_counts(result) == {
+        "QuantizeLinear": 1,
+        "QuantizedConv": 6,
+        "QuantizedMaxPool": 1,
+        "DequantizeLinear": 1,
+    }
+    nodes = [attributes_of(node) for node in result.graph.node if node.op_type == "QuantizedConv"]
+    assert nodes[-1]["x_zero_point"] == 0
+
+
+def test_integer_inputs_and_outputs_keep_their_types():
+    g = Graph(dtype=np.int8, x=[1, 8, 5, 5])
+    scale, zero = np.float32(0.02), np.int8(-128)
+    weights = g.random.integers(-127, 127, (8, 8, 3, 3)).astype(np.int8)
+    model = g.model(
+        g.QLinearConv(
+            "x", scale, zero, weights, scale, np.int8(0), np.float32(1), zero, pads=[1] * 4
+        )
+    )
+    result, _ = convpack.rewrite(model)
+    assert op_counts(result) == {"QuantizedConv": 1}
+    feeds = {"x": g.random.integers(-128, 127, (1, 8, 5, 5)).astype(np.int8)}
+    (want,) = onnx.reference.ReferenceEvaluator(model).run(None, feeds)
+    assert_close(library_session(result, "cpu").run(None, feeds), [want], 0)
+
+
+@pytest.mark.parametrize(
+    ("options", "reason"),
+    [
+        (
+            {"activations": "QUInt8", "weights": "QUInt8", "per_channel": False},
+            "not quantized symmetrically",
+        ),
+        (
+            {
+                "form": "QOperator",
+                "activations": "QUInt8",
+                "weights": "QUInt8",
+                "per_channel": False,
+            },
+            "not symmetric",
+        ),
+        ({"opset": 21, "activations": "QInt16"}, "not quantized to 8 bits"),
+        ({"opset": 21, "weights": "QInt4"}, "no kernel for weights in int4"),
+    ],
+)
+def test_other_forms_are_left_with_the_reason(options, reason):
+    model = example(classifies=False, **options)
+    result, report = convpack.rewrite(model)
+    assert op_counts(result) == op_counts(model)
+    assert sum(reason in left.reason for left in report.left) == 6
+
+
+def test_a_bias_that_fills_32_bits():
+    g = Graph(x=[1, 8, 5, 5])
+    weights = g.normal(8, 8, 3, 3) * np.array([1e-9, 1] * 4)[:, None, None, None]
+    original = g.model(g.Conv("x", weights, np.full(8, 3.0)))
+    feeds = random_feeds(original)
+    model = quantized(original, [feeds])
+    biases = [
+        onnx.numpy_helper.to_array(t) for t in model.graph.initializer if t.data_type == t.INT32
+    ]
+    assert max(bias.max() for bias in biases) > 0.99 * 2**31
+    result, _ = convpack.rewrite(model)
+    assert "Conv" not in op_counts(result)
+    assert_close(
+        library_session(result, "cpu").run(None, feeds), exact_result(model, feeds), 2 / 255
+    )
+
+
+def test_skip_leaves_a_qlinear_conv_as_it_is():
+    model = example(**FORMS["qoperator_uint8"])
+    name = next(node.name for node in model.graph.node if node.op_type == "QLinearConv")
+    result, report = convpack.rewrite(model, skip=name)
+    assert op_counts(result)["QLinearConv"] == 1
+    assert (name, "it matches --skip") in [(left.name, left.reason) for left in report.left]
+
+
+@pytest.mark.parametrize("field", ["x_zero_point", "y_zero_point", "residual_zero_point"])
+def test_a_wrong_zero_point_fails_verification(monkeypatch, field):
+    attributes = QuantizedConv.attributes
+
+    def off_by_one(self):
+        return [
+            ir.AttrInt64(field, a.value + 1) if a.name == field else a for a in attributes(self)
+        ]
+
+    def centred(self, *arguments, compute=QuantizedConv.compute):
+        body, inputs = arguments
+        return compute(self, body, inputs | {"x": body.op("Add", inputs["x"], 1.0)})
+
+    patch = ("compute", centred) if field == "x_zero_point" else ("attributes", off_by_one)
+    monkeypatch.setattr(QuantizedConv, *patch)
+    with pytest.raises(convpack.ConvpackError, match="verification failed at node"):
+        convpack.rewrite(example())
