@@ -1,4 +1,4 @@
-"""Writes the tuning file, which the library reads. docs/performance.md describes it."""
+"""Writes the tuning file, which the library reads. docs/usage.md describes it."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
