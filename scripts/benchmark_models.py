@@ -148,6 +148,7 @@ def export(name: str, batch: int, size: int, half: bool, path: Path) -> None:
 def compiled(name: str, batch: int, size: int, half: bool) -> tuple[Callable[[], None], float]:
     """A replay of torch.compile's CUDA graph, and its error against strict fp32."""
     torch._inductor.config.freezing = True
+    torch._inductor.config.compile_threads = 4  # Other rows compile at the same time.
     network = build(name, half).to(memory_format=torch.channels_last)
     x = random_images(batch, size, half).contiguous(memory_format=torch.channels_last)
     with torch.no_grad():

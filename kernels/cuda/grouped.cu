@@ -56,7 +56,7 @@ __device__ void load_operands(const GroupedArguments& a, uint32_t shared, Pixel 
   for (int i = threadIdx.x; i < kFilters * 2 * layout.steps; i += kThreads) {
     const auto [row, run] = a.filter_runs.divide(i);
     const int filter = first_filter + row;
-    copy_global_to_shared<kVectorBytes, /*ViaL1=*/true>(
+    copy_global_to_shared<kVectorBytes, Fetch::kViaL1>(
         shared + row * layout.filter_pitch + run * kVectorBytes,
         static_cast<const T*>(a.conv.weights) + filter * a.conv.filter_stride + 8 * run,
         filter < a.conv.epilogue.y.c && run < a.depth_runs);

@@ -56,6 +56,16 @@ def test_a_region_stays_in_integers_and_is_padded_with_zeros():
     assert nodes[-1]["x_zero_point"] == 0
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("form", ["qdq_int8", "qoperator_uint8"])
+@pytest.mark.filterwarnings("error:running without")
+def test_no_node_is_left_on_the_cpu(form):
+    result, _ = convpack.rewrite(example(**FORMS[form]))
+    feeds, session = random_feeds(result, x=SHAPE), convpack.session(result, cuda_graph=True)
+    for _ in range(4):
+        assert_close(session.run(None, feeds), convpack.session(result).run(None, feeds), 0)
+
+
 def test_integer_inputs_and_outputs_keep_their_types():
     g = Graph(dtype=np.int8, x=[1, 8, 5, 5])
     scale, zero = np.float32(0.02), np.int8(-128)

@@ -6,18 +6,18 @@
 namespace convpack::cuda {
 
 double warp_gemm_microseconds(const ConvPlan& plan, const Convolution& conv, const Device& device) {
-  constexpr double kLaunch = 0.925;
-  constexpr double kBlockSetup = 0.0851;
-  constexpr double kFinish = 0.43;
-  constexpr double kLoadSlice = 0.216;  // Loads, not products, bound this main loop.
-  constexpr double kLoadWords = 0.133, kLoadElements = 0.918;  // Extra, for 64 pixels.
-  constexpr double kIndexPixels = 0.0271, kAdjustPixels = 0.0512;
-  constexpr double kExchangeSums = 1.29;  // Within a cluster.
-  constexpr double kSliceLatency = 0.155, kSliceLatencyPerTile = 0.0965, kAdjustLatency = 0.0155;
-  constexpr double kResidualLatency = 0.198, kSeekPart = 0.0674;
-  constexpr double kBlockLatency = 0.177, kEpilogueLatency = 0.0029, kClusterLatency = 1.64;
+  constexpr double kLaunch = 0.847;
+  constexpr double kBlockSetup = 0.0901;
+  constexpr double kFinish = 0.448;
+  constexpr double kLoadSlice = 0.208;  // Loads, not products, bound this main loop.
+  constexpr double kLoadWords = 0.121, kLoadElements = 0.901;  // Extra, for 64 pixels.
+  constexpr double kIndexPixels = 0.0329, kAdjustPixels = 0.0519;
+  constexpr double kExchangeSums = 1.24;  // Within a cluster.
+  constexpr double kSliceLatency = 0.149, kSliceLatencyPerTile = 0.0937, kAdjustLatency = 0.0102;
+  constexpr double kResidualLatency = 0.209, kSeekPart = 0.0726;
+  constexpr double kBlockLatency = 0.216, kEpilogueLatency = 0.00148, kClusterLatency = 1.62;
   // The parts of a shifted cache line belong to different slices of different pixels.
-  constexpr double kShiftRefetch = 0.171;
+  constexpr double kShiftRefetch = 0.131;
 
   const WarpTile& tile = kWarpTiles[plan.tile];
   const int slices = ceil_div(depth_slices(conv), plan.splits);
@@ -53,19 +53,19 @@ double warp_gemm_microseconds(const ConvPlan& plan, const Convolution& conv, con
 
 double warpgroup_gemm_microseconds(const ConvPlan& plan, const Convolution& conv,
                                    const Device& device) {
-  constexpr double kStart = 0.166,
-                   kStartAlone = 0.00336;  // The second, if the last kernel must end first.
-  constexpr double kMultiply = 0.0181;
-  constexpr double kLoadPixels = 0.06, kLoadWindows = 0.0463, kLoadShifted = 0.0938,
-                   kLoadFilters = 0.0507;  // 64 rows.
-  constexpr double kRoundTrip = 0.00351,
-                   kRoundTripByStages = 0.229;  // The least that a slice takes.
-  constexpr double kTileSetup = 1.11, kFinishPatch = 0.165, kFinishResidual = 0.156;
+  constexpr double kStart = 0.0873,
+                   kStartAlone = 0.000941;  // The second, if the last kernel must end first.
+  constexpr double kMultiply = 0.0228;
+  constexpr double kLoadPixels = 0.0668, kLoadWindows = 0.0444, kLoadShifted = 0.102,
+                   kLoadFilters = 0.0574;  // 64 rows.
+  constexpr double kRoundTrip = 0.00171,
+                   kRoundTripByStages = 0.255;  // The least that a slice takes.
+  constexpr double kTileSetup = 1.1, kFinishPatch = 0.186, kFinishResidual = 0.13;
   constexpr double kFinishBytes = 0.3;
-  constexpr double kTileWork = 0.537;
-  constexpr double kCluster = 0.172, kExchange = 0.195;
-  constexpr double kTmaRefetch = 0.00567;
-  constexpr double kTmaShiftRefetch = 0.0122;
+  constexpr double kTileWork = 0.542;
+  constexpr double kCluster = 0.136, kExchange = 0.161;
+  constexpr double kTmaRefetch = 0.00232;
+  constexpr double kTmaShiftRefetch = 0.00277;
 
   const WarpgroupTile& tile = kWarpgroupTiles[plan.tile];
   const WarpgroupLayout layout(tile, plan.splits, conv, device);

@@ -46,7 +46,8 @@ struct Gemm {
 
   using Sums = WarpSums<kWarpPixels, kWarpFilters, SumOf<Element>>;
   using Staged = StagedTile<kPixels, kFilters, kThreads, SumOf<Element>>;
-  using FilterLoader = RowLoader<Element, kFilters, kThreads, /*ViaL1=*/(kFilters < 128)>;
+  using FilterLoader =
+      RowLoader<Element, kFilters, kThreads, (kFilters < 128 ? Fetch::kViaL1 : Fetch::kSectors)>;
   using PixelLoader =
       std::remove_pointer_t<decltype(loader_for<Path, Element, kPixels, kThreads>())>;
   using Arguments = typename PixelLoader::Arguments;

@@ -42,15 +42,15 @@ struct CopyShare {
     }
   }
 
-  template <bool ViaL1 = false>
+  template <Fetch How = Fetch::kSectors>
   static __device__ void copy(char* stage, int copy, const T* source, bool valid) {
-    copy_global_to_shared<Bytes, ViaL1>(shared_address(stage) + swizzled(row(copy), byte()), source,
-                                        valid);
+    copy_global_to_shared<Bytes, How>(shared_address(stage) + swizzled(row(copy), byte()), source,
+                                      valid);
   }
 };
 
 // Rows that are contiguous along the depth: filters, and the pixels of a 1x1 convolution.
-template <class T, int Rows, int Threads, bool ViaL1 = false>
+template <class T, int Rows, int Threads, Fetch How = Fetch::kSectors>
 class RowLoader {
   using Share = CopyShare<T, Rows, Threads, kVectorBytes>;
 
@@ -68,8 +68,8 @@ class RowLoader {
     const int depth = Share::depth(slice);
 #pragma unroll
     for (int i = 0; i < Share::kCopies; ++i) {
-      Share::template copy<ViaL1>(stage, i, starts_[i] + depth,
-                                  depth < depth_ && Share::row(i) < rows_);
+      Share::template copy<How>(stage, i, starts_[i] + depth,
+                                depth < depth_ && Share::row(i) < rows_);
     }
   }
 

@@ -14,12 +14,9 @@ class ShiftLoader {
  public:
   struct Arguments : GemmArguments {
     explicit Arguments(const GemmArguments& common)
-        : GemmArguments(common),
-          shift(ShiftRuns::of(common.conv).value()),
-          reads_every_byte(conv.window.h.stride * conv.window.w.stride == 1) {}
+        : GemmArguments(common), shift(ShiftRuns::of(common.conv).value()) {}
 
     ShiftRuns shift;
-    bool reads_every_byte;  // Then other pixels will want the rest of a cache line.
   };
 
   __device__ ShiftLoader(const Arguments& a, const BlockPlace& place) : a_(a) {
@@ -36,6 +33,7 @@ class ShiftLoader {
   }
 
   // Slices must come in order. There is no branch here, so these loads mix with the products.
+  template <Fetch How = Fetch::kSectors>
   __device__ void load(char* stage, int slice) {
     const int channel = Share::depth(slice);
     const bool exists = channel < a_.depth, exists_at_border = exists & !a_.shift.border_is_zero;
@@ -43,33 +41,15 @@ class ShiftLoader {
 #pragma unroll
     for (int i = 0; i < Share::kCopies; ++i) {
       const bool inside = Margins::suffice(rooms_[i], direction_.needed);
-      copy_with_line(
-          shared_address(stage) + swizzled(Share::row(i), Share::byte()),
+      Share::template copy<How>(
+          stage, i,
           start + (offsets_[i] + (inside ? direction_.offset : direction_.offset_at_border)),
-          inside ? exists : exists_at_border, a_.reads_every_byte);
+          inside ? exists : exists_at_border);
     }
     skip(slice);
   }
 
   __device__ void skip(int slice) { look_ahead(slice + 2); }
-
-  // Each lane of a row takes one of the kLanes slices from `first` on.
-  __device__ void prefetch(int first, int end) const {
-    const int slice = first + threadIdx.x % Share::kLanes;
-#pragma unroll 1
-    for (int chunk = 0; chunk < Share::kLanes && slice < end; chunk += Share::kLanes / 2) {
-      const int channel = (slice * Share::kLanes + chunk) * kVectorWidth<T>;
-      const ShiftRuns::Entry direction =
-          a_.shift.directions[a_.shift.slices[slice] >> 8 * chunk & 0xff];
-#pragma unroll
-      for (int i = 0; i < Share::kCopies; ++i) {
-        if (channel < a_.depth && Margins::suffice(rooms_[i], direction.needed)) {
-          prefetch_to_l2(static_cast<const T*>(a_.conv.x.data) +
-                         (offsets_[i] + direction.offset + channel));
-        }
-      }
-    }
-  }
 
  private:
   // Each of the two lookups runs a slice before its result is needed.

@@ -42,29 +42,19 @@ __device__ void load_by_tensor_maps(const typename G::Arguments& a, Pipeline pip
 // A shift changes every few channels, and so is too fine for the engine: all threads load pixels,
 // but for the slices in which nothing moves.
 template <class G>
-__device__ void load_shifted(const typename G::Arguments& a, Pipeline pipeline) {
-  constexpr int kPrefetched = ShiftRuns::kChunksPerSlice;
+__device__ void load_shifted(const typename G::Arguments& a, Pipeline pipeline, int warp) {
   for (int tile = blockIdx.x; tile < a.layout.tiles; tile += gridDim.x) {
     const BlockPlace place = tile_place<G>(a.gemm, tile);
     typename G::ShiftedPixels pixels(a.gemm, place);
     const int end_slice = min(place.first_slice + a.layout.slices_per_split, a.layout.slices);
-    // With a stride the pieces are scattered, and come too late if only the stages ask for them.
-    const bool prefetches = !a.gemm.reads_every_byte && place.first_filter == 0 &&
-                            a.layout.slices_per_split > a.layout.stages;
-    if (tile == blockIdx.x) {
-      pixels.prefetch(place.first_slice, min(end_slice, place.first_slice + a.layout.stages));
-      wait_for_previous_kernel();
-    }
+    if (tile == blockIdx.x) wait_for_previous_kernel();
     for (int slice = place.first_slice; slice < end_slice; ++slice, pipeline.advance()) {
       char* stage = pipeline.memory + pipeline.stage * G::kStageBytes;
       const Barrier filled = pipeline.filled[pipeline.stage];
       const bool by_threads = is_loaded_by_threads(a, slice);
-      if (prefetches && (slice - place.first_slice) % kPrefetched == 2)
-        pixels.prefetch(slice + 1, end_slice);
       pipeline.drained[pipeline.stage].wait(pipeline.parity ^ 1);
-      by_threads ? pixels.load(stage, slice) : pixels.skip(slice);
-      filled.arrive_after_copies();
-      if (threadIdx.x == slice % 4 * 32) {  // The warps take turns.
+      __syncwarp();
+      if (warp == slice % 4 && elect_one()) {  // The warps take turns.
         const int channel = slice * G::kSliceChannels;
         filled.arrive_expecting(by_threads ? G::kFilters * kSliceBytes : G::kStageBytes);
         if (!by_threads)
@@ -72,6 +62,14 @@ __device__ void load_shifted(const typename G::Arguments& a, Pipeline pipeline) 
         load_box(shared_address(stage) + G::kPixels * kSliceBytes, a.maps.filters, filled, channel,
                  0, place.first_filter);
       }
+      if (!by_threads) {
+        pixels.skip(slice);
+      } else if (a.maps.pixels_are_rows) {  // With no stride, other pixels want the rest of a line.
+        pixels.template load<Fetch::kLines>(stage, slice);
+      } else {
+        pixels.load(stage, slice);
+      }
+      filled.arrive_after_copies();
     }
   }
   commit_copies();

@@ -43,6 +43,14 @@ struct Barrier {
   uint32_t address;
 };
 
+// True in one lane of a whole warp. Unlike with a test of the lane, the compiler then knows so.
+__device__ __forceinline__ bool elect_one() {
+  int elected;
+  asm volatile("{ .reg .pred one; elect.sync _|one, 0xffffffff; selp.b32 %0, 1, 0, one; }"
+               : "=r"(elected));
+  return elected;
+}
+
 __device__ __forceinline__ void publish_barriers() {
   asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
 }

@@ -132,7 +132,7 @@ __global__ void __launch_bounds__(G::kThreads, G::kResidentBlocks)
   if (warp < 4) {
     if constexpr (G::kTradesRegisters) shrink_registers<G::kLoadingRegisters>();
     if constexpr (G::kShifts) {
-      load_shifted<G>(a, pipeline);
+      load_shifted<G>(a, pipeline, warp);
     } else if (threadIdx.x == 0) {
       load_by_tensor_maps<G>(a, pipeline);
     }

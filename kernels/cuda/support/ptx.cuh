@@ -9,29 +9,28 @@ __device__ __forceinline__ uint32_t shared_address(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }
 
-// Starts a copy, or writes zeros without touching `source` if it is not valid. `ViaL1` is for
-// small data that every block reads, which would otherwise queue at a few slices of L2.
-template <int Bytes, bool ViaL1 = false>
+enum class Fetch {
+  kSectors,
+  kViaL1,  // For small data that every block reads, which would otherwise queue at a few slices of
+           // L2.
+  kLines,  // A miss brings all 128 bytes around it to L2.
+};
+
+// Starts a copy, or writes zeros without touching `source` if it is not valid.
+template <int Bytes, Fetch How = Fetch::kSectors>
 __device__ __forceinline__ void copy_global_to_shared(uint32_t target, const void* source,
                                                       bool valid) {
   const int bytes_to_read = valid ? Bytes : 0;
-  if constexpr (Bytes == 16 && !ViaL1) {
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(target), "l"(source),
-                 "r"(bytes_to_read));
-  } else {
+  if constexpr (Bytes < 16 || How == Fetch::kViaL1) {
     asm volatile("cp.async.ca.shared.global [%0], [%1], %3, %2;" ::"r"(target), "l"(source),
                  "r"(bytes_to_read), "n"(Bytes));
+  } else if constexpr (How == Fetch::kLines) {
+    asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(target),
+                 "l"(source), "r"(bytes_to_read));
+  } else {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(target), "l"(source),
+                 "r"(bytes_to_read));
   }
-}
-
-// As above for 16 bytes. With `whole_line`, a miss brings all 128 bytes around them to L2.
-__device__ __forceinline__ void copy_with_line(uint32_t target, const void* source, bool valid,
-                                               bool whole_line) {
-  asm volatile(
-      "{ .reg .pred line; setp.ne.b32 line, %3, 0;"
-      "@line cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;"
-      "@!line cp.async.cg.shared.global [%0], [%1], 16, %2; }" ::"r"(target),
-      "l"(source), "r"(valid ? 16 : 0), "r"(int{whole_line}));
 }
 
 __device__ __forceinline__ void commit_copies() { asm volatile("cp.async.commit_group;"); }
