@@ -1,6 +1,8 @@
 // The last step of every fused kernel: from fp32 sums to stored results.
 #pragma once
 
+#include <cstring>
+
 #include "kernels/compute/activation.h"
 #include "kernels/compute/image.h"
 #include "kernels/compute/requantization.h"
@@ -135,7 +137,10 @@ struct Epilogue {
     if constexpr (kIsByte<T>) {
       Run<T, Width> run;
       CONVPACK_UNROLL
-      for (int i = 0; i < Width; ++i) run.element[i] = static_cast<T>(bytes.quantized(values[i]));
+      for (int i = 0; i < Width; i += 2) {
+        const uint16_t two = bytes.quantized(values[i], values[i + (Width > 1)]);
+        memcpy(run.element + i, &two, Width > 1 ? 2 : 1);
+      }
       return run;
     } else {
       return Run<T, Width>::rounded(values);
@@ -182,7 +187,7 @@ struct Epilogue {
     CONVPACK_UNROLL
     for (int i = 0; i < Pixels * Width; ++i) {
       if constexpr (kIsByte<T>) {
-        values[i] += bytes.addend(addends[i / Width].element[i % Width]);
+        values[i] += bytes.addend(uint8_t(addends[i / Width].element[i % Width]), 0);
       } else {
         values[i] += addends[i / Width][i % Width];
       }

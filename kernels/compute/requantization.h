@@ -2,7 +2,6 @@
 #pragma once
 
 #include <cmath>
-#include <cstring>
 
 #include "kernels/compute/portable.h"
 
@@ -21,16 +20,35 @@ struct Requantization {
     }
   }
 
-  CONVPACK_PORTABLE float addend(uint8_t residual) const {
-    return (static_cast<float>(residual ^ sign_bit) - residual_zero) * residual_scale;
+  // Of the `index`th of four bytes. Conversions are slow on a GPU, so it goes into a float's low
+  // bits.
+  CONVPACK_PORTABLE float addend(uint32_t residuals, int index) const {
+    residuals ^= 0x01010101u * sign_bit;
+#ifdef __CUDA_ARCH__
+    const float offset =
+        __uint_as_float(__byte_perm(residuals, __float_as_uint(kRounder), 0x7640 + index));
+#else
+    const float offset = kRounder + (residuals >> 8 * index & 0xff);
+#endif
+    return (offset - residual_zero) * residual_scale;
   }
 
-  // In the lowest byte. The zero point comes last, or an odd one would turn ties to odd.
-  CONVPACK_PORTABLE uint32_t quantized(float value) const {
-    const float rounded = fminf(fmaxf(value * y_reciprocal, y_min), y_max) + kRounder;
-    uint32_t bits;
-    memcpy(&bits, &rounded, sizeof bits);
-    return bits + y_zero_point;
+  // Two results, in the low bytes. The zero point comes after the rounding, or an odd one would
+  // turn ties to odd.
+  CONVPACK_PORTABLE uint32_t quantized(float first, float second) const {
+    first = fmaf(first, y_reciprocal, kRounder) - y_zero,
+    second = fmaf(second, y_reciprocal, kRounder) - y_zero;
+    uint32_t bytes;
+#ifdef __CUDA_ARCH__
+    asm("{ .reg .s32 a, b; cvt.rni.s32.f32 a, %1; cvt.rni.s32.f32 b, %2;"
+        "cvt.pack.sat.u8.s32.b32 %0, b, a, 0; }"
+        : "=r"(bytes)
+        : "f"(first), "f"(second));
+#else
+    const auto saturated = [](float x) { return static_cast<uint32_t>(fminf(fmaxf(x, 0), 255)); };
+    bytes = saturated(first) | saturated(second) << 8;
+#endif
+    return bytes ^ 0x0101u * sign_bit;
   }
 
   // Beside this, a float has no fraction left: adding it rounds half to even, into the low bits.
@@ -38,10 +56,10 @@ struct Requantization {
 
   const int* bias = nullptr;
   int sign_bit = 0;  // Flipping it makes a byte unsigned, and keeps the order.
-  int x_zero_point = 0, y_zero_point = 0;
+  int x_zero_point = 0;
   float inner_scale = 0, inner_min = 0, inner_max = 0;
-  float residual_scale = 0, residual_zero = 0;   // The second with its sign bit flipped.
-  float y_reciprocal = 1, y_min = 0, y_max = 0;  // The bounds count from the zero point.
+  float residual_scale = 0, y_reciprocal = 1;
+  float residual_zero = 0, y_zero = 0;  // kRounder plus, and minus, the zero point made unsigned.
 };
 
 // The zero point's share of a sum may overflow before the bias takes it away again.

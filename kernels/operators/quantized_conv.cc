@@ -50,19 +50,19 @@ class QuantizedConv final : public ConvolutionOperator {
 
   Requantization requantization(const Operands& operands) const {
     const int lowest = operands.type == DataType::kInt8 ? -128 : 0, highest = lowest + 255;
-    const int y_zero_point = checked(y_zero_point_, lowest, highest);
+    const auto made_unsigned = [&](const IntAttribute& zero) {
+      return checked(zero, lowest, highest) - lowest;
+    };
     return {static_cast<const int*>(operands.constant(2)),
             -lowest,
             checked(x_zero_point_, lowest, highest),
-            y_zero_point,
             inner_scale_.value,
             static_cast<float>(inner_min_.value),
             static_cast<float>(inner_max_.value),
             residual_scale_.value,
-            static_cast<float>(checked(residual_zero_point_, lowest, highest) - lowest),
             1 / y_scale_.value,
-            static_cast<float>(lowest - y_zero_point),
-            static_cast<float>(highest - y_zero_point)};
+            Requantization::kRounder + made_unsigned(residual_zero_point_),
+            Requantization::kRounder - made_unsigned(y_zero_point_)};
   }
 
   void describe(const Operands& operands, const Use& use) const override {

@@ -6,7 +6,7 @@
 namespace convpack::cuda {
 namespace {
 
-constexpr double kBytesPerMultiprocessor = 28700;  // In a microsecond.
+constexpr double kBytesPerMultiprocessor = 29200;  // In a microsecond.
 
 // The stem beats a GEMM, unless images are so tiny that they leave its tiles empty. Small tiles are
 // for a problem that would leave multiprocessors idle.
@@ -22,8 +22,8 @@ double stem_rank(const ConvPlan& plan, const Convolution& conv, const Device& de
 }
 
 double grouped_microseconds(const Convolution& conv, const Device& device) {
-  constexpr double kGroupedLaunch = 2.15, kGroupedSetup = 0.0606, kGroupedStep = 0.0427,
-                   kGroupedLoad = 0.0228;
+  constexpr double kGroupedLaunch = 2.21, kGroupedSetup = 0.0551, kGroupedStep = 0.04,
+                   kGroupedLoad = 0.0221;
 
   const Image& y = conv.epilogue.y;
   const GroupedLayout layout(conv);

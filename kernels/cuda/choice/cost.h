@@ -1,4 +1,4 @@
-// Estimates in microseconds, fitted to the timings of `convpack bench --tune` on an H100. In each,
+// Estimates in microseconds, fitted to timings on an H100. In each,
 // the busiest multiprocessor does the work of all its blocks, and waits out one block's latency for
 // each wave of them.
 #pragma once

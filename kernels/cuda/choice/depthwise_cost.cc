@@ -6,10 +6,10 @@ namespace convpack::cuda {
 namespace {
 
 double direct_microseconds(ConvPath path, const Convolution& conv, const Device& device) {
-  constexpr double kDirectLaunch = 0.972;
-  constexpr double kStripTap = 0.0641, kPixelTap = 0.0165, kDirectFinish = 0.129;  // For a block.
-  constexpr double kStripLatency = 0.0388, kPixelLatency = 0.0333;                 // For each tap.
-  constexpr double kSlowdownOfAny = 1.91;
+  constexpr double kDirectLaunch = 1.03;
+  constexpr double kStripTap = 0.0609, kPixelTap = 0.0154, kDirectFinish = 0.0963;  // For a block.
+  constexpr double kStripLatency = 0.0372, kPixelLatency = 0.0374;                  // For each tap.
+  constexpr double kSlowdownOfAny = 2.14;
 
   const Image& y = conv.epilogue.y;
   const bool strips = path == ConvPath::kDepthwiseStrip;
@@ -26,15 +26,15 @@ double direct_microseconds(ConvPath path, const Convolution& conv, const Device&
 }
 
 double tiled_microseconds(const ConvPlan& plan, const Convolution& conv, const Device& device) {
-  constexpr double kTiledLaunch = 1.16;
+  constexpr double kTiledLaunch = 1.27;
   // For each warp.
-  constexpr double kWarpSetup = 0.0263, kChunkSetup = 0.00556, kFetchTap = 0.00033, kCopy = 0.00279;
-  constexpr double kProduct = 0.000377, kFinishStrip = 0.000848;
-  constexpr double kExpandRows = 0.0189, kExpandStep = 0.00679, kProject = 0.0452;
+  constexpr double kWarpSetup = 0.011, kChunkSetup = 0.0103, kFetchTap = 0.0002, kCopy = 0.00157;
+  constexpr double kProduct = 0.000356, kFinishStrip = 0.000355;
+  constexpr double kExpandRows = 0.0189, kExpandStep = 0.00584, kProject = 0.0299;
   // For each block. A warp alone issues instructions more slowly than a multiprocessor does.
-  constexpr double kTiledLatency = 0.0218, kChunkLatency = 0.62, kLoadLatency = 0.0248,
-                   kAlone = 6.31;
-  constexpr double kGatherSums = 0.867, kGatherWork = 0.148, kStore = 0.00917;
+  constexpr double kTiledLatency = 0.0258, kChunkLatency = 0.924, kLoadLatency = 0.0272,
+                   kAlone = 8.34;
+  constexpr double kGatherSums = 0.867, kGatherWork = 0.168, kStore = 0.0111;
 
   const DepthwiseTile& tile = kDepthwiseTiles[plan.tile];
   const TiledLayout layout(plan, conv, device);
@@ -76,8 +76,8 @@ double tiled_microseconds(const ConvPlan& plan, const Convolution& conv, const D
 }
 
 double banded_microseconds(const Convolution& conv, const Device& device) {
-  constexpr double kBandedLaunch = 1.55, kBandedSetup = 0.15, kBandStep = 0.0104,
-                   kLoadPlane = 0.00234;
+  constexpr double kBandedLaunch = 1.59, kBandedSetup = 0.126, kBandStep = 0.00704,
+                   kLoadPlane = 0.00263;
   constexpr int kSize = BandedLayout::kTileSize;
 
   const Image& y = conv.epilogue.y;

@@ -6,18 +6,18 @@
 namespace convpack::cuda {
 
 double warp_gemm_microseconds(const ConvPlan& plan, const Convolution& conv, const Device& device) {
-  constexpr double kLaunch = 0.847;
-  constexpr double kBlockSetup = 0.0901;
-  constexpr double kFinish = 0.448;
-  constexpr double kLoadSlice = 0.208;  // Loads, not products, bound this main loop.
-  constexpr double kLoadWords = 0.121, kLoadElements = 0.901;  // Extra, for 64 pixels.
-  constexpr double kIndexPixels = 0.0329, kAdjustPixels = 0.0519;
-  constexpr double kExchangeSums = 1.24;  // Within a cluster.
-  constexpr double kSliceLatency = 0.149, kSliceLatencyPerTile = 0.0937, kAdjustLatency = 0.0102;
-  constexpr double kResidualLatency = 0.209, kSeekPart = 0.0726;
-  constexpr double kBlockLatency = 0.216, kEpilogueLatency = 0.00148, kClusterLatency = 1.62;
+  constexpr double kLaunch = 1.13;
+  constexpr double kBlockSetup = 0.11;
+  constexpr double kFinish = 0.43;
+  constexpr double kLoadSlice = 0.167;  // Loads, not products, bound this main loop.
+  constexpr double kLoadWords = 0.145, kLoadElements = 0.9;  // Extra, for 64 pixels.
+  constexpr double kIndexPixels = 0.0254, kAdjustPixels = 0.0664;
+  constexpr double kExchangeSums = 1.14;  // Within a cluster.
+  constexpr double kSliceLatency = 0.141, kSliceLatencyPerTile = 0.0789, kAdjustLatency = 0.0102;
+  constexpr double kResidualLatency = 0.218, kSeekPart = 0.0992;
+  constexpr double kBlockLatency = 0.231, kClusterLatency = 1.42;
   // The parts of a shifted cache line belong to different slices of different pixels.
-  constexpr double kShiftRefetch = 0.131;
+  constexpr double kShiftRefetch = 0.164;
 
   const WarpTile& tile = kWarpTiles[plan.tile];
   const int slices = ceil_div(depth_slices(conv), plan.splits);
@@ -44,8 +44,8 @@ double warp_gemm_microseconds(const ConvPlan& plan, const Convolution& conv, con
   const double latency =
       kBlockLatency +
       slices * (kSliceLatency + kSliceLatencyPerTile * area + adjusts * kAdjustLatency) +
-      kEpilogueLatency * area / plan.splits + split * kClusterLatency +
-      has_residual * kResidualLatency * area + (conv.join != nullptr) * kSeekPart * slices;
+      split * kClusterLatency + has_residual * kResidualLatency * area +
+      (conv.join != nullptr) * kSeekPart * slices;
   const double refetching = 1 + (conv.shift != nullptr) * kShiftRefetch * std::log2(filter_tiles);
   return kLaunch + overlapped(blocks * work + waves * latency,
                               refetching * memory_microseconds(conv, device));
@@ -53,19 +53,16 @@ double warp_gemm_microseconds(const ConvPlan& plan, const Convolution& conv, con
 
 double warpgroup_gemm_microseconds(const ConvPlan& plan, const Convolution& conv,
                                    const Device& device) {
-  constexpr double kStart = 0.0873,
-                   kStartAlone = 0.000941;  // The second, if the last kernel must end first.
-  constexpr double kMultiply = 0.0228;
-  constexpr double kLoadPixels = 0.0668, kLoadWindows = 0.0444, kLoadShifted = 0.102,
-                   kLoadFilters = 0.0574;  // 64 rows.
-  constexpr double kRoundTrip = 0.00171,
-                   kRoundTripByStages = 0.255;  // The least that a slice takes.
-  constexpr double kTileSetup = 1.1, kFinishPatch = 0.186, kFinishResidual = 0.13;
-  constexpr double kFinishBytes = 0.3;
-  constexpr double kTileWork = 0.542;
-  constexpr double kCluster = 0.136, kExchange = 0.161;
-  constexpr double kTmaRefetch = 0.00232;
-  constexpr double kTmaShiftRefetch = 0.00277;
+  constexpr double kStart = 0.317;
+  constexpr double kMultiply = 0.0301;
+  // For 64 rows. The last is extra, for a slice that the channels do not fill.
+  constexpr double kLoadPixels = 0.069, kLoadWindows = 0.0544, kLoadShifted = 0.1;
+  constexpr double kLoadFilters = 0.062, kLoadPastEnd = 0.0581;
+  constexpr double kRoundTrip = 0.344;  // Over the stages, the least that a slice takes.
+  constexpr double kTileSetup = 0.979, kTileWork = 0.498;
+  constexpr double kFinishPatch = 0.157, kFinishResidual = 0.145, kFinishBytes = 0.103;
+  constexpr double kCluster = 0.195, kExchange = 0.142;
+  constexpr double kTmaShiftRefetch = 0.0245;
 
   const WarpgroupTile& tile = kWarpgroupTiles[plan.tile];
   const WarpgroupLayout layout(tile, plan.splits, conv, device);
@@ -78,11 +75,14 @@ double warpgroup_gemm_microseconds(const ConvPlan& plan, const Convolution& conv
   const double pixels = conv.shift != nullptr    ? kLoadShifted
                         : conv.window.taps() > 1 ? kLoadWindows
                                                  : kLoadPixels;
-  const double load = (pixels * tile.pixels + kLoadFilters * tile.filters) / 64;
+  const double past_end = conv.group_channels() % slice_channels(conv.type) != 0
+                              ? kLoadPastEnd / layout.slices_per_tap
+                              : 0;
+  const double load = ((pixels + past_end) * tile.pixels + kLoadFilters * tile.filters) / 64;
   const bool refills =
       layout.slices_per_split * ceil_div(layout.tiles, layout.blocks) > layout.stages;
-  const double round_trip = (kRoundTrip + refills * kRoundTripByStages / layout.stages) /
-                            std::min(tiles, tile.resident_blocks);
+  const double round_trip =
+      refills * kRoundTrip / layout.stages / std::min(tiles, tile.resident_blocks);
   const double products =
       layout.slices_per_split * overlapped(overlapped(kMultiply * area, load), round_trip);
   const bool has_residual = conv.epilogue.residual_place != Residual::kNone;
@@ -95,9 +95,8 @@ double warpgroup_gemm_microseconds(const ConvPlan& plan, const Convolution& conv
   const double compute = overlapped(tiles * (products + kTileWork * area) + finish,
                                     ceil_div(tiles, together) * (products + finish));
   const double refetching =
-      1 + (conv.shift != nullptr ? kTmaShiftRefetch : kTmaRefetch) * std::log2(layout.filter_tiles);
-  return kStart + (tile.resident_blocks == 1) * kStartAlone +
-         overlapped(compute, refetching * memory_microseconds(conv, device));
+      1 + (conv.shift != nullptr) * kTmaShiftRefetch * std::log2(layout.filter_tiles);
+  return kStart + overlapped(compute, refetching * memory_microseconds(conv, device));
 }
 
 }  // namespace convpack::cuda

@@ -1,4 +1,4 @@
-// The choices that `convpack bench --tune` stored. docs/performance.md describes the file.
+// The choices that `convpack bench --tune` stored. docs/usage.md describes the file.
 #pragma once
 
 #include <atomic>

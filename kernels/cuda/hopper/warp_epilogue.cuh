@@ -229,13 +229,13 @@ class WarpEpilogue {
 #pragma unroll
       for (int i = 0; i < kValues; i += 2) {
         const uint32_t two = pair(i);
-        values[i] += bytes.addend(two), values[i + 1] += bytes.addend(two >> 8);
+        values[i] += bytes.addend(two, 0), values[i + 1] += bytes.addend(two, 1);
       }
     }
     epilogue_.activation.apply(values);
 #pragma unroll
     for (int i = 0; i < kValues; i += 2) {
-      pair(i) = __byte_perm(bytes.quantized(values[i]), bytes.quantized(values[i + 1]), 0x40);
+      pair(i) = bytes.quantized(values[i], values[i + 1]);
     }
   }
 

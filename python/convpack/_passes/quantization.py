@@ -181,7 +181,8 @@ def fold_biases(model: ir.Model) -> None:
             bias is None
             or scale is None
             or zero is None
-            or (bias.dtype, bias.ndim) != (np.int32, 1)
+            or bias.dtype != np.int32
+            or bias.ndim != 1
         ):
             continue
         if scale.dtype == np.float32 and scale.size in (1, bias.size) and not zero.any():

@@ -103,7 +103,7 @@ def _make_weights_unsigned(node: ir.Node, editor: _graph.Editor) -> None:
     )
     if x_zero is None or weights is None or zero is None:
         return
-    if (x_zero.dtype, weights.dtype) == (np.uint8, np.int8):
+    if x_zero.dtype == np.uint8 and weights.dtype == np.int8:
         for index, array in ((3, weights), (5, zero)):
             shifted = (array.astype(np.int16) + 128).astype(np.uint8)
             node.replace_input_with(index, editor.initializer(node.graph, "unsigned", shifted))
