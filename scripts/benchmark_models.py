@@ -143,6 +143,8 @@ def export(name: str, batch: int, size: int, half: bool, path: Path) -> None:
     with warnings.catch_warnings(), torch.no_grad():
         warnings.simplefilter("ignore")
         torch.onnx.export(network, (x,), path, input_names=["x"], opset_version=17, dynamo=False)
+    del network, x
+    torch.cuda.empty_cache()  # Other rows share the GPU.
 
 
 def compiled(name: str, batch: int, size: int, half: bool) -> tuple[Callable[[], None], float]:
@@ -158,6 +160,7 @@ def compiled(name: str, batch: int, size: int, half: bool) -> tuple[Callable[[],
         function, graph = torch.compile(network, dynamic=False), torch.cuda.CUDAGraph()
         for _ in range(3):
             function(x)
+        torch.cuda.empty_cache()
         with torch.cuda.graph(graph):
             y = function(x)
 
@@ -186,4 +189,5 @@ def layer_floor(name: str, batch: int, size: int, half: bool) -> float:
             module.register_forward_hook(note)
     with torch.no_grad():
         network(random_images(batch, size, half))
+    torch.cuda.empty_cache()
     return float(sum(times))

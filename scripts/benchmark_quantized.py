@@ -63,10 +63,12 @@ def prepare(name: str, form: str, folder: Path) -> Path:
 
 
 def best_run(path: Path, feeds: dict[str, Array], library: bool) -> tuple[float, Array]:
-    """A model with nodes on the CPU cannot be a CUDA graph."""
+    """An original with nodes on the CPU cannot be a CUDA graph. A rewrite must be one."""
     try:
         run = DeviceRun(_files.load(path), feeds, GRAPH, library, warm_up_runs=3)
     except Exception:
+        if library:
+            raise
         run = DeviceRun(_files.load(path), feeds, {}, library, warm_up_runs=1)
     return run.median_milliseconds(least_runs=5), run.outputs()[0]
 

@@ -39,6 +39,7 @@ PROBLEMS = {"forward": "Convolution"}
 WGMMA_OPERANDS = {
     "__half": "k16.f32.f16.f16",
     "__nv_bfloat16": "k16.f32.bf16.bf16",
+    "float": "k8.f32.tf32.tf32",
     "int8_t": "k32.s32.s8.s8",
     "uint8_t": "k32.s32.u8.s8",
 }
@@ -117,10 +118,9 @@ def wgmma(every: list[Instance]) -> str:
     lines = []
     for width, (element, operand) in itertools.product(widths, WGMMA_OPERANDS.items()):
         count = width // 2
-        # Only floats can be negated or transposed on the way.
-        kind, register, options = (
-            ("float", "f", ", 1, 1, 0, 0") if ".f32" in operand else ("int", "r", "")
-        )
+        kind, register = ("float", "f") if ".f32" in operand else ("int", "r")
+        # Only floats can be negated on the way, and only halves transposed.
+        options = ", 1, 1" * (kind == "float") + ", 0, 0" * ("f16" in operand)
         places = ", ".join(f"%{i}" for i in range(count))
         sums = ", ".join(f'"+{register}"(sums[{i}])' for i in range(count))
         lines.append(f"""

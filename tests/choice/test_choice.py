@@ -1,6 +1,7 @@
 """The cost model and the tuning file, for GPUs that need not be there."""
 
 import dataclasses
+import itertools
 import math
 import subprocess
 
@@ -82,6 +83,18 @@ def test_every_problem_has_a_kernel_that_the_gpu_can_run(choose, gpu):
         assert all(0 <= cost < math.inf for cost in choice.costs)
         assert gpu == H100 or not any(name.startswith("tma") for name in choice.tactics)
         assert gpu[0] >= 90 or not any("split" in name for name in choice.tactics)
+
+
+def test_a_choice_does_not_depend_on_earlier_ones(choose):
+    problems = [
+        f"{kind} from={n},{c},14,14 to=256,14,14{rest}"
+        for kind in ("fp16", "uint8")
+        for n, c in itertools.product((1, 8, 64), (64, 512))
+        for rest in ("", " residual", " window=3,3 pads=1,1,1,1")
+    ]
+    assert all(
+        choice.kernel == next(iter(choice.tactics)) for choice in choose(H100, *problems * 2)
+    )
 
 
 def test_each_kind_of_layer_gets_its_kind_of_kernel(choose):

@@ -124,8 +124,11 @@ def test_narrow_groups(check_kernel, arithmetic):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("channels", [3, 64])
-def test_tf32_is_the_default_and_rounds_to_nearest(channels):
+@pytest.mark.parametrize(
+    ("channels", "kernel"), [(3, "stem"), (64, "window_64x64"), (64, "tma_64x64")]
+)
+def test_tf32_is_the_default_and_rounds_to_nearest(channels, kernel, monkeypatch):
+    monkeypatch.setenv("CONVPACK_PREFER_KERNEL", kernel)
     case = conv((1, channels, 16, 16), 32, 3)
     operands = make_operands(case, np.random.default_rng(0))
     operands["table"][:] = [[1], [0]]

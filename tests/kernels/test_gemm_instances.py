@@ -47,8 +47,9 @@ def warp_cases(loader, split):
     ]
 
 
-def warpgroup_cases(loader, tile, split):
+def warpgroup_cases(instance, split):
     """The same, and enough tiles that each team of a block takes several."""
+    loader, tile = instance.path, instance.shape
     width = tile["filters"]
     filters = 24 if width < 64 else width + 40
     images = 600 * tile["pixels"] // (31 * 33 * -(-filters // width))
@@ -65,12 +66,13 @@ def warpgroup_cases(loader, tile, split):
             tsm,
             *([] if split else [many]),
         ]
+    joined = concat_conv((3, 9, 7), (128, 72), filters, last_strides=(2, 3))
     cases = [
         conv((3, 456, 9, 11), filters, **FULL_EPILOGUE),
         conv((3, 72, 9, 11), filters, 3, **after),
         conv((2, 24, 13, 7), 8, (4, 2), stride=(2, 3), dilation=(1, 2), pads=(0, 1, 3, 0)),
         conv((1, 256, 1, 1), 16),
-        concat_conv((3, 9, 7), (128, 72), filters, last_strides=(2, 3)),
+        *([] if instance.type == "tf32" else [joined]),
         *([conv((2, 128, 5, 3), 2 * width, (2, 4), group=2)] if width >= 64 else []),
     ]
     return cases + ([] if split else [conv((images, 72, 31, 33), filters, **after)])
@@ -109,9 +111,7 @@ def run(check_kernel, instance, splits):
     elif instance.family == "warp":
         check_kernel(name, warp_cases(instance.path, splits > 1), instance.type)
     else:
-        check_kernel(
-            name, warpgroup_cases(instance.path, instance.shape, splits > 1), instance.type
-        )
+        check_kernel(name, warpgroup_cases(instance, splits > 1), instance.type)
 
 
 def name_of(value):
@@ -124,6 +124,7 @@ def split_counts(instance):
     if instance.family == "warp":
         return 2, 4, 8
     area = shape["pixels"] * shape["filters"] * shape["resident_blocks"]
+    area *= 2 if instance.type == "tf32" else 1  # Its results take more of that room.
     return () if shape["teams"] == 2 or area > 128 * 128 else (2,) if area == 128 * 128 else (2, 4)
 
 

@@ -35,7 +35,7 @@ def test_a_network_computes_the_same_in_integers(device, form):
     onnx.checker.check_model(result)
     counts = op_counts(result)
     assert (counts["QuantizedConv"], counts["QuantizedMaxPool"]) == (7, 1)
-    assert not {"Conv", "Add", "Relu", "HardSwish", "Transpose", "QGemm"} & counts.keys()
+    assert not {"Conv", "Add", "Relu", "HardSwish", "Transpose", "QGemm", "Gemm"} & counts.keys()
     assert not any(name.startswith("QLinear") for name in counts)
     assert not report.warnings and convpack.rewrite(result)[0] == result
     for shape in (SHAPE, (1, 3, 40, 7)):

@@ -1,5 +1,7 @@
 #include "kernels/cuda/choice/plan.h"
 
+#include <unordered_map>
+
 #include "generated/registry.h"
 #include "kernels/cuda/choice/tuning.h"
 #include "kernels/cuda/depthwise/banded.h"
@@ -81,6 +83,39 @@ void add_depthwise(const Convolution& conv, const Device& device, std::vector<Co
   if (suits_bands(conv, device)) plans.push_back({ConvPath::kDepthwiseBanded});
 }
 
+// Of the candidates, and of all that their estimates read.
+uint64_t fingerprint(const std::vector<ConvPlan>& plans, const Convolution& conv,
+                     const Device& device) {
+  uint64_t hash = 0;
+  const auto mix = [&](auto... numbers) {
+    ((hash = (hash ^ hash >> 29 ^ static_cast<uint32_t>(numbers)) * 0x9e3779b97f4a7c15), ...);
+  };
+  for (const ConvPlan& plan : plans) mix(plan.tactic());
+  for (const Image& image : {conv.x, conv.epilogue.y}) mix(image.n, image.c, image.h, image.w);
+  for (const WindowAxis& axis : {conv.window.h, conv.window.w})
+    mix(axis.size, axis.stride, axis.dilation);
+  mix(device.id, conv.type, conv.groups, conv.epilogue.residual_place, conv.epilogue.post_affine);
+  if (conv.join != nullptr) mix(1, conv.join->norm != nullptr);
+  if (conv.block != nullptr)
+    mix(2, conv.block->expansion.weights != nullptr, conv.block->projection != nullptr);
+  if (conv.pool != nullptr) mix(3, conv.pool->height, conv.pool->width);
+  return hash;
+}
+
+// Remembered, since estimating them all takes the host longer than a launch does.
+size_t cheapest(const std::vector<ConvPlan>& plans, const Convolution& conv, const Device& device) {
+  constexpr size_t kMostRemembered = 4096;
+  thread_local std::unordered_map<uint64_t, size_t> remembered;
+  if (remembered.size() == kMostRemembered) remembered.clear();
+  const auto [entry, is_new] = remembered.try_emplace(fingerprint(plans, conv, device), 0);
+  double least = INFINITY;
+  for (size_t i = 0; is_new && i < plans.size(); ++i) {
+    const double cost = estimated_cost(plans[i], conv, device);
+    if (cost < least) least = cost, entry->second = i;
+  }
+  return entry->second;
+}
+
 }  // namespace
 
 std::string ConvPlan::name() const {
@@ -140,13 +175,7 @@ ConvPlan choose_conv_plan(const Convolution& conv, const Queue& queue) {
   if (choice.tuning != nullptr) {
     if (const ConvPlan* tuned = choice.tuning->pick(plans, conv, queue)) return *tuned;
   }
-  ConvPlan best = plans.at(0);
-  double best_time = INFINITY;
-  for (const ConvPlan& plan : plans) {
-    const double time = estimated_cost(plan, conv, queue.device);
-    if (time < best_time) best = plan, best_time = time;
-  }
-  return best;
+  return plans.at(cheapest(plans, conv, queue.device));
 }
 
 std::vector<int> conv_tactics(const Convolution& conv) {

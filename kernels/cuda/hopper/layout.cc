@@ -50,9 +50,8 @@ bool suits_tensor_maps(const Convolution& conv) {
       epilogue.residual_place == Residual::kNone ||
       (residual.pixels() == y.pixels() && residual.c == y.c && is_matrix(residual) &&
        residual.has_runs_of(kVectorBytes, conv.type));
-  return size_of(conv.type) <= 2 && conv.depth() > 0 && epilogue.allows_vectors(conv.type) &&
-         is_matrix(y) && y.has_runs_of(kVectorBytes, conv.type) && suits_residual &&
-         suits_input(conv);
+  return conv.depth() > 0 && epilogue.allows_vectors(conv.type) && is_matrix(y) &&
+         y.has_runs_of(kVectorBytes, conv.type) && suits_residual && suits_input(conv);
 }
 
 WarpgroupLayout::WarpgroupLayout(const WarpgroupTile& tile, int splits, const Convolution& conv,

@@ -6,10 +6,14 @@ namespace convpack::cuda {
 namespace {
 
 struct Element {
-  explicit Element(DataType type)
+  // The tensor cores would cut the low bits of an fp32 operand off. The engine can round them.
+  explicit Element(DataType type, bool is_operand = true)
       : bytes(size_of(type)),
         per_slice(slice_channels(type)),
-        code(bytes == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT16) {}
+        code(bytes == 1   ? CU_TENSOR_MAP_DATA_TYPE_UINT8
+             : bytes == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16
+             : is_operand ? CU_TENSOR_MAP_DATA_TYPE_TFLOAT32
+                          : CU_TENSOR_MAP_DATA_TYPE_FLOAT32) {}
 
   cuuint64_t bytes;
   cuuint32_t per_slice;
@@ -86,11 +90,11 @@ CUtensorMap filters_of(const Convolution& conv, int filters) {
 }  // namespace
 
 TensorMaps::TensorMaps(const WarpgroupTile& tile, const Convolution& conv) {
-  const Element element(conv.type);
+  const Element element(conv.type), result(conv.type, /*is_operand=*/false);
   filters = filters_of(conv, tile.filters);
-  y = rows_of(element, conv.epilogue.y, kPatchRows);
+  y = rows_of(result, conv.epilogue.y, kPatchRows);
   if (conv.epilogue.residual_place != Residual::kNone) {
-    residual = rows_of(element, conv.epilogue.residual, kPatchRows);
+    residual = rows_of(result, conv.epilogue.residual, kPatchRows);
   }
   const Image& x = conv.join != nullptr ? conv.join->inputs[0] : conv.x;
   const Window& window = conv.window;

@@ -14,7 +14,7 @@ class WarpEpilogue {
   using Sum = typename G::Sum;
   using Sums = Sum[G::kProducts][G::kFilters / 2];
   // The registers take one part at a time. A patch of bytes is two parts wide.
-  static constexpr int kColumns = G::kFilters < 64 ? G::kFilters : 64;
+  static constexpr int kColumns = sizeof(T) == 4 || G::kFilters < 64 ? 32 : 64;
   static constexpr int kAcross = G::kFilters / kColumns, kParts = G::kProducts * kAcross;
   static constexpr int kPartsPerPatch = kIsByte<T> && kAcross > 1 ? 2 : 1;
   static constexpr int kValues = kColumns / 2;  // Of a part, in each lane.
@@ -192,7 +192,27 @@ class WarpEpilogue {
     return address(part) + swizzled(lane() % 16, 4 * first + lane() / 16 * 16);
   }
 
+  // Of `values[i]` and the one after it.
+  template <class Pair>
+  __device__ Pair& pair_at(int part, int i) const {
+    char* patch = memory_ + (address(part) - shared_address(memory_));
+    const int column = part % kPartsPerPatch * kColumns + i / 4 * 8 + lane() % 4 * 2;
+    return *reinterpret_cast<Pair*>(patch + swizzled(lane() / 4 + i % 4 * 4, column * sizeof(T)));
+  }
+
   __device__ void add_residual(float (&values)[kValues], int part) const {
+    if constexpr (sizeof(T) == 4) {
+#pragma unroll
+      for (int i = 0; i < kValues; i += 2) {
+        const float2 pair = pair_at<float2>(part, i);
+        values[i] += pair.x, values[i + 1] += pair.y;
+      }
+    } else {
+      add_halves(values, part);
+    }
+  }
+
+  __device__ void add_halves(float (&values)[kValues], int part) const {
 #pragma unroll
     for (int first = 0; first < kValues; first += 8) {
       uint32_t fragments[4];
@@ -206,10 +226,11 @@ class WarpEpilogue {
   }
 
   __device__ void finish_part(float (&values)[kValues], int part) const {
-    if constexpr (kIsByte<T>)
+    if constexpr (kIsByte<T>) {
       finish_bytes(values, part);
-    else
-      finish_halves(values, part);
+    } else {
+      finish_floats(values, part);
+    }
     if ((part + 1) % kPartsPerPatch != 0 && exists(part + 1)) return;
     fence_for_engines();
     __syncwarp();
@@ -219,11 +240,7 @@ class WarpEpilogue {
 
   __device__ void finish_bytes(float (&values)[kValues], int part) const {
     const Requantization& bytes = epilogue_.bytes;
-    char* patch = memory_ + (address(part) - shared_address(memory_));
-    const auto pair = [&](int i) -> uint16_t& {
-      const int column = part % kPartsPerPatch * kColumns + i / 4 * 8 + lane() % 4 * 2;
-      return *reinterpret_cast<uint16_t*>(patch + swizzled(lane() / 4 + i % 4 * 4, column));
-    };
+    const auto pair = [&](int i) -> uint16_t& { return pair_at<uint16_t>(part, i); };
     bytes.round_inner(values);
     if (has_residual()) {
 #pragma unroll
@@ -239,11 +256,20 @@ class WarpEpilogue {
     }
   }
 
-  __device__ void finish_halves(float (&values)[kValues], int part) const {
+  __device__ void finish_floats(float (&values)[kValues], int part) const {
     if (epilogue_.residual_place == Residual::kBefore) add_residual(values, part);
     epilogue_.activation.apply(values);
     if (epilogue_.post_affine) affine(values, (G::kFilters + part % kAcross * kColumns) / 2);
     if (epilogue_.residual_place == Residual::kAfter) add_residual(values, part);
+    if constexpr (sizeof(T) == 4) {
+#pragma unroll
+      for (int i = 0; i < kValues; i += 2) pair_at<float2>(part, i) = {values[i], values[i + 1]};
+    } else {
+      put_halves(values, part);
+    }
+  }
+
+  __device__ void put_halves(const float (&values)[kValues], int part) const {
 #pragma unroll
     for (int first = 0; first < kValues; first += 8) {
       uint32_t fragments[4];

@@ -33,7 +33,7 @@ struct WarpgroupGemm {
   using Arguments = WarpgroupArguments<
       std::conditional_t<kShifts, typename ShiftedPixels::Arguments, GemmArguments>>;
 
-  static_assert(sizeof(Element) <= 2 && kPixels % (64 * kWarpgroups) == 0);
+  static_assert(Kind != Arithmetic::kFp32 && kPixels % (64 * kWarpgroups) == 0);
   static_assert(kTeams <= 2 && kTile.stages <= Pipeline::kMaxStages);
   static_assert(4 * kWarpgroups * kTeams <= Pipeline::kMaxWarps);
   static_assert(!kTradesRegisters || (kThreads == 384 && kResidentBlocks == 1));

@@ -66,8 +66,6 @@ class Fuser:
                     node, _WITHOUT_RULE[node.op_type] if self._is_allowed(node) else _SKIPPED
                 )
         self._report.left += self._left.values()
-        if any(node.op_type == "QuantizedConv" for node in self.new_nodes):
-            quantization.fold_biases(self._model)
 
     def merge(self, lowered_to: ir.DataType | None, without: Collection[str]) -> None:
         """Join new nodes that will compute in 16 bits. Their layouts must be settled."""

@@ -167,26 +167,3 @@ def prefer_unsigned(model: ir.Model) -> None:
 def _is_signed(node: ir.Node) -> bool:
     zero = _graph.constant(_graph.input_at(node, 2))
     return zero is not None and zero.dtype == np.int8
-
-
-def fold_biases(model: ir.Model) -> None:
-    """ONNX Runtime dequantizes int32 on the CPU alone, and such a node rules out a CUDA graph."""
-    editor = _graph.Editor(model)
-    for node in model.graph.all_nodes():
-        if not _graph.is_standard(node, "DequantizeLinear") or node.outputs[0].is_graph_output():
-            continue
-        bias, scale = map(_graph.constant, node.inputs[:2])
-        zero = _graph.operand(node, 2, "", 0)
-        if (
-            bias is None
-            or scale is None
-            or zero is None
-            or bias.dtype != np.int32
-            or bias.ndim != 1
-        ):
-            continue
-        if scale.dtype == np.float32 and scale.size in (1, bias.size) and not zero.any():
-            floats = editor.initializer(
-                node.graph, f"{node.outputs[0].name}/folded", bias.astype(np.float32) * scale
-            )
-            node.outputs[0].replace_all_uses_with(floats)
