@@ -4,6 +4,7 @@ This covers what lies between the new nodes: layouts, folded constants and the w
 """
 
 import functools
+import gc
 import math
 import shlex
 from collections.abc import Collection, Iterator, Sequence
@@ -65,6 +66,7 @@ class WholeModelCheck:
         raise CannotRun(problems[0])
 
     def verify(self, rewritten: ir.Model) -> float:
+        gc.collect()  # A graph has cycles, so the original's widened weights would linger.
         try:
             results = evaluate(widened(_probing(rewritten, self._names)), self._runs)
         except CannotRun as error:
