@@ -12,7 +12,7 @@ from convpack import _graph
 from convpack._graph import Array
 from convpack._rules.activation import Activation, find_activation
 from convpack._rules.affine import Affine, affine_of
-from convpack._rules.match import Allowed
+from convpack._rules.match import Allowed, next_node
 
 
 class Epilogue:
@@ -52,12 +52,8 @@ class Epilogue:
     def _output(self) -> ir.Value:
         return self.nodes[-1].outputs[0]
 
-    def _next_node(self) -> ir.Node | None:
-        node = _graph.sole_consumer(self._output)
-        return node if node is not None and self._allowed(node) else None
-
     def _absorb_affines(self, affine: Affine) -> Affine:
-        while (node := self._next_node()) is not None:
+        while (node := next_node(self._output, self._allowed)) is not None:
             step = affine_of(node, self._output, self._layout, self._channels)
             if step is None or not affine.then(step).fits_fp32():
                 break
@@ -73,7 +69,7 @@ class Epilogue:
         return found[0]
 
     def _absorb_residual(self) -> bool:
-        node = self._next_node()
+        node = next_node(self._output, self._allowed)
         if node is None or not _graph.is_standard(node, "Add", "Sum") or len(node.inputs) != 2:
             return False
         other = node.inputs[node.inputs[0] is self._output]

@@ -47,6 +47,12 @@ def image_input(node: ir.Node) -> ir.Value:
     return x
 
 
+def next_node(value: ir.Value, allowed: Allowed) -> ir.Node | None:
+    """The value's only reader, if a rule may absorb it."""
+    node = _graph.sole_consumer(value)
+    return node if node is not None and allowed(node) else None
+
+
 def require_float(dtype: ir.DataType | None) -> ir.DataType:
     if dtype is None:
         raise Unsupported("its element type cannot be inferred")

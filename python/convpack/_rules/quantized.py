@@ -19,7 +19,7 @@ from convpack._operators.quantized import MOST_DEPTH, RANGES, QuantizedConv, Qua
 from convpack._rules import pools
 from convpack._rules.activation import find_activation
 from convpack._rules.conv import filter_fields
-from convpack._rules.match import Allowed, Match, Unsupported, image_input, require_rank
+from convpack._rules.match import Allowed, Match, Unsupported, image_input, next_node, require_rank
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,7 +53,7 @@ def signed_weights(weights: Array | None, zero: Array | None) -> Array | None:
     return (weights.astype(np.int16) - middle).astype(np.int8) if np.all(zero == middle) else None
 
 
-def _per_filter(node: ir.Node, rank: int) -> tuple[Array | None, Array | None, Array]:
+def _per_filter(node: ir.Node, rank: int) -> tuple[Array, Array | None, Array]:
     """The integers, zero points and scales of a DequantizeLinear of constants."""
     values, scale = _graph.constant(node.inputs[0]), _graph.constant(node.inputs[1])
     if values is None or scale is None:
@@ -74,7 +74,7 @@ def _bias(node: ir.Node, unit: Array, nodes: list[ir.Node]) -> Array:
     if source is None or not _graph.is_standard(source, "DequantizeLinear"):
         raise Unsupported("the model computes its bias at run time")
     integers, zero, scale = _per_filter(source, 1)
-    if integers is None or zero is None or scale.size not in (1, integers.size):
+    if zero is None or scale.size not in (1, integers.size):
         raise Unsupported("its weights, bias and group do not fit together")
     nodes.append(source)
     ratio = scale / unit
@@ -93,16 +93,11 @@ class _Tail:
     residual: ir.Value | None = None
 
 
-def _reader(value: ir.Value, allowed: Allowed) -> ir.Node | None:
-    node = _graph.sole_consumer(value)
-    return node if node is not None and allowed(node) else None
-
-
 def _tail(value: ir.Value, dtype: ir.DataType, rank: int, allowed: Allowed) -> _Tail | None:
     nodes: list[ir.Node] = []
     fields: dict[str, Any] = {}
     residual = None
-    if (add := _reader(value, allowed)) and _graph.is_standard(add, "Add"):
+    if (add := next_node(value, allowed)) and _graph.is_standard(add, "Add"):
         other = _graph.present_inputs(add)[add.inputs[0] is value]
         source = other.producer()
         grid = _Grid.of(source, "DequantizeLinear")
@@ -127,7 +122,7 @@ def _tail(value: ir.Value, dtype: ir.DataType, rank: int, allowed: Allowed) -> _
             "beta": float(found[0].beta),
         }
         nodes, value = nodes + found[1], found[1][-1].outputs[0]
-    last = _reader(value, allowed)
+    last = next_node(value, allowed)
     grid = _Grid.of(last, "QuantizeLinear")
     if last is None or grid is None or grid.dtype != dtype:
         return None
@@ -138,7 +133,7 @@ def _tail(value: ir.Value, dtype: ir.DataType, rank: int, allowed: Allowed) -> _
 
 def _continued(tail: _Tail, rank: int, allowed: Allowed) -> _Tail | None:
     """What alone reads the tail's result, from its DequantizeLinear on."""
-    node = _reader(tail.nodes[-1].outputs[0], allowed)
+    node = next_node(tail.nodes[-1].outputs[0], allowed)
     if node is None or _Grid.of(node, "DequantizeLinear") != tail.grid:
         return None
     rest = _tail(node.outputs[0], tail.grid.dtype, rank, allowed)
@@ -171,7 +166,7 @@ def match_conv(node: ir.Node, allowed: Allowed) -> Match | None:
         return None
     rank = require_rank(_graph.rank(image_input(filters)), 3, 4)
     integers, zero, scale = _per_filter(filters, rank)
-    if integers is not None and integers.dtype not in (np.int8, np.uint8):
+    if integers.dtype not in (np.int8, np.uint8):
         raise Unsupported(f"there is no kernel for weights in {integers.dtype}")
     if (weights := signed_weights(integers, zero)) is None:
         raise Unsupported("its weights are not quantized symmetrically")
@@ -216,7 +211,7 @@ def match_conv(node: ir.Node, allowed: Allowed) -> Match | None:
 
 
 def match_max_pool(node: ir.Node, allowed: Allowed) -> Match | None:
-    source, last = image_input(node).producer(), _reader(node.outputs[0], allowed)
+    source, last = image_input(node).producer(), next_node(node.outputs[0], allowed)
     grid = _Grid.of(source, "DequantizeLinear")
     if source is None or last is None or grid is None or grid != _Grid.of(last, "QuantizeLinear"):
         return None

@@ -89,9 +89,10 @@ def widened(model: ir.Model) -> ir.Model:
                 node.attributes[name] = ir.AttrTensor(name, _widened_tensor(found.as_tensor()))
             elif name in ("to", "dtype", "output_dtype") and found.value in _graph.HALF_TYPES:
                 node.attributes[name] = ir.AttrInt64(name, ir.DataType.FLOAT)
-    editor = _graph.Editor(model)
-    for node in model.graph.all_nodes():
-        if node.op_type in ("QLinearConv", "QGemm"):
+    quantized = [n for n in model.graph.all_nodes() if n.op_type in ("QLinearConv", "QGemm")]
+    if quantized:
+        editor = _graph.Editor(model)
+        for node in quantized:
             _make_weights_unsigned(node, editor)
     return model
 
