@@ -9,20 +9,19 @@
 namespace convpack::ort {
 namespace {
 
-ONNXTensorElementDataType onnx_type(DataType type) {
-  switch (type) {
-    case DataType::kFloat16:
-      return ONNX_TENSOR_ELEMENT_DATA_TYPE_FLOAT16;
-    case DataType::kBFloat16:
-      return ONNX_TENSOR_ELEMENT_DATA_TYPE_BFLOAT16;
-    case DataType::kInt8:
-      return ONNX_TENSOR_ELEMENT_DATA_TYPE_INT8;
-    case DataType::kUInt8:
-      return ONNX_TENSOR_ELEMENT_DATA_TYPE_UINT8;
-    case DataType::kFloat32:
-      break;
-  }
-  return ONNX_TENSOR_ELEMENT_DATA_TYPE_FLOAT;
+ONNXTensorElementDataType onnx_type(InputSlot::Element element, DataType own) {
+  constexpr ONNXTensorElementDataType kByDataType[] = {
+      ONNX_TENSOR_ELEMENT_DATA_TYPE_FLOAT,    ONNX_TENSOR_ELEMENT_DATA_TYPE_FLOAT16,
+      ONNX_TENSOR_ELEMENT_DATA_TYPE_BFLOAT16, ONNX_TENSOR_ELEMENT_DATA_TYPE_DOUBLE,
+      ONNX_TENSOR_ELEMENT_DATA_TYPE_INT8,     ONNX_TENSOR_ELEMENT_DATA_TYPE_UINT8,
+      ONNX_TENSOR_ELEMENT_DATA_TYPE_INT16,    ONNX_TENSOR_ELEMENT_DATA_TYPE_UINT16,
+      ONNX_TENSOR_ELEMENT_DATA_TYPE_INT4,     ONNX_TENSOR_ELEMENT_DATA_TYPE_UINT4};
+  const bool is_wide = bits_of(own) == 16;
+  if (element == InputSlot::kSums)
+    return is_wide ? ONNX_TENSOR_ELEMENT_DATA_TYPE_INT64 : ONNX_TENSOR_ELEMENT_DATA_TYPE_INT32;
+  if (element == InputSlot::kWeights) own = is_wide ? DataType::kInt16 : DataType::kInt8;
+  if (element == InputSlot::kFloat32) own = DataType::kFloat32;
+  return kByDataType[static_cast<int>(own)];
 }
 
 class CustomOp : public OrtCustomOp {
@@ -55,17 +54,16 @@ class CustomOp : public OrtCustomOp {
   void describe_signature() {
     GetInputTypeCount = [](const OrtCustomOp* op) { return of(op).type_.inputs.size(); };
     GetInputType = [](const OrtCustomOp* op, size_t index) {
-      const InputSlot::Element element = of(op).type_.inputs[index].element;
-      if (element == InputSlot::kInt32) return ONNX_TENSOR_ELEMENT_DATA_TYPE_INT32;
-      if (element == InputSlot::kInt8) return onnx_type(DataType::kInt8);
-      return onnx_type(element == InputSlot::kFloat32 ? DataType::kFloat32 : of(op).element_);
+      return onnx_type(of(op).type_.inputs[index].element, of(op).element_);
     };
     GetInputCharacteristic = [](const OrtCustomOp* op, size_t index) {
       return of(op).type_.inputs[index].optional ? INPUT_OUTPUT_OPTIONAL : INPUT_OUTPUT_REQUIRED;
     };
     GetInputMemoryType = [](const OrtCustomOp*, size_t) { return OrtMemTypeDefault; };
     GetOutputTypeCount = [](const OrtCustomOp*) -> size_t { return 1; };
-    GetOutputType = [](const OrtCustomOp* op, size_t) { return onnx_type(of(op).element_); };
+    GetOutputType = [](const OrtCustomOp* op, size_t) {
+      return onnx_type(of(op).type_.output, of(op).element_);
+    };
     GetOutputCharacteristic = [](const OrtCustomOp*, size_t) { return INPUT_OUTPUT_REQUIRED; };
   }
 
@@ -75,12 +73,13 @@ class CustomOp : public OrtCustomOp {
 };
 
 // Sessions keep pointers to the domain and its operators, so neither is ever freed.
-OrtCustomOpDomain* create_domain(const OrtApi& api) {
+OrtCustomOpDomain* create_domain(const OrtApi& api, bool knows_four_bits) {
   auto& ops = *new std::deque<CustomOp>;
   OrtCustomOpDomain* domain = nullptr;
   check(api, api.CreateCustomOpDomain(kDomain, &domain));
   for (const OperatorType& type : operator_types()) {
     for (DataType element : type.types) {
+      if (bits_of(element) == 4 && !knows_four_bits) continue;
       for (bool on_gpu : {true, false}) {
         check(api, api.CustomOpDomain_Add(domain, &ops.emplace_back(type, element, on_gpu)));
       }
@@ -111,7 +110,10 @@ extern "C" __attribute__((visibility("default"))) OrtStatus* RegisterCustomOps(
     // With nothing registered, each node runs on the function that the model carries.
     const std::string obstacle = convpack::cuda::installed_driver().obstacle();
     if (!obstacle.empty()) return warn_once(obstacle);
-    static OrtCustomOpDomain* const domain = create_domain(*api);
+    constexpr int kFirstWithFourBits = 19;
+    static OrtCustomOpDomain* const domain =
+        create_domain(*api, std::atoi(base->GetVersionString() + 2) >= kFirstWithFourBits ||
+                                *base->GetVersionString() > '1');
     check(*api, api->AddCustomOpDomain(options, domain));
   });
 }

@@ -10,10 +10,11 @@ bool takes(const OperatorType& type, ElementType element) {
   return std::count(type.types.begin(), type.types.end(), data_type(element)) > 0;
 }
 
-ElementType type_of(const InputSlot& slot, ElementType like) {
-  if (slot.element == InputSlot::kFloat32) return ElementType::kFloat32;
-  if (slot.element == InputSlot::kInt8) return ElementType::kInt8;
-  return slot.element == InputSlot::kInt32 ? ElementType::kInt32 : like;
+// TensorRT has no 16-bit integers.
+ElementType type_of(InputSlot::Element element, ElementType own) {
+  if (element == InputSlot::kFloat32) return ElementType::kFloat32;
+  if (element == InputSlot::kWeights) return ElementType::kInt8;
+  return element == InputSlot::kSums ? ElementType::kInt32 : own;
 }
 
 }  // namespace
@@ -47,9 +48,10 @@ int32_t Layer::output_types(ElementType* outputs, int32_t output_count, const El
   return status_of([&] {
     require(output_count == 1 && input_count == shared_->op->input_count(), "it has ", input_count,
             " inputs, but its fields call for ", shared_->op->input_count());
-    require(takes(type_, inputs[0]), "input 'x' is not ",
+    require(takes(type_, inputs[type_.own_input()]), "input '",
+            type_.inputs[type_.own_input()].name, "' is not ",
             takes(type_, ElementType::kInt8) ? "int8 or uint8" : "fp32, fp16 or bf16");
-    outputs[0] = inputs[0];
+    outputs[0] = type_of(type_.output, inputs[type_.own_input()]);
   });
 }
 
@@ -66,7 +68,8 @@ bool Layer::is_supported(int position, const TensorDesc& tensor, ElementType lik
                          int input_count) const {
   if (input_count != shared_->op->input_count() || !takes(type_, like)) return false;
   const bool is_output = position == input_count;
-  if (tensor.type != (is_output ? like : type_of(type_.inputs[position], like))) return false;
+  if (tensor.type != type_of(is_output ? type_.output : type_.inputs[position].element, like))
+    return false;
   if (tensor.format == Format::kLinear) return true;
   if (size_of(*data_type(like)) == 1) return false;
   // No kernel writes the zeros with which TensorRT pads channels.
@@ -78,7 +81,10 @@ bool Layer::is_supported(int position, const TensorDesc& tensor, ElementType lik
 
 bool Layer::supports_format(int32_t position, const DynamicDesc* tensors, int32_t input_count,
                             int32_t) noexcept {
-  return is_supported(position, tensors[position].desc, tensors[0].desc.type, input_count);
+  // The types of later tensors are not settled yet. An input before the own one is fp32 with any.
+  const ElementType own =
+      position < type_.own_input() ? ElementType::kInt8 : tensors[type_.own_input()].desc.type;
+  return is_supported(position, tensors[position].desc, own, input_count);
 }
 
 Layer::Call Layer::bind(const TensorDesc* inputs, int count, const TensorDesc& output,
@@ -93,10 +99,11 @@ Layer::Call Layer::bind(const TensorDesc* inputs, int count, const TensorDesc& o
   require(call.output.shape == expected, "its output has shape ", call.output.shape, ", not ",
           expected);
   for (int i = 0; i <= count; ++i) {
-    require(is_supported(i, i < count ? inputs[i] : output, inputs[0].type, count), "'",
-            i < count ? type_.inputs[i].name : "y", "' has a type or a format that was not agreed");
+    require(is_supported(i, i < count ? inputs[i] : output, inputs[type_.own_input()].type, count),
+            "'", i < count ? type_.inputs[i].name : "y",
+            "' has a type or a format that was not agreed");
   }
-  call.type = *data_type(inputs[0].type);
+  call.type = *data_type(inputs[type_.own_input()].type);
   return call;
 }
 

@@ -22,6 +22,9 @@ TYPES = {
     "fp32": "kFp32",
     "int8": "kInt8",
     "uint8": "kUInt8",
+    "int16": "kInt16",
+    "uint16": "kUInt16",
+    "fp64": "kFp64",
 }
 PATHS = {
     "pointwise": "kPointwise",
@@ -34,8 +37,13 @@ PATHS = {
     "gated": "kGated",
     "tma": "kTma",
     "tmashift": "kTmaShift",
+    "volume": "kVolume",
+    "anyvolume": "kAnyVolume",
+    "unpack": "kUnpack",
+    "pairs": "kWindowPairs",
 }
-PROBLEMS = {"forward": "Convolution"}
+# Each direction has a registry of its own.
+REGISTRIES = {"forward": "gemm", "weights": "gradient"}
 WGMMA_OPERANDS = {
     "__half": "k16.f32.f16.f16",
     "__nv_bfloat16": "k16.f32.bf16.bf16",
@@ -60,7 +68,7 @@ class Instance:
     @property
     def kernel(self) -> str:
         """As the library calls it."""
-        return f"{self.path}_{self.shape['name']}"
+        return "gradient_" * (self.direction == "weights") + f"{self.path}_{self.shape['name']}"
 
     @property
     def key(self) -> str:
@@ -68,12 +76,11 @@ class Instance:
 
     @property
     def launcher(self) -> str:
-        return f"launch_{self.direction}_{self.type}_{self.kernel}"
+        return f"launch_{self.type}_{self.kernel}"
 
     @property
     def signature(self) -> str:
-        problem = PROBLEMS[self.direction]
-        return f"void {self.launcher}(const {problem}& problem, int splits, const Queue& queue)"
+        return f"void {self.launcher}(const Convolution& conv, int splits, const Queue& queue)"
 
 
 def instances() -> list[Instance]:
@@ -82,7 +89,8 @@ def instances() -> list[Instance]:
         names = [tile["name"] for tile in FAMILIES[row["family"]]["tiles"]]
         tiles = [names.index(name) for name in row.get("tiles", names)]
         combinations = itertools.product(row["types"], row["paths"], tiles)
-        found += [Instance(row["family"], row["direction"], *rest) for rest in combinations]
+        direction = FAMILIES[row["family"]]["direction"]
+        found += [Instance(row["family"], direction, *rest) for rest in combinations]
     return found
 
 
@@ -94,44 +102,56 @@ def source(includes: list[str], lines: list[str]) -> str:
 def registry(every: list[Instance]) -> str:
     lines = []
     for name, family in FAMILIES.items():
-        lines.append(f"constexpr {name.title()}Tile k{name.title()}Tiles[] = {{")
+        title = name.title().replace("_", "")
+        lines.append(f"constexpr {title}Tile k{title}Tiles[] = {{")
         for tile in family["tiles"]:
             fields = (f'"{v}"' if isinstance(v, str) else f"/*{k}=*/{v}" for k, v in tile.items())
             lines.append(f"    {{{', '.join(fields)}}},")
         lines.append("};")
-    lines += ["constexpr GemmInstance kGemmInstances[] = {"]
-    lines += [*(f"    {{{instance.key}}}," for instance in every), "};"]
+    for direction, name in REGISTRIES.items():
+        lines.append(f"constexpr GemmInstance k{name.title()}Instances[] = {{")
+        lines += [*(f"    {{{each.key}}}," for each in every if each.direction == direction), "};"]
     return source(["#pragma once", '#include "kernels/cuda/gemm/tiles.h"'], lines)
 
 
 def launchers(every: list[Instance]) -> str:
     lines = [f"{instance.signature};" for instance in every]
-    lines += ["GemmLauncher* gemm_launcher(int instance) {", "  constexpr GemmLauncher* kAll[] = {"]
-    lines += [f"      {instance.launcher}," for instance in every]
-    lines += ["  };", "  return kAll[instance];", "}"]
+    for direction, name in REGISTRIES.items():
+        lines += [
+            f"GemmLauncher* {name}_launcher(int instance) {{",
+            "  constexpr GemmLauncher* kAll[] = {",
+        ]
+        lines += [f"      {each.launcher}," for each in every if each.direction == direction]
+        lines += ["  };", "  return kAll[instance];", "}"]
     return source(['#include "kernels/cuda/gemm/tiles.h"'], lines)
 
 
-def wgmma(every: list[Instance]) -> str:
-    """Inline PTX must name each of its up to 128 registers, so there is one function a width."""
-    widths = sorted({each.shape["filters"] for each in every if each.family == "warpgroup"})
-    lines = []
-    for width, (element, operand) in itertools.product(widths, WGMMA_OPERANDS.items()):
-        count = width // 2
-        kind, register = ("float", "f") if ".f32" in operand else ("int", "r")
-        # Only floats can be negated on the way, and only halves transposed.
-        options = ", 1, 1" * (kind == "float") + ", 0, 0" * ("f16" in operand)
-        places = ", ".join(f"%{i}" for i in range(count))
-        sums = ", ".join(f'"+{register}"(sums[{i}])' for i in range(count))
-        lines.append(f"""
-__device__ __forceinline__ void start_product({element}, {kind} (&sums)[{count}], uint64_t pixels,
-                                              uint64_t filters, int accumulate) {{
+def product(width: int, element: str, transposed: bool) -> str:
+    count, operand = width // 2, WGMMA_OPERANDS[element]
+    kind, register = ("float", "f") if ".f32" in operand else ("int", "r")
+    # Only floats can be negated on the way, and only halves transposed.
+    options = ", 1, 1" * (kind == "float") + f", {transposed:d}" * 2 * ("f16" in operand)
+    places = ", ".join(f"%{i}" for i in range(count))
+    sums = ", ".join(f'"+{register}"(sums[{i}])' for i in range(count))
+    return f"""
+__device__ __forceinline__ void start{"_transposed" * transposed}_product(
+    {element}, {kind} (&sums)[{count}], uint64_t rows, uint64_t filters, int accumulate) {{
   asm volatile("{{ .reg .pred add; setp.ne.b32 add, %{count + 2}, 0;"
                "wgmma.mma_async.sync.aligned.m64n{width}{operand} "
                "{{{places}}}, %{count}, %{count + 1}, add{options}; }}"
                : {sums}
-               : "l"(pixels), "l"(filters), "r"(accumulate));
-}}""")
+               : "l"(rows), "l"(filters), "r"(accumulate));
+}}"""
+
+
+def wgmma(every: list[Instance]) -> str:
+    """Inline PTX must name each of its up to 128 registers, so there is one function a width."""
+    widths = sorted({each.shape["filters"] for each in every if each.path.startswith("tma")})
+    lines = [
+        product(width, element, transposed)
+        for width, element, transposed in itertools.product(widths, WGMMA_OPERANDS, (False, True))
+        if not transposed or "f16" in WGMMA_OPERANDS[element]
+    ]
     return source(["#pragma once", '#include "kernels/compute/portable.h"'], lines)
 
 
@@ -142,7 +162,8 @@ def files() -> Iterator[tuple[str, str]]:
     yield "wgmma.cuh", wgmma(every)
     for family, kind in dict.fromkeys((instance.family, instance.type) for instance in every):
         lines = [
-            f"{each.signature} {{ launch_{family}_gemm<{each.key}>(problem, splits, queue); }}"
+            f"{each.signature} {{ "
+            f"{FAMILIES[family]['launcher']}<{each.key}>(conv, splits, queue); }}"
             for each in every
             if (each.family, each.type) == (family, kind)
         ]

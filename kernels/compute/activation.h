@@ -42,10 +42,10 @@ class Activation {
     each(values, [=](float x) { return x * sigmoid(2.f * x * (a + b * x * x)); });
   }
 
- private:
   // Comparisons would be gathered into a switch, which costs the GPU a load and an indirect jump.
   CONVPACK_PORTABLE bool is(Kind other) const { return flag_ & 1 << other; }
 
+ private:
   template <int Count, class Function>
   static CONVPACK_PORTABLE void each(float (&values)[Count], Function function) {
     CONVPACK_UNROLL

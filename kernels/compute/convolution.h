@@ -2,6 +2,7 @@
 
 #include "kernels/compute/epilogue.h"
 #include "kernels/compute/fusion.h"
+#include "kernels/compute/planes.h"
 
 namespace convpack {
 
@@ -30,11 +31,28 @@ struct Convolution {
   const void* gate = nullptr;             // A factor for each channel of each image of `x`.
   const DepthwiseBlock* block = nullptr;  // Then `window` and `groups` are its depthwise layer's.
   const PoolAfter* pool = nullptr;
+  const Planes* planes = nullptr;  // In host memory.
+
+  // If set, the weights have four bits, and these are their zero points.
+  const int* weight_zeros = nullptr;
+
+  // Whether the operands are packed or the result changes type, which few kernels can do.
+  bool is_mixed() const {
+    return bits_of(type) == 4 || weight_zeros != nullptr || epilogue.bytes.writes_floats;
+  }
+
+  // Whether the sums take 64 bits.
+  bool is_wide() const {
+    return type == DataType::kFloat64 || (is_integer(type) && bits_of(type) == 16);
+  }
+
+  Planes planes_or_one() const { return planes != nullptr ? *planes : Planes::one(epilogue.y.h); }
+  int taps() const { return window.taps() * (planes != nullptr ? planes->window.size : 1); }
 
   bool depthwise() const { return is_depthwise(x.c, groups); }
   int group_channels() const { return x.c / groups; }
   int group_filters() const { return epilogue.y.c / groups; }
-  int depth() const { return window.taps() * group_channels(); }
+  int depth() const { return taps() * group_channels(); }
   int padded_depth() const {
     return round_up(depth(), size_of(type) == 1 ? kByteFilterAlignment : kFilterAlignment);
   }
@@ -42,7 +60,7 @@ struct Convolution {
   // What a source outside the image reads.
   template <class T>
   CONVPACK_PORTABLE T padding() const {
-    if constexpr (kIsByte<T>)
+    if constexpr (std::is_integral_v<T>)
       return static_cast<T>(epilogue.bytes.x_zero_point);
     else
       return T{};

@@ -50,6 +50,13 @@ struct StridedAccess {
   }
 };
 
+// Of one channel of kPatchRows results in a row: their mean, and their squared distances from it.
+struct alignas(8) Moments {
+  float mean, spread;
+};
+
+constexpr int kPatchRows = 16;
+
 struct Epilogue {
   Image y;
   Image residual;
@@ -57,7 +64,9 @@ struct Epilogue {
   Activation activation;
   Residual residual_place = Residual::kNone;
   bool post_affine = false;
-  Requantization bytes;  // For an 8-bit type.
+  Requantization bytes;              // For an integer type.
+  float residual_factor = 1;         // For a float type.
+  Moments* patch_moments = nullptr;  // See cuda::emits_moments.
 
   bool allows_vectors(DataType type) const {
     return y.has_runs_of(run_bytes(type), type) && is_aligned(table, kVectorBytes) &&
@@ -135,12 +144,13 @@ struct Epilogue {
   template <class T, int Width>
   CONVPACK_PORTABLE Run<T, Width> rounded(const float* values) const {
     if constexpr (kIsByte<T>) {
-      Run<T, Width> run;
+      float own[Width];
+      uint32_t words[(Width + 3) / 4];
       CONVPACK_UNROLL
-      for (int i = 0; i < Width; i += 2) {
-        const uint16_t two = bytes.quantized(values[i], values[i + (Width > 1)]);
-        memcpy(run.element + i, &two, Width > 1 ? 2 : 1);
-      }
+      for (int i = 0; i < Width; ++i) own[i] = values[i];
+      bytes.pack(words, own);
+      Run<T, Width> run;
+      memcpy(&run, words, Width);
       return run;
     } else {
       return Run<T, Width>::rounded(values);
@@ -189,7 +199,7 @@ struct Epilogue {
       if constexpr (kIsByte<T>) {
         values[i] += bytes.addend(uint8_t(addends[i / Width].element[i % Width]), 0);
       } else {
-        values[i] += addends[i / Width][i % Width];
+        values[i] += residual_factor * addends[i / Width][i % Width];
       }
     }
   }

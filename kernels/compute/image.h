@@ -9,6 +9,9 @@ namespace convpack {
 
 constexpr int kVectorBytes = 16;
 
+// Kernels index with ints. The margin lets them count past the end of a partial tile.
+constexpr int64_t kMaxElements = (int64_t{1} << 31) - 1 - (1 << 24);
+
 template <class T>
 constexpr int kVectorWidth = kVectorBytes / sizeof(T);
 
@@ -18,7 +21,7 @@ constexpr int kRunWidth = kIsByte<T> ? 8 : kVectorWidth<T>;
 
 constexpr int run_bytes(DataType type) { return size_of(type) == 1 ? 8 : kVectorBytes; }
 
-inline bool is_aligned(const void* pointer, int bytes) {
+CONVPACK_PORTABLE bool is_aligned(const void* pointer, int bytes) {
   return reinterpret_cast<uintptr_t>(pointer) % bytes == 0;
 }
 

@@ -21,39 +21,86 @@
 
 namespace convpack {
 
-enum class DataType { kFloat32, kFloat16, kBFloat16, kInt8, kUInt8 };
+// The Python package passes these numbers.
+enum class DataType {
+  kFloat32,
+  kFloat16,
+  kBFloat16,
+  kFloat64,
+  kInt8,
+  kUInt8,
+  kInt16,
+  kUInt16,
+  kInt4,
+  kUInt4,
+};
 
-constexpr int size_of(DataType type) {
-  return type == DataType::kFloat32                            ? 4
-         : type == DataType::kInt8 || type == DataType::kUInt8 ? 1
-                                                               : 2;
+CONVPACK_PORTABLE constexpr bool is_integer(DataType type) { return type >= DataType::kInt8; }
+
+CONVPACK_PORTABLE constexpr bool is_half(DataType type) {
+  return type == DataType::kFloat16 || type == DataType::kBFloat16;
+}
+
+CONVPACK_PORTABLE constexpr int bits_of(DataType type) {
+  if (type >= DataType::kInt4) return 4;
+  if (type >= DataType::kInt16 || is_half(type)) return 16;
+  return is_integer(type) ? 8 : type == DataType::kFloat32 ? 32 : 64;
+}
+
+// Four bits take a byte once they are unpacked.
+CONVPACK_PORTABLE constexpr int size_of(DataType type) { return (bits_of(type) + 7) / 8; }
+
+CONVPACK_PORTABLE constexpr int lowest_of(DataType integer) {
+  const bool is_signed =
+      integer == DataType::kInt8 || integer == DataType::kInt16 || integer == DataType::kInt4;
+  return is_signed ? -(1 << (bits_of(integer) - 1)) : 0;
+}
+
+CONVPACK_PORTABLE constexpr int highest_of(DataType integer) {
+  return lowest_of(integer) + (1 << bits_of(integer)) - 1;
 }
 
 template <class T>
 constexpr bool kIsByte = sizeof(T) == 1;
 
 template <class T>
-using SumOf = std::conditional_t<kIsByte<T>, int, float>;
+using RealOf = std::conditional_t<std::is_same_v<T, double>, double, float>;
 
 template <class T>
-using WeightOf = std::conditional_t<kIsByte<T>, int8_t, T>;
+using SumOf = std::conditional_t<kIsByte<T>, int,
+                                 std::conditional_t<std::is_integral_v<T>, int64_t, RealOf<T>>>;
 
-// These call `function` with a value of the C++ type that `type` stands for: one of 16 bits, any
-// float, or any at all.
+template <class T>
+using WeightOf =
+    std::conditional_t<kIsByte<T>, int8_t, std::conditional_t<std::is_integral_v<T>, int16_t, T>>;
+
+// These call `function` with a value of the C++ type that `type` stands for.
 template <class Function>
 void with_half_type(DataType type, Function&& function) {
   type == DataType::kFloat16 ? function(__half{}) : function(__nv_bfloat16{});
 }
 
+// Up to fp32.
 template <class Function>
 void with_float_type(DataType type, Function&& function) {
   type == DataType::kFloat32 ? function(float{}) : with_half_type(type, function);
 }
 
+// Up to fp64.
+template <class Function>
+void with_real_type(DataType type, Function&& function) {
+  type == DataType::kFloat64 ? function(double{}) : with_float_type(type, function);
+}
+
+template <class Function>
+void with_byte_type(DataType type, Function&& function) {
+  type == DataType::kInt8 ? function(int8_t{}) : function(uint8_t{});
+}
+
+// A float up to fp32, or a byte.
 template <class Function>
 void with_element_type(DataType type, Function&& function) {
-  if (size_of(type) > 1) return with_float_type(type, function);
-  type == DataType::kInt8 ? function(int8_t{}) : function(uint8_t{});
+  is_integer(type) ? with_byte_type(type, function) : with_float_type(type, function);
 }
 
 template <class Integer>

@@ -55,8 +55,10 @@ struct ShiftMap {
 
   // `Width` channels that share a direction.
   template <class T, int Width>
-  CONVPACK_PORTABLE Run<T, Width> read(const Image& x, Pixel pixel, int channel) const {
+  CONVPACK_PORTABLE Run<T, Width> read(const Image& x, Pixel pixel, int channel,
+                                       T padding = {}) const {
     const Source from = source(x, place(pixel), direction(channel));
+    if (kIsByte<T> && !from.exists) return Run<T, Width>::filled(padding);
     return Run<T, Width>::load_or_zero(x.at<const T>(pixel, channel) + x.offset(from.step),
                                        from.exists);
   }
@@ -72,7 +74,7 @@ struct ShiftMap {
   Direction directions[kMaxDirections] = {};  // For kWrap, each is shorter than its axis.
   alignas(8) uint8_t direction_index[kMaxChannels] = {};
 
- private:
+  // The step that stays on the axis.
   static CONVPACK_PORTABLE int wrapped(int index, int step, int size) {
     return index + step < 0 ? step + size : index + step >= size ? step - size : step;
   }
@@ -101,11 +103,13 @@ struct ShiftConvOutput {
   Convolution conv;
 
   void operator()(Pixel pixel, int filter) const {
-    const T* weights = static_cast<const T*>(conv.weights) + filter * conv.filter_stride;
-    float sum[1] = {};
+    const auto* weights =
+        static_cast<const WeightOf<T>*>(conv.weights) + filter * conv.filter_stride;
+    SumOf<T> sum[1] = {};
     for (int c = 0; c < conv.x.c; ++c) {
-      const auto x = conv.shift->read<T, 1>(conv.x, conv.window.origin(pixel), c);
-      sum[0] += x[0] * static_cast<float>(weights[c]);
+      const auto x =
+          conv.shift->read<T, 1>(conv.x, conv.window.origin(pixel), c, conv.padding<T>());
+      sum[0] += static_cast<SumOf<T>>(x.element[0]) * static_cast<SumOf<T>>(weights[c]);
     }
     conv.epilogue.finish<T>(sum, pixel, filter);
   }

@@ -9,6 +9,9 @@ struct WindowAxis {
 
   CONVPACK_PORTABLE int origin(int output) const { return output * stride - pad_before; }
   CONVPACK_PORTABLE int span() const { return (size - 1) * dilation + 1; }
+
+  // That so many adjacent outputs read.
+  int64_t inputs_for(int outputs) const { return int64_t{outputs - 1} * stride + span(); }
 };
 
 // The part of the input that one output pixel of a convolution or a pool reads.

@@ -16,11 +16,8 @@ void EpilogueAttributes::check(int spatial_rank, int64_t channels, ImageSignatur
 
   table_index_ = static_cast<int>(signature.constants.size());
   signature.constants.push_back({"table", {unbound_.post_affine ? 4 : 2, channels}});
-  if (unbound_.residual_place != Residual::kNone) {
-    signature.residual = Layout(residual_layout_);
-    require(signature.residual->spatial_rank() == spatial_rank, "attribute '",
-            residual_layout_.name, "' names other axes than the output has");
-  }
+  if (unbound_.residual_place != Residual::kNone)
+    signature.residual = checked_residual_layout(residual_layout_, spatial_rank);
 }
 
 Epilogue EpilogueAttributes::bind(const Operands& operands) const {

@@ -1,17 +1,14 @@
 #include "kernels/contract/image_operator.h"
 
-#include <limits>
-
 namespace convpack {
 namespace {
 
-// Kernels index with ints. The margin lets them count past the end of a partial tile.
-constexpr int64_t kMaxElements = std::numeric_limits<int>::max() - (1 << 24);
-
-Shape as_shape(const Sizes& sizes) { return {sizes[kN], sizes[kC], sizes[kH], sizes[kW]}; }
+Shape as_shape(const Sizes& sizes) {
+  return {sizes[kN], sizes[kC], sizes[kD] * sizes[kH], sizes[kW]};
+}
 
 void require_indexable(const char* what, const Sizes& sizes) {
-  const double elements = static_cast<double>(sizes[kC]) * sizes[kH] * sizes[kW];
+  const double elements = static_cast<double>(sizes[kC]) * sizes[kD] * sizes[kH] * sizes[kW];
   require(elements <= kMaxElements, "one image of ", what, " (NCHW ", as_shape(sizes),
           ") holds more than the limit of ", kMaxElements, " elements");
 }
@@ -21,7 +18,7 @@ void require_indexable(const char* what, const Sizes& sizes) {
 template <class Function>
 void for_each_repeat(const Sizes& result, const ImageBatch& y, const ImageBatch& residual,
                      const Function& function) {
-  for (Axis axis : {kN, kC, kH, kW}) {
+  for (Axis axis : kAllAxes) {
     if (result[axis] == y.sizes[axis]) continue;
     for (int64_t i = 0; i < y.sizes[axis]; ++i) {
       for_each_repeat(result, y.slice(axis, i, 1), residual.slice(axis, i, 1), function);
@@ -55,6 +52,8 @@ void ImageOperator::prepare() {
   x_layout_ = Layout(x_layout_attribute_);
   y_layout_ = Layout(y_layout_attribute_);
   const int rank = x_layout_.spatial_rank();
+  require(rank < 3 || takes_volumes(), "attribute '", x_layout_attribute_.name,
+          "' has too many axes for this operator");
   signature_ = check_attributes(rank);
   require(y_layout_.spatial_rank() == rank ||
               (signature_.drops_spatial_axes && y_layout_.spatial_rank() == 0),
@@ -65,13 +64,13 @@ void ImageOperator::prepare() {
               (y_layout_.is_nhwc() && signature_.residual.value_or(y_layout_).is_nhwc()),
           "the output and the residual must be NHWC");
   for (const ConstantInput& constant : signature_.constants) {
-    require_indexable(constant.name, {1, 1, constant.shape.dims[0], constant.shape.dims[1]});
+    require_indexable(constant.name, {1, 1, constant.shape.dims[0], constant.shape.dims[1], 1});
   }
 }
 
 Sizes ImageOperator::result_sizes(const Sizes& x) const {
   Sizes result;
-  for (Axis axis : {kN, kC, kH, kW}) result[axis] = signature_.extents[axis](x[axis]);
+  for (Axis axis : kAllAxes) result[axis] = signature_.extents[axis](x[axis]);
   return result;
 }
 
@@ -111,13 +110,14 @@ Shape ImageOperator::output_shape(const std::vector<Tensor>& inputs) const {
   const Sizes x = x_layout_.sizes("x", x_shape);
   require(x[kC] == signature_.channels.value_or(x[kC]), "input 'x' has shape ", x_shape, " with ",
           x[kC], " channels, but the attributes call for ", signature_.channels.value_or(0));
-  require(x[kH] > 0 && x[kW] > 0, "input 'x' has shape ", x_shape, ": its images are empty");
+  require(x[kD] > 0 && x[kH] > 0 && x[kW] > 0, "input 'x' has shape ", x_shape,
+          ": its images are empty");
   require_indexable("input 'x'", x);
 
   check_side_inputs(x, inputs);
 
   Sizes y = result_sizes(x);
-  for (Axis axis : {kH, kW}) {
+  for (Axis axis : {kD, kH, kW}) {
     require(x[axis] >= signature_.extents[axis].smallest_input, "input 'x' has shape ", x_shape,
             ", which is smaller than the window");
   }
@@ -125,7 +125,7 @@ Shape ImageOperator::output_shape(const std::vector<Tensor>& inputs) const {
           " images, which are not whole clips of ", signature_.frames);
   if (signature_.residual) {
     const Sizes residual = signature_.residual->sizes("residual", inputs.back().shape);
-    for (Axis axis : {kN, kC, kH, kW}) {
+    for (Axis axis : kAllAxes) {
       if (residual[axis] == y[axis] || residual[axis] == 1) continue;
       require(y[axis] == 1, "input 'residual' has shape ", inputs.back().shape,
               ", which does not broadcast with ", signature_.residual->shape(result_sizes(x)));
@@ -142,11 +142,12 @@ void ImageOperator::check_side_inputs(const Sizes& x, const std::vector<Tensor>&
     const Shape& shape = input++->shape;
     const Sizes own = x_layout_.sizes(name, shape);
     const Sizes read{own[kN], own[kC], ceil_div<int64_t>(own[kH], strides[0]),
-                     ceil_div<int64_t>(own[kW], strides[1])};
+                     ceil_div<int64_t>(own[kW], strides[1]), own[kD]};
     const bool is_one_pixel = size == SideInput::kOnePixel;
-    require(read == Sizes{x[kN], channels, is_one_pixel ? 1 : x[kH], is_one_pixel ? 1 : x[kW]},
-            "input '", name, "' has shape ", shape,
-            ", which does not go with its attributes and an x of ", inputs[0].shape);
+    require(
+        read == Sizes{x[kN], channels, is_one_pixel ? 1 : x[kH], is_one_pixel ? 1 : x[kW], x[kD]},
+        "input '", name, "' has shape ", shape,
+        ", which does not go with its attributes and an x of ", inputs[0].shape);
     require_indexable(name, own);
   }
 }
@@ -168,7 +169,8 @@ void ImageOperator::check_runs(DataType type, const std::vector<Tensor>& inputs,
 template <class Function>
 void ImageOperator::for_each_piece(DataType type, const std::vector<Tensor>& inputs,
                                    const Tensor& output, const Function& function) const {
-  const ImageBatch x = x_layout_.view(inputs[0], type), whole_y = y_layout_.view(output, type);
+  const ImageBatch x = x_layout_.view(inputs[0], signature_.x_type.value_or(type));
+  const ImageBatch whole_y = y_layout_.view(output, signature_.y_type.value_or(type));
   if (std::count(whole_y.sizes.begin(), whole_y.sizes.end(), 0) > 0) return;
   const ImageBatch whole_residual =
       signature_.residual ? signature_.residual->view(inputs.back(), type) : ImageBatch{};
@@ -180,6 +182,8 @@ void ImageOperator::for_each_piece(DataType type, const std::vector<Tensor>& inp
 
   const auto cut_batch = [&](const ImageBatch& y, const ImageBatch& residual) {
     const int64_t step = images_per_launch({x, y, residual}, sides, signature_.frames);
+    require(step >= y.sizes[kN] || !signature_.needs_whole_batch,
+            "its batch holds more than the limit of ", kMaxElements, " elements");
     for (int64_t first = 0; first < y.sizes[kN]; first += step) {
       const int64_t count = std::min(step, y.sizes[kN] - first);
       const auto piece = [&](const ImageBatch& all) {
@@ -187,6 +191,9 @@ void ImageOperator::for_each_piece(DataType type, const std::vector<Tensor>& inp
       };
       Operands operands{type, piece(x), piece(y), piece(residual), inputs};
       for (const ImageBatch& side : sides) operands.side_inputs.push_back(piece(side));
+      require(bits_of(signature_.y_type.value_or(type)) > 4 ||
+                  (operands.y.stride_c == 1 && operands.y.c % 2 == 0),
+              "a result of four bits must be channels-last, with an even count of channels");
       function(operands);
     }
   };

@@ -36,13 +36,15 @@ struct ImageSignature {
   // and for tensors that are aligned to 16 bytes.
   bool needs_runs = false, writes_runs = false;
   bool drops_spatial_axes = false;  // Whether y_layout may be NC, whatever x_layout is.
+  bool needs_whole_batch = false;
+  std::optional<DataType> x_type, y_type;  // If they are not the operator's own.
 };
 
 struct Operands {
   const void* constant(int index) const { return inputs[1 + index].data; }
 
   DataType type;
-  Image x, y, residual;
+  Volume x, y, residual;
   const std::vector<Tensor>& inputs;
   std::vector<Image> side_inputs;
 };
@@ -65,6 +67,7 @@ class ImageOperator : public Operator {
  private:
   virtual void visit_own_attributes(AttributeVisitor& visit) = 0;
   virtual ImageSignature check_attributes(int spatial_rank) = 0;
+  virtual bool takes_volumes() const { return false; }
 
   // No operand is empty, and y has the size that the signature's extents give for x.
   virtual void launch(const Operands& operands, const cuda::Queue* queue) const = 0;

@@ -1,15 +1,17 @@
 #pragma once
 
-#include "kernels/compute/image.h"
+#include "kernels/compute/volume.h"
 #include "kernels/contract/attribute.h"
 
 namespace convpack {
 
-enum Axis { kN, kC, kH, kW, kAxes };
+enum Axis { kN, kC, kH, kW, kD, kAxes };
+
+constexpr Axis kAllAxes[] = {kN, kC, kH, kW, kD};
 
 using Sizes = std::array<int64_t, kAxes>;
 
-// A tensor seen as N, C, H, W, of any size.
+// A tensor seen as N, C, D, H, W, of any size.
 struct ImageBatch {
   // The part that starts at `first` and holds `count` elements along `axis`.
   ImageBatch slice(Axis axis, int64_t first, int64_t count) const;
@@ -18,11 +20,11 @@ struct ImageBatch {
   int64_t image_reach() const;
 
   // For a batch whose offsets fit an int.
-  Image narrow() const;
+  Volume narrow() const;
 
   char* data = nullptr;
-  int element_bytes = 0;
-  Sizes sizes{1, 1, 1, 1};
+  int element_bits = 0;
+  Sizes sizes{1, 1, 1, 1, 1};
   Sizes strides{};
 };
 
@@ -37,7 +39,7 @@ class Layout {
   bool is_nchw() const { return letters_ == "NCHW"; }
   bool is_nhwc() const { return letters_ == "NHWC"; }
   Axis axis_at(int position) const;
-  int position_of(Axis axis) const { return static_cast<int>(letters_.find("NCHW"[axis])); }
+  int position_of(Axis axis) const { return static_cast<int>(letters_.find("NCHWD"[axis])); }
 
   Sizes sizes(const char* input, const Shape& shape) const;
   Shape shape(const Sizes& sizes) const;
@@ -46,5 +48,12 @@ class Layout {
  private:
   std::string letters_;
 };
+
+inline Layout checked_residual_layout(const StringAttribute& attribute, int spatial_rank) {
+  const Layout layout(attribute);
+  require(layout.spatial_rank() == spatial_rank, "attribute '", attribute.name,
+          "' names other axes than the output has");
+  return layout;
+}
 
 }  // namespace convpack

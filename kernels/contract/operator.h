@@ -53,14 +53,14 @@ class Operator {
   // then be in any order.
   virtual bool is_nchw(int position) const = 0;
 
-  // No kernel needs scratch memory so far.
+  // The one operator that needs scratch memory takes it from a pool, in the order of the stream.
   size_t workspace_bytes() const { return 0; }
 
   // Checks the inputs' shapes too.
   virtual Shape output_shape(const std::vector<Tensor>& inputs) const = 0;
 
   // Takes inputs that `output_shape` accepted. Computes on the CPU if `queue` is null; otherwise
-  // it only launches kernels, and never allocates device memory or synchronizes.
+  // it only queues work that a CUDA graph can capture, and never synchronizes.
   virtual void run(DataType type, const std::vector<Tensor>& inputs, const Tensor& output,
                    const cuda::Queue* queue) const = 0;
 
@@ -70,22 +70,31 @@ class Operator {
 };
 
 struct InputSlot {
-  enum Element { kLikeOutput, kFloat32, kInt8, kInt32 };
+  // kOwn is the operator's type. For one of 16 bits, weights are int16 and sums are int64. For a
+  // narrower one, they are int8 and int32.
+  enum Element { kOwn, kFloat32, kWeights, kSums };
 
   const char* name;
-  Element element = kLikeOutput;
+  Element element = kOwn;
   bool optional = false;
 };
 
 constexpr std::initializer_list<DataType> kFloatTypes = {DataType::kFloat32, DataType::kFloat16,
                                                          DataType::kBFloat16};
 constexpr std::initializer_list<DataType> kByteTypes = {DataType::kInt8, DataType::kUInt8};
+constexpr std::initializer_list<DataType> kIntegerTypes = {DataType::kInt8,  DataType::kUInt8,
+                                                           DataType::kInt16, DataType::kUInt16,
+                                                           DataType::kInt4,  DataType::kUInt4};
 
 struct OperatorType {
+  // The first that has the operator's type.
+  int own_input() const { return inputs[0].element == InputSlot::kOwn ? 0 : 1; }
+
   const char* name;
   std::vector<InputSlot> inputs;
   std::unique_ptr<Operator> (*create)();
-  std::vector<DataType> types = kFloatTypes;  // That the output may have.
+  std::vector<DataType> types = kFloatTypes;  // That the operator may have.
+  InputSlot::Element output = InputSlot::kOwn;
 };
 
 template <class Concrete>

@@ -21,8 +21,9 @@ void WindowAttributes::read(int spatial_rank) {
             "' and '", dilations_.name, "' give a window wider than ", kMaxAttribute);
     return WindowAxis{sizes[i], strides[i], dilations[i], pads[i], pads[spatial_rank + i]};
   };
-  window_ = {spatial_rank == 2 ? axis(0) : WindowAxis{}, axis(spatial_rank - 1)};
-  require(int64_t{window_.h.size} * window_.w.size <= kMaxAttribute, "attribute '",
+  window_ = {spatial_rank >= 2 ? axis(spatial_rank - 2) : WindowAxis{}, axis(spatial_rank - 1)};
+  if (spatial_rank == 3) planes_ = axis(0);
+  require(int64_t{planes_.size} * window_.h.size * window_.w.size <= kMaxAttribute, "attribute '",
           kernel_shape_.name, "' gives more than ", kMaxAttribute, " taps");
 }
 
@@ -34,6 +35,7 @@ Extent WindowAttributes::extent(const WindowAxis& axis) const {
 
 void WindowAttributes::check_convolution(int spatial_rank, ImageSignature& signature) {
   read(spatial_rank);
+  signature.extents[kD] = extent(planes_);
   signature.extents[kH] = extent(window_.h);
   signature.extents[kW] = extent(window_.w);
 }
@@ -69,6 +71,13 @@ void WindowAttributes::check_pool(int spatial_rank, bool ceil_mode, ImageSignatu
   signature.extents[kW] = pooled(window_.w);
 }
 
+// A dilated window could miss the image, and no integer stands for the maximum of nothing.
+void WindowAttributes::check_undilated_pool(int spatial_rank, bool ceil_mode,
+                                            ImageSignature& signature) {
+  check_pool(spatial_rank, ceil_mode, signature);
+  require(window_.h.dilation == 1 && window_.w.dilation == 1, "its window may not be dilated");
+}
+
 void WindowAttributes::pad_to_same(WindowAxis& axis, int input, int output) const {
   const int total = std::max(0, (output - 1) * axis.stride + axis.span() - input);
   axis.pad_before = (total + (padding_ == Padding::kSameLower)) / 2;
@@ -82,6 +91,12 @@ Window WindowAttributes::bind(const Operands& operands) const {
     pad_to_same(window.w, operands.x.w, operands.y.w);
   }
   return window;
+}
+
+WindowAxis WindowAttributes::bind_planes(const Operands& operands) const {
+  WindowAxis axis = planes_;
+  if (padding_ != Padding::kExplicit) pad_to_same(axis, operands.x.d, operands.y.d);
+  return axis;
 }
 
 }  // namespace convpack

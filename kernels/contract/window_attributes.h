@@ -1,9 +1,14 @@
 #pragma once
 
-#include "kernels/compute/window.h"
+#include "kernels/compute/pooling.h"
 #include "kernels/contract/image_operator.h"
 
 namespace convpack {
+
+inline Reduction checked_reduction(const StringAttribute& attribute) {
+  return checked_choice<Reduction>(attribute,
+                                   {{"max", Reduction::kMax}, {"average", Reduction::kAverage}});
+}
 
 // The attributes that place a window, with the meanings that they have in ONNX's Conv.
 class WindowAttributes {
@@ -15,11 +20,14 @@ class WindowAttributes {
   void check_transposed(int spatial_rank, const std::vector<int>& output_padding,
                         ImageSignature& signature);
   void check_pool(int spatial_rank, bool ceil_mode, ImageSignature& signature);
+  void check_undilated_pool(int spatial_rank, bool ceil_mode, ImageSignature& signature);
 
   const Window& declared() const { return window_; }
+  int taps() const { return planes_.size * window_.taps(); }
 
   // With the padding that `auto_pad` gives for these sizes.
   Window bind(const Operands& operands) const;
+  WindowAxis bind_planes(const Operands& operands) const;
 
  private:
   enum class Padding { kExplicit, kSameUpper, kSameLower };
@@ -33,6 +41,7 @@ class WindowAttributes {
   StringAttribute auto_pad_{"auto_pad"};
 
   Window window_;
+  WindowAxis planes_;
   Padding padding_ = Padding::kExplicit;
 };
 

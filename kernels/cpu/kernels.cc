@@ -1,34 +1,37 @@
 #include "kernels/cpu/kernels.h"
 
+#include "kernels/compute/plain_outputs.h"
+#include "kernels/cpu/for_each_output.h"
+
 namespace convpack::cpu {
-namespace {
-
-template <class Output>
-void for_each_output(const Image& y, const Output& output) {
-  const PixelIndexer indexer(y.h, y.w);
-  for (int index = 0; index < y.pixels(); ++index) {
-    const Pixel pixel = indexer(index);
-    for (int channel = 0; channel < y.c; ++channel) output(pixel, channel);
-  }
-}
-
-}  // namespace
 
 void convolve(const Convolution& conv) {
   if (conv.join || conv.gate || conv.block || conv.pool) return convolve_fused(conv);
-  if (conv.shift != nullptr) {
+  const Image& y = conv.epilogue.y;
+  if (conv.is_wide() || conv.is_mixed()) {
+    return with_plain_output(conv, [&](const auto& output) { for_each_output(y, output, 2); });
+  }
+  if (conv.planes != nullptr) {
     return with_float_type(conv.type, [&](auto element) {
-      for_each_output(conv.epilogue.y, ShiftConvOutput<decltype(element)>{conv});
+      for_each_output(y, VolumeOutput<decltype(element), 1>{conv});
     });
   }
   with_element_type(conv.type, [&](auto element) {
     using T = decltype(element);
-    if (conv.depthwise()) {
-      for_each_output(conv.epilogue.y, DepthwiseOutput<T, 1>{conv});
+    if (conv.shift != nullptr) {
+      for_each_output(y, ShiftConvOutput<T>{conv});
+    } else if (conv.depthwise()) {
+      for_each_output(y, DepthwiseOutput<T, 1>{conv});
     } else {
-      for_each_output(conv.epilogue.y, DenseOutput<T>{conv});
+      for_each_output(y, DenseOutput<T>{conv});
     }
   });
+}
+
+void requantize(const Requantizing& requantizing) {
+  const Image& y = requantizing.y.image;
+  bits_of(requantizing.y.type) == 4 ? for_each_output(y, RequantizedOutput<2>{requantizing}, 2)
+                                    : for_each_output(y, RequantizedOutput<1>{requantizing});
 }
 
 void normalize(const Normalization& norm) {

@@ -1,6 +1,8 @@
 #include <cstdio>
 #include <stdexcept>
 
+#include "kernels/cuda/bytes/depthwise.h"
+#include "kernels/cuda/bytes/streamed.h"
 #include "kernels/cuda/choice/survey.h"
 #include "kernels/cuda/choice/tuning.h"
 #include "kernels/cuda/depthwise/banded.h"
@@ -8,6 +10,7 @@
 #include "kernels/cuda/gemm/tiles.h"
 #include "kernels/cuda/grouped.h"
 #include "kernels/cuda/kernels.h"
+#include "kernels/cuda/plain.h"
 #include "kernels/cuda/stem.h"
 
 namespace convpack::cuda {
@@ -20,6 +23,12 @@ void run_conv_plan(const ConvPlan& plan, const Convolution& conv, const Queue& q
     gemm_launcher(plan.instance)(conv, plan.splits, queue);
   } else if (plan.path == ConvPath::kStem) {
     launch_stem(plan, conv, queue);
+  } else if (plan.path == ConvPath::kPlain) {
+    launch_plain(conv, queue);
+  } else if (plan.path == ConvPath::kStreamed) {
+    launch_streamed(plan, conv, queue);
+  } else if (plan.path == ConvPath::kDepthwiseBytes) {
+    launch_depthwise_bytes(plan, conv, queue);
   } else if (plan.path == ConvPath::kGrouped) {
     launch_grouped(conv, queue);
   } else if (plan.path == ConvPath::kDepthwiseBanded) {
@@ -33,6 +42,10 @@ void run_conv_plan(const ConvPlan& plan, const Convolution& conv, const Queue& q
   } else {
     launch_direct_depthwise(plan, conv, queue);
   }
+}
+
+bool emits_moments(const Convolution& conv, const Queue& queue) {
+  return is_half(conv.type) && choose_conv_plan(conv, queue).uses_warpgroups();
 }
 
 void convolve(const Convolution& conv, const Queue& queue) {

@@ -15,8 +15,8 @@ struct GroupedLayout {
     const Window& window = conv.window;
     width = ceil_div(y.w, ceil_div(y.w, y.h >= 8 ? 16 : kPixels / y.h));
     height = ceil_div(y.h, ceil_div(y.h, kPixels / width));
-    patch_height = (height - 1) * window.h.stride + window.h.span();
-    patch_width = (width - 1) * window.w.stride + window.w.span();
+    patch_height = window.h.inputs_for(height);
+    patch_width = window.w.inputs_for(width);
     // A block's filters may start within a group.
     const int filters = conv.group_filters(), slack = kFilters % filters == 0 ? 0 : filters - 8;
     runs = ceil_div(kFilters + slack, filters) * conv.group_channels() / 8;

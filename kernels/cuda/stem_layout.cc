@@ -2,13 +2,6 @@
 #include "kernels/cuda/support/sizes.h"
 
 namespace convpack::cuda {
-namespace {
-
-int64_t inputs_for(const WindowAxis& axis, int outputs) {
-  return int64_t{outputs - 1} * axis.stride + axis.span();
-}
-
-}  // namespace
 
 StemLayout::StemLayout(const ConvPlan& plan, const Convolution& conv, const Device& device)
     : filters(conv.epilogue.y.c <= 32 ? 32 : 64),
@@ -18,19 +11,19 @@ StemLayout::StemLayout(const ConvPlan& plan, const Convolution& conv, const Devi
 
   // The shape that needs the fewest tiles, and among equals the smallest patch.
   std::pair<int64_t, int64_t> best{INT64_MAX, 0};
-  for (int rows = 1; rows <= 16 && inputs_for(pool.h, rows) * pool.w.span() <= pixels; ++rows) {
-    const int room = pixels / inputs_for(pool.h, rows);
+  for (int rows = 1; rows <= 16 && pool.h.inputs_for(rows) * pool.w.span() <= pixels; ++rows) {
+    const int room = pixels / pool.h.inputs_for(rows);
     const int columns = std::min(y.w, (room - pool.w.span()) / pool.w.stride + 1);
     const std::pair cost{int64_t{ceil_div(y.h, rows)} * ceil_div(y.w, columns),
-                         inputs_for(conv.window.h, inputs_for(pool.h, rows)) *
-                             inputs_for(conv.window.w, inputs_for(pool.w, columns))};
+                         conv.window.h.inputs_for(pool.h.inputs_for(rows)) *
+                             conv.window.w.inputs_for(pool.w.inputs_for(columns))};
     if (cost < best) best = cost, output_height = rows, output_width = columns;
   }
-  height = inputs_for(pool.h, output_height), width = inputs_for(pool.w, output_width);
+  height = pool.h.inputs_for(output_height), width = pool.w.inputs_for(output_width);
   fits = best.second <= device.shared_bytes_per_block / pixel_bytes;
   if (!fits) return;
 
-  patch_height = inputs_for(conv.window.h, height), patch_width = inputs_for(conv.window.w, width);
+  patch_height = conv.window.h.inputs_for(height), patch_width = conv.window.w.inputs_for(width);
   steps = ceil_div(conv.window.taps() * pixel_bytes, kStepBytes);
   result_pitch = filters + kVectorBytes / size_of(conv.type);
   offsets_at = steps * filters * kStepBytes;

@@ -8,6 +8,10 @@
 
 namespace convpack {
 
+inline void convolve_on(const cuda::Queue* queue, const Convolution& conv) {
+  queue ? cuda::convolve(conv, *queue) : cpu::convolve(conv);
+}
+
 // An operator that is one Convolution.
 class ConvolutionOperator : public ImageOperator {
  protected:
@@ -18,9 +22,7 @@ class ConvolutionOperator : public ImageOperator {
   virtual void describe(const Operands& operands, const Use& use) const = 0;
 
   void launch(const Operands& operands, const cuda::Queue* queue) const final {
-    describe(operands, [&](const Convolution& conv) {
-      queue ? cuda::convolve(conv, *queue) : cpu::convolve(conv);
-    });
+    describe(operands, [&](const Convolution& conv) { convolve_on(queue, conv); });
   }
 
   std::vector<int> tactics_for(const Operands& operands) const final {

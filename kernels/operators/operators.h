@@ -5,7 +5,7 @@
 namespace convpack {
 
 constexpr InputSlot kTableSlot{"table", InputSlot::kFloat32};
-constexpr InputSlot kResidualSlot{"residual", InputSlot::kLikeOutput, /*optional=*/true};
+constexpr InputSlot kResidualSlot{"residual", InputSlot::kOwn, /*optional=*/true};
 
 inline std::vector<InputSlot> convolution_inputs() {
   return {{"x"}, {"weights"}, kTableSlot, kResidualSlot};
@@ -30,5 +30,16 @@ OperatorType inverted_residual_type();
 OperatorType conv_max_pool_type();
 OperatorType quantized_conv_type();
 OperatorType quantized_max_pool_type();
+OperatorType volume_conv_type();
+OperatorType training_batch_norm_type();
+OperatorType integer_conv_type();
+OperatorType integer_conv_to_float_type();
+OperatorType integer_conv_transpose_type();
+OperatorType integer_shift_conv_type();
+OperatorType quantize_type();
+OperatorType dequantize_type();
+OperatorType integer_elementwise_type();
+OperatorType integer_pool_type();
+OperatorType integer_global_pool_type();
 
 }  // namespace convpack

@@ -141,7 +141,7 @@ class JoinedConv final : public PointwiseConv {
 
 std::vector<InputSlot> with_parts(std::vector<InputSlot> inputs) {
   for (int i = 1; i < Join::kMaxInputs; ++i)
-    inputs.push_back({part_name(i), InputSlot::kLikeOutput, /*optional=*/true});
+    inputs.push_back({part_name(i), InputSlot::kOwn, /*optional=*/true});
   inputs.push_back(kResidualSlot);
   return inputs;
 }

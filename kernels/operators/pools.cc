@@ -8,10 +8,7 @@ namespace {
 
 class Pool : public ImageOperator {
  protected:
-  void check_reduction() {
-    reduction_ = checked_choice<Reduction>(
-        reduction_attribute_, {{"max", Reduction::kMax}, {"average", Reduction::kAverage}});
-  }
+  void check_reduction() { reduction_ = checked_reduction(reduction_attribute_); }
 
   void pool(const Operands& operands, const Window& window, bool count_padding,
             const cuda::Queue* queue) const {
@@ -73,10 +70,7 @@ class QuantizedMaxPool final : public Pool {
 
   ImageSignature check_attributes(int spatial_rank) override {
     ImageSignature signature;
-    window_.check_pool(spatial_rank, checked_flag(ceil_mode_), signature);
-    // A dilated window could miss the image, and no byte stands for the maximum of nothing.
-    require(window_.declared().h.dilation == 1 && window_.declared().w.dilation == 1,
-            "its window may not be dilated");
+    window_.check_undilated_pool(spatial_rank, checked_flag(ceil_mode_), signature);
     return signature;
   }
 

@@ -1,108 +1,179 @@
-#include "kernels/contract/filter_attributes.h"
-#include "kernels/contract/inner_layer_attributes.h"
-#include "kernels/contract/window_attributes.h"
+// The convolutions on integers.
+#include "kernels/contract/requantization_attributes.h"
+#include "kernels/contract/shift_attributes.h"
+#include "kernels/contract/transposed_attributes.h"
 #include "kernels/operators/operators.h"
 
 namespace convpack {
 namespace {
 
-// So many products of two bytes fit 32 bits.
-constexpr int64_t kMaxDepth = 1 << 16;
+class WeightBits {
+ public:
+  void visit(AttributeVisitor& visit) { visit_each(visit, bits_); }
 
-float checked_scale(const FloatAttribute& scale, bool allow_zero = false) {
-  const bool usable =
-      scale.value > 0 && std::isnormal(scale.value) && std::isnormal(1 / scale.value);
-  require(usable || (allow_zero && scale.value == 0), "attribute '", scale.name, "' holds ",
-          scale.value, ", but must be a positive number");
-  return scale.value;
-}
+  // `depth` counts the weights of a filter.
+  void check(int fewest, int64_t depth) const {
+    constexpr int64_t kMaxDepth = 1 << 16;  // So many products of two bytes fit 32 bits.
+    require(checked(bits_, fewest, 16) % 4 == 0 && bits_.value != 12, "attribute '", bits_.name,
+            "' must be a power of two");
+    require(bits_.value == 16 || depth <= kMaxDepth, "a filter may have ", kMaxDepth,
+            " weights at most");
+  }
 
-class QuantizedConv final : public ConvolutionOperator {
+  void check_type(DataType type) const {
+    require((bits_.value == 16) == (bits_of(type) == 16), "attribute '", bits_.name,
+            "' must be 16 for a 16-bit x, and only then");
+  }
+
+  bool is_packed() const { return bits_.value == 4; }
+  int alignment() const { return bits_.value == 16 ? kFilterAlignment : kByteFilterAlignment; }
+
+ private:
+  IntAttribute bits_{"weight_bits", 8};
+};
+
+enum class Form { kBytes, kAnyBits, kToFloat };
+
+template <Form Kind>
+class IntegerConv final : public ConvolutionOperator {
   void visit_own_attributes(AttributeVisitor& visit) override {
     filters_.visit(visit);
     window_.visit(visit);
-    activation_attributes_.visit(visit);
-    visit_each(visit, x_zero_point_, inner_scale_, inner_min_, inner_max_, residual_,
-               residual_layout_, residual_scale_, residual_zero_point_, y_scale_, y_zero_point_);
+    requantization_.visit(visit);
+    if (Kind != Form::kBytes) bits_.visit(visit);
   }
 
   ImageSignature check_attributes(int spatial_rank) override {
     ImageSignature signature;
     filters_.check(signature);
     window_.check_convolution(spatial_rank, signature);
-    require(
-        int64_t{window_.declared().taps()} * *signature.channels / filters_.groups() <= kMaxDepth,
-        "a filter may have ", kMaxDepth, " weights at most");
-    signature.constants = {{"weights", filters_.packed_shape(packed_length())},
-                           {"table", {2, filters_.filters()}},
-                           {"bias", {1, filters_.filters()}}};
-    activation_ = activation_attributes_.check();
-    checked_scale(inner_scale_, /*allow_zero=*/true), checked_scale(residual_scale_),
-        checked_scale(y_scale_);
-    checked(inner_min_, -255, 0), checked(inner_max_, 0, 255);
-    if (checked_choice<bool>(residual_, {{"none", false}, {"before", true}})) {
-      signature.residual = Layout(residual_layout_);
-      require(signature.residual->spatial_rank() == spatial_rank, "attribute '",
-              residual_layout_.name, "' names other axes than the output has");
-    }
+    bits_.check(4, window_.taps() * *signature.channels / filters_.groups());
+    const int64_t weights = packed_length() * filters_.filters();
+    require(weights <= kMaxElements, "it has more than the limit of ", kMaxElements, " weights");
+    signature.constants = {{"weights", bits_.is_packed() ? Shape{1, ceil_div<int64_t>(weights, 2)}
+                                                         : filters_.packed_shape(packed_length())}};
+    requantization_.check(spatial_rank, filters_.filters(), 1 + bits_.is_packed(), signature);
+    if (Kind == Form::kToFloat) signature.y_type = DataType::kFloat32;
     return signature;
   }
 
-  Requantization requantization(const Operands& operands) const {
-    const int lowest = operands.type == DataType::kInt8 ? -128 : 0, highest = lowest + 255;
-    const auto made_unsigned = [&](const IntAttribute& zero) {
-      return checked(zero, lowest, highest) - lowest;
-    };
-    return {static_cast<const int*>(operands.constant(2)),
-            -lowest,
-            checked(x_zero_point_, lowest, highest),
-            inner_scale_.value,
-            static_cast<float>(inner_min_.value),
-            static_cast<float>(inner_max_.value),
-            residual_scale_.value,
-            1 / y_scale_.value,
-            Requantization::kRounder + made_unsigned(residual_zero_point_),
-            Requantization::kRounder - made_unsigned(y_zero_point_)};
-  }
-
   void describe(const Operands& operands, const Use& use) const override {
-    const Epilogue epilogue{operands.y,
-                            operands.residual,
-                            static_cast<const float*>(operands.constant(1)),
-                            activation_,
-                            residual_.value == "none" ? Residual::kNone : Residual::kBefore,
-                            /*post_affine=*/false,
-                            requantization(operands)};
-    use({operands.type, operands.x, operands.constant(0), static_cast<int>(packed_length()),
-         window_.bind(operands), filters_.groups(), epilogue});
+    bits_.check_type(operands.type);
+    Convolution conv{operands.type,
+                     operands.x,
+                     operands.constant(0),
+                     static_cast<int>(packed_length()),
+                     window_.bind(operands),
+                     filters_.groups(),
+                     requantization_.bind(operands)};
+    conv.epilogue.bytes.writes_floats = Kind == Form::kToFloat;
+    if (bits_.is_packed()) conv.weight_zeros = conv.epilogue.bytes.bias + filters_.filters();
+    use(conv);
   }
 
   int64_t packed_length() const {
-    return filters_.packed_length(window_.declared().taps(), kByteFilterAlignment);
+    return filters_.packed_length(window_.taps(), bits_.alignment());
   }
 
   FilterAttributes filters_;
   WindowAttributes window_;
-  ActivationAttributes activation_attributes_{"activation", "alpha", "beta"};
-  IntAttribute x_zero_point_{"x_zero_point"}, inner_min_{"inner_min"}, inner_max_{"inner_max"};
-  IntAttribute residual_zero_point_{"residual_zero_point"}, y_zero_point_{"y_zero_point"};
-  FloatAttribute inner_scale_{"inner_scale"}, residual_scale_{"residual_scale"},
-      y_scale_{"y_scale"};
-  StringAttribute residual_{"residual"}, residual_layout_{"residual_layout"};
-  Activation activation_;
+  RequantizationAttributes requantization_;
+  WeightBits bits_;
 };
+
+// Each phase has its own share of the zero point, and so its own row of the bias.
+class IntegerConvTranspose final : public ImageOperator {
+  void visit_own_attributes(AttributeVisitor& visit) override {
+    transposed_.visit(visit);
+    requantization_.visit(visit);
+    bits_.visit(visit);
+  }
+
+  ImageSignature check_attributes(int spatial_rank) override {
+    ImageSignature signature;
+    transposed_.check(spatial_rank, bits_.alignment(), signature);
+    const FilterAttributes& filters = transposed_.filters();
+    bits_.check(8, transposed_.taps() * *signature.channels / filters.groups());
+    requantization_.check(spatial_rank, filters.filters(), transposed_.phases(), signature);
+    return signature;
+  }
+
+  void launch(const Operands& operands, const cuda::Queue* queue) const override {
+    bits_.check_type(operands.type);
+    transposed_.for_each_phase(
+        operands, requantization_.bind(operands), [&](Convolution conv, int phase) {
+          conv.epilogue.bytes.bias += int64_t{phase} * operands.y.c * (conv.is_wide() ? 2 : 1);
+          if (!transposed_.has_taps(phase)) conv.epilogue.bytes.x_zero_point = 0;
+          convolve_on(queue, conv);
+        });
+  }
+
+  TransposedAttributes transposed_;
+  RequantizationAttributes requantization_;
+  WeightBits bits_;
+};
+
+class IntegerShiftConv final : public ConvolutionOperator {
+  void visit_own_attributes(AttributeVisitor& visit) override {
+    visit_each(visit, filters_);
+    shift_.visit(visit);
+    requantization_.visit(visit);
+  }
+
+  ImageSignature check_attributes(int spatial_rank) override {
+    ImageSignature signature;
+    shift_.check(spatial_rank, signature);
+    const int filters = checked(filters_, 1);
+    signature.extents[kC] = Extent::constant(filters);
+    signature.constants = {
+        {"weights", {filters, round_up<int64_t>(*signature.channels, kByteFilterAlignment)}}};
+    requantization_.check(spatial_rank, filters, 1, signature);
+    return signature;
+  }
+
+  void describe(const Operands& operands, const Use& use) const override {
+    const ShiftMap map = shift_.bind(operands.x);
+    use({operands.type, operands.x, operands.constant(0),
+         round_up(operands.x.c, kByteFilterAlignment), shift_.window(), /*groups=*/1,
+         requantization_.bind(operands), &map});
+  }
+
+  IntAttribute filters_{"filters"};
+  ShiftAttributes shift_;
+  RequantizationAttributes requantization_;
+};
+
+std::vector<InputSlot> integer_inputs() {
+  return {{"x"},
+          {"weights", InputSlot::kWeights},
+          kTableSlot,
+          {"bias", InputSlot::kSums},
+          kResidualSlot};
+}
 
 }  // namespace
 
 OperatorType quantized_conv_type() {
-  return {"QuantizedConv",
-          {{"x"},
-           {"weights", InputSlot::kInt8},
-           kTableSlot,
-           {"bias", InputSlot::kInt32},
-           kResidualSlot},
-          make_operator<QuantizedConv>,
-          kByteTypes};
+  return {"QuantizedConv", integer_inputs(), make_operator<IntegerConv<Form::kBytes>>, kByteTypes};
+}
+
+OperatorType integer_conv_type() {
+  return {"IntegerConv", integer_inputs(), make_operator<IntegerConv<Form::kAnyBits>>,
+          kIntegerTypes};
+}
+
+OperatorType integer_conv_to_float_type() {
+  return {"IntegerConvToFloat", integer_inputs(), make_operator<IntegerConv<Form::kToFloat>>,
+          kIntegerTypes, InputSlot::kFloat32};
+}
+
+OperatorType integer_conv_transpose_type() {
+  return {"IntegerConvTranspose", integer_inputs(), make_operator<IntegerConvTranspose>,
+          kIntegerTypes};
+}
+
+OperatorType integer_shift_conv_type() {
+  return {"IntegerShiftConv", integer_inputs(), make_operator<IntegerShiftConv>, kByteTypes};
 }
 
 }  // namespace convpack

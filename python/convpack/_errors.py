@@ -6,3 +6,11 @@ def first_line(error: BaseException, limit: int = 300) -> str:
     """Another library's error, cut to fit inside one of our messages."""
     lines = str(error).strip().splitlines()
     return lines[0][:limit] if lines else type(error).__name__
+
+
+class ArgumentError(ConvpackError, ValueError):
+    def __init__(self, name: str, problem: str) -> None:
+        super().__init__(name, problem)
+
+    def __str__(self) -> str:
+        return "argument {!r} {}".format(*self.args)

@@ -70,6 +70,14 @@ def static_dims(value: ir.Value) -> list[int | None]:
     return [size if isinstance(size, int) and size >= 0 else None for size in value.shape or ()]
 
 
+def may_outgrow(own: Sequence[int | None], other: ir.Value) -> bool:
+    """Whether `other` may be the larger side, when it broadcasts with these sizes.
+
+    An operator then repeats its work, so it takes a residual only if that is not known to happen.
+    """
+    return any(a == 1 and b != 1 for a, b in zip(own, static_dims(other), strict=True))
+
+
 def sole_consumer(value: ir.Value) -> ir.Node | None:
     """The only node that reads `value`, once, in the graph that computes it."""
     uses = list(value.uses())

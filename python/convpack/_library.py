@@ -6,7 +6,7 @@ import json
 import os
 import sys
 from pathlib import Path
-from typing import TypedDict, cast
+from typing import Any, TypedDict, cast
 
 from convpack._errors import ConvpackError
 
@@ -40,13 +40,18 @@ def library_path() -> str:
     raise ConvpackError(f"{_FILE_NAME} is missing: install convpack with pip, which builds it")
 
 
-def _ask(name: str) -> bytes:
+def function(name: str, result: Any, *arguments: Any) -> Any:
+    """One of the library's private functions, with these ctypes."""
     try:
-        function = getattr(ctypes.CDLL(library_path()), f"convpack_private_{name}")
+        found = getattr(ctypes.CDLL(library_path()), f"convpack_private_{name}")
     except OSError as error:
         raise ConvpackError(f"cannot load {_FILE_NAME}: {error}") from error
-    function.restype = ctypes.c_char_p
-    return cast(bytes, function())
+    found.restype, found.argtypes = result, arguments
+    return found
+
+
+def _ask(name: str) -> bytes:
+    return cast(bytes, function(name, ctypes.c_char_p)())
 
 
 @functools.cache

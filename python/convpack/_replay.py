@@ -16,7 +16,7 @@ from convpack._graph import Array
 
 # Each holds its buffers for good. Further shapes run without a graph.
 _MOST_GRAPHS = 16
-_NO_GRAPH = -1
+_GRAPH_ID, _NO_GRAPH = "gpu_graph_id", -1
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class _Graph:
 
 def _options_for(graph_id: int) -> Any:
     options = onnxruntime.RunOptions()
-    options.add_run_config_entry("gpu_graph_id", str(graph_id))
+    options.add_run_config_entry(_GRAPH_ID, str(graph_id))
     return options
 
 
@@ -55,15 +55,29 @@ class ReplayingSession(onnxruntime.InferenceSession):
             if has_arrays and run_options is None and set(output_names or ()) <= set(names):
                 graph = self._graph_for(input_feed)
             if graph is None:
-                options = run_options or onnxruntime.RunOptions()
-                options.add_run_config_entry("gpu_graph_id", str(_NO_GRAPH))
-                return super().run(output_names, input_feed, options)
+                return self._run_plainly(output_names, input_feed, run_options)
             for name, array in input_feed.items():
                 graph.inputs[name].update_inplace(np.require(array, requirements="C"))
             graph.binding.synchronize_inputs()
             self.run_with_iobinding(graph.binding, graph.options)
             results = dict(zip(names, graph.binding.copy_outputs_to_cpu(), strict=True))
         return [results[name] for name in output_names or names]
+
+    def _run_plainly(
+        self, names: Sequence[str] | None, feeds: Mapping[str, Any], options: Any
+    ) -> Any:
+        """The caller's options must serve, or their `terminate` would not. They cannot lose an
+        entry again, but an empty one means what none does."""
+        options = options or onnxruntime.RunOptions()
+        try:
+            before = options.get_run_config_entry(_GRAPH_ID)
+        except RuntimeError:
+            before = ""
+        options.add_run_config_entry(_GRAPH_ID, str(_NO_GRAPH))
+        try:
+            return super().run(names, feeds, options)
+        finally:
+            options.add_run_config_entry(_GRAPH_ID, before)
 
     def _graph_for(self, feeds: Mapping[str, Array]) -> _Graph | None:
         key = frozenset((name, array.shape, array.dtype) for name, array in feeds.items())

@@ -1,6 +1,6 @@
 import itertools
 
-from support.cases import check, norm
+from support.cases import FULL_EPILOGUE, LAYOUTS, check, norm, training_norm
 
 
 def test_awkward_sizes_in_every_layout(device, arithmetic):
@@ -16,3 +16,18 @@ def test_awkward_sizes_in_every_layout(device, arithmetic):
 def test_fewer_axes(device, arithmetic):
     cases = [norm((5, 19)), norm((5, 32)), norm((2, 24, 77)), norm((2, 24, 77), x_layout="NCW")]
     check(cases, device, arithmetic)
+
+
+def test_training(device, arithmetic):
+    shapes = [(3, 19, 5, 7), (4, 32, 6, 4)]
+    cases = [training_norm(x, **layout, **FULL_EPILOGUE) for x in shapes for layout in LAYOUTS]
+    check(
+        [
+            *cases,
+            training_norm((37, 8)),
+            training_norm((3, 5, 11)),
+            training_norm((2, 8, 3, 3), residual="after", residual_shape=(1, 8, 1, 1)),
+        ],
+        device,
+        arithmetic,
+    )

@@ -6,6 +6,7 @@ import pytest
 
 from support.cases import (
     FULL_EPILOGUE,
+    LAYOUTS,
     check,
     conv,
     depthwise,
@@ -17,7 +18,6 @@ from support.cases import (
 from support.sessions import library_session, stock_session
 
 AWKWARD_CHANNELS = (1, 3, 19, 111)
-LAYOUTS = [{"x_layout": x, "y_layout": y} for x, y in itertools.product(("NCHW", "NHWC"), repeat=2)]
 
 
 def test_awkward_channels_in_every_layout(device, arithmetic):

@@ -3,12 +3,19 @@
 import pytest
 
 from convpack import _library
-from support.cases import FULL_EPILOGUE, conv, shift_conv
-from support.instances import generator
+from support.cases import FULL_EPILOGUE, conv, conv_transpose, shift_conv
+from support.instances import generator, is_run_by_nodes
 from support.merged_cases import concat_conv, gated_conv, norm_conv
-from support.quantized_cases import BYTE_TYPES, EPILOGUE, check_bytes, quantized_conv
+from support.quantized_cases import (
+    EPILOGUE,
+    INTEGER_TYPES,
+    check_integers,
+    integer_shift_conv,
+    quantized_conv,
+)
 
-INSTANCES = generator.instances()
+# tests/ops has the weight gradient's instances, and those that only convpack.ops can reach.
+INSTANCES = [each for each in generator.instances() if is_run_by_nodes(each)]
 
 
 def directions_in_runs(run):
@@ -22,6 +29,20 @@ def warp_cases(loader, split):
         return [
             shift_conv((4, 584, 9, 7), 136, directions, frames=2, **FULL_EPILOGUE),
             shift_conv((3, 512, 5, 7), 19, directions, frames=3, border="keep", strides=(2, 1)),
+        ]
+    if loader in ("volume", "anyvolume"):
+        layout = "NDHWC" if loader == "volume" else "NCDHW"
+        return [
+            conv((2, 24, 4, 5, 7), 136, 3, x_layout=layout, **FULL_EPILOGUE),
+            conv(
+                (1, 64, 5, 6, 3),
+                38,
+                (2, 4, 2),
+                stride=(2, 1, 1),
+                group=2,
+                x_layout=layout,
+                y_layout="NCDHW",
+            ),
         ]
     if loader == "join":
         return [
@@ -72,6 +93,8 @@ def warpgroup_cases(instance, split):
         conv((3, 72, 9, 11), filters, 3, **after),
         conv((2, 24, 13, 7), 8, (4, 2), stride=(2, 3), dilation=(1, 2), pads=(0, 1, 3, 0)),
         conv((1, 256, 1, 1), 16),
+        conv((2, 24, 5, 6, 7), filters, (3, 2, 4), stride=(2, 1, 2), dilation=(1, 2, 1), **after),
+        conv_transpose((3, 256, 5, 7), filters, 2, stride=2),
         *([] if instance.type == "tf32" else [joined]),
         *([conv((2, 128, 5, 3), 2 * width, (2, 4), group=2)] if width >= 64 else []),
     ]
@@ -81,6 +104,23 @@ def warpgroup_cases(instance, split):
 def byte_cases(instance, split):
     """Both families'. Only warps can pad with a zero point."""
     loader, width = instance.path, instance.shape["filters"]
+    if "int16" in instance.type or loader == "unpack":
+        bits, channels = (4, 144) if loader == "unpack" else (16, 72 if loader == "window" else 111)
+        return [
+            quantized_conv(
+                (3, channels, 9, 11), 137, 3, weight_bits=bits, x_zero_point=99, **EPILOGUE
+            ),
+            quantized_conv(
+                (2, 2 * channels, 5, 3), 48, 3, group=2, weight_bits=bits, y_layout="NCHW"
+            ),
+        ]
+    if loader in ("shift", "anyshift"):
+        directions = directions_in_runs(48 if loader == "shift" else 37)
+        return [
+            integer_shift_conv(
+                (4, 1056, 9, 7), 136, directions, frames=2, x_zero_point=99, **EPILOGUE
+            )
+        ]
     if loader == "pointwise":
         return [
             quantized_conv((3, 1040, 9, 11), 136, **EPILOGUE),
@@ -106,8 +146,8 @@ def run(check_kernel, instance, splits):
     if (splits > 1 and capability < 90) or (instance.family == "warpgroup" and capability != 90):
         pytest.skip("it needs compute capability 9.0")
     name = instance.kernel + f"_split{splits}" * (splits > 1)
-    if instance.type in BYTE_TYPES:
-        check_kernel(name, byte_cases(instance, splits > 1), instance.type, check_bytes)
+    if instance.type in INTEGER_TYPES:
+        check_kernel(name, byte_cases(instance, splits > 1), instance.type, check_integers)
     elif instance.family == "warp":
         check_kernel(name, warp_cases(instance.path, splits > 1), instance.type)
     else:
@@ -122,7 +162,7 @@ def split_counts(instance):
     """A warpgroup's block needs room to receive the others' sums."""
     shape = instance.shape
     if instance.family == "warp":
-        return 2, 4, 8
+        return () if "int16" in instance.type or instance.path == "unpack" else (2, 4, 8)
     area = shape["pixels"] * shape["filters"] * shape["resident_blocks"]
     area *= 2 if instance.type == "tf32" else 1  # Its results take more of that room.
     return () if shape["teams"] == 2 or area > 128 * 128 else (2,) if area == 128 * 128 else (2, 4)

@@ -4,18 +4,19 @@ import itertools
 
 import pytest
 
-from convpack._operators.quantized import MOST_DEPTH, RANGES
+from convpack._operators.integers import RANGES
+from convpack._operators.quantized import MOST_DEPTH
+from support.cases import LAYOUTS
 from support.quantized_cases import (
     BYTE_TYPES,
     EPILOGUE,
-    check_bytes,
+    check_integers,
+    integer_shift_conv,
     quantized_conv,
     quantized_pool,
 )
 
 pytestmark = pytest.mark.parametrize("arithmetic", BYTE_TYPES)
-
-LAYOUTS = [{"x_layout": x, "y_layout": y} for x, y in itertools.product(("NCHW", "NHWC"), repeat=2)]
 
 
 def awkward_cases():
@@ -53,19 +54,36 @@ def awkward_cases():
         quantized_conv((0, 16, 3, 3), 16, 3),
         *(
             quantized_pool((2, c, 9, 11), 3, stride=2, **layout)
-            for c in (3, 24)
+            for c in (3, 24, 32)
             for layout in LAYOUTS
         ),
         quantized_pool((2, 16, 5, 4), (5, 4), pads=0),
+        *(
+            integer_shift_conv(
+                (4, channels, 5, 7),
+                24,
+                directions,
+                frames=2,
+                border=border,
+                strides=(1, 2),
+                x_zero_point=9,
+                **EPILOGUE,
+            )
+            for channels, directions in [
+                (48, lambda c: (c // 16 - 1, 1, 0)),
+                (19, lambda c: (0, c % 3 - 1, c % 2)),
+            ]
+            for border in ("zero", "keep", "wrap")
+        ),
     ]
 
 
 def test_awkward_sizes_in_every_layout(device, arithmetic):
-    check_bytes(awkward_cases(), device, arithmetic)
+    check_integers(awkward_cases(), device, arithmetic)
 
 
 def test_the_functions(arithmetic):
-    check_bytes(awkward_cases(), "function", arithmetic)
+    check_integers(awkward_cases(), "function", arithmetic)
 
 
 def test_the_extremes(device, arithmetic):
@@ -90,7 +108,7 @@ def test_the_extremes(device, arithmetic):
         for x, size, group in shapes
         for value, zero, weight in itertools.product(ends, ends, (-128, 127))
     ]
-    check_bytes(cases, device, arithmetic)
+    check_integers(cases, device, arithmetic)
 
 
 @pytest.mark.gpu
@@ -102,7 +120,7 @@ def test_stem(check_kernel, kernel, arithmetic):
         quantized_conv((1, 1, 19, 35), 19, 5, dilation=2, **first, **EPILOGUE),
         quantized_conv((2, 4, 20, 18), 32, 3),
     ]
-    check_kernel(kernel, cases, arithmetic, check_bytes)
+    check_kernel(kernel, cases, arithmetic, check_integers)
 
 
 @pytest.mark.gpu
@@ -115,4 +133,40 @@ def test_depthwise(check_kernel, kernel, arithmetic):
         for size, stride in [(3, 1), (3, 2), (5, 1), (5, 2), (7, 1)]
         for zero, epilogue in [(0, {}), (127, EPILOGUE)]
     ]
-    check_kernel(f"depthwise_{kernel}", cases, arithmetic, check_bytes)
+    check_kernel(f"depthwise_{kernel}", cases, arithmetic, check_integers)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("rows", [7, 4])
+def test_depthwise_bytes(check_kernel, rows, arithmetic):
+    variants = [
+        {},
+        {"x_zero_point": 127, "activation": "relu", "y_scale": 0.5, "y_zero_point": 3},
+        {"pads": (0, 2, 3, 0)},
+    ]
+    cases = [
+        quantized_conv(x, x[1], 3, stride=stride, group=x[1], **variant)
+        for x, stride, variant in itertools.product(
+            [(2, 40, 19, 23), (3, 8, 1, 2)], (1, 2), variants
+        )
+    ]
+    check_kernel(f"depthwise_bytes_{rows}", cases, arithmetic, check_integers)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("groups", "filters"), [(1, 8), (1, 72), (2, 104), (5, 144), (8, 256)])
+def test_streamed(check_kernel, groups, filters, arithmetic):
+    cases = [
+        quantized_conv((2, channels, 9, 11), filters, **epilogue)
+        for channels in (8, 24, 64, 72, 128, 136, 256)
+        for epilogue in ({}, EPILOGUE)
+    ]
+    cases += [
+        quantized_conv((2, 32, 9, 11), filters, stride=(2, 3), x_zero_point=9),
+        quantized_conv((1, 4, 3, 2), filters),
+        quantized_conv((2, 4, 37, 45), filters, 7, stride=2, x_zero_point=114),
+        quantized_conv((2, 4, 20, 18), filters, 3, pads=(0, 2, 20, 1), x_zero_point=3, **EPILOGUE),
+        quantized_conv((2, 4, 20, 18), filters, (15, 2)),
+        quantized_conv((110, 8, 32, 33), filters, **EPILOGUE),  # More tiles than blocks.
+    ]
+    check_kernel(f"streamed_by{groups}", cases, arithmetic, check_integers)

@@ -9,6 +9,7 @@ import pytest
 
 from convpack import _library
 from convpack._operators import OPERATORS
+from support import quantized_cases
 from support.cases import (
     conv,
     conv_transpose,
@@ -22,14 +23,12 @@ from support.cases import (
     pool,
     shift,
     shift_conv,
+    training_norm,
 )
 from support.merged_cases import concat_conv, norm_conv, one_of_each
 from support.quantized_cases import (
-    EPILOGUE,
     expectation,
-    model_of_bytes,
-    quantized_conv,
-    quantized_pool,
+    integer_model,
 )
 from support.sessions import library_session
 
@@ -44,9 +43,11 @@ SAMPLES = [
     shift_conv(X, 8, lambda c: (1, 0, c % 3), frames=2, border="wrap", residual="after"),
     magnify(X, (2, 3), "half_pixel"),
     fully_connected(X[:2], 8, residual="before"),
+    conv((*X, 3), 8, 3, residual="before"),
+    training_norm(X, residual="after"),
 ]
 MERGED = one_of_each(2, 5, 5, residual="before")
-BYTES = [quantized_conv(X, 8, 3, **EPILOGUE), quantized_pool(X, 3)]
+BYTES = quantized_cases.one_of_each(X)
 CONV = SAMPLES[0]
 
 
@@ -99,6 +100,7 @@ def changed(case, **attributes):
         ({"residual": "twice"}, "'residual' is 'twice'"),
         ({"post_affine": 2}, "'post_affine' holds 2"),
         ({"x_layout": "CHWN"}, "'x_layout' is 'CHWN'"),
+        ({"x_layout": "NDHWC"}, "has too many axes"),
         ({"y_layout": "NC"}, "name different axes"),
         ({"residual_layout": "NWC"}, "'residual_layout' names other axes"),
     ],
@@ -215,11 +217,20 @@ def test_a_merged_operator_names_its_limits(index, attributes, message):
         (0, {"inner_scale": float("nan")}, "'inner_scale' holds nan"),
         (0, {"residual": "after"}, "'residual' is 'after'"),
         (0, {"kernel_shape": (100, 100)}, "65536 weights at most"),
-        (1, {"dilations": (2, 1)}, "may not be dilated"),
+        (1, {"weight_bits": 12}, "'weight_bits' must be a power of two"),
+        (2, {"weight_bits": 16}, "'weights' has shape"),
+        (3, {"weight_bits": 4}, "'weight_bits' holds 4"),
+        (5, {"dilations": (2, 1)}, "may not be dilated"),
+        (6, {"dilations": (2, 1)}, "may not be dilated"),
+        (7, {"x_scale": -1.0}, "'x_scale' holds -1"),
+        (8, {"residual_zero_point": 300}, "'residual_zero_point' holds 300"),
+        (9, {"y_zero_point": 300}, "'y_zero_point' holds 300"),
     ],
 )
 def test_a_quantized_operator_names_its_limits(index, fields, message):
-    operands, _ = expectation(BYTES[index], ir.DataType.INT8, np.random.default_rng(0))
-    model = model_of_bytes([dataclasses.replace(BYTES[index].operator, **fields)], [operands])
+    case = BYTES[index]
+    operands, y = expectation(case, ir.DataType.INT8, np.random.default_rng(0))
+    wrong = dataclasses.replace(case, operator=dataclasses.replace(case.operator, **fields))
+    model = integer_model([wrong], [operands], [y])
     with pytest.raises(Exception, match=f"node 'node0': .*{message}"):
         library_session(model, "cpu").run(None, feeds_of([operands]))

@@ -7,7 +7,7 @@ import onnxruntime
 import pytest
 
 import convpack
-from support.graphs import Graph, assert_close, random_feeds
+from support.graphs import Graph, assert_close, random_feeds, small_network
 from support.networks import every_merge
 
 
@@ -59,3 +59,12 @@ def test_a_model_that_cannot_be_captured_runs_with_a_warning():
         session = convpack.session(model, cuda_graph=True)
     feeds = random_feeds(model)
     assert_close(session.run(None, feeds), convpack.session(model).run(None, feeds), 0)
+
+
+@pytest.mark.gpu
+def test_the_callers_run_options_still_serve_other_sessions():
+    result, _ = convpack.rewrite(small_network())
+    feeds, options = random_feeds(result, x=(1, 3, 9, 9)), onnxruntime.RunOptions()
+    options.add_run_config_entry("gpu_graph_id", "7")
+    convpack.session(result, cuda_graph=True).run(None, feeds, options)
+    assert options.get_run_config_entry("gpu_graph_id") == "7"

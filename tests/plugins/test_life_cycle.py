@@ -25,9 +25,10 @@ from support.cases import (
     pool,
     shift,
     shift_conv,
+    training_norm,
 )
 from support.merged_cases import HALF_TYPES, one_of_each
-from support.quantized_cases import quantized_conv, quantized_pool
+from support.quantized_cases import quantized_conv
 
 FIRST = {"x_layout": "NCHW", "y_layout": "NCHW"}
 EPILOGUE = FIRST | {
@@ -58,6 +59,8 @@ def cases(n, h, w, arithmetic="fp16"):
         global_pool(x, "average", x_layout="NCHW", y_layout="NC"),
         magnify(x, (2, 3), "half_pixel", **FIRST),
         fully_connected((n, 24), 10),
+        conv((n, 8, 3, h, w), 16, 3, x_layout="NCDHW", y_layout="NDHWC"),
+        training_norm(x, **EPILOGUE),
         *merged,
     ]
 
@@ -103,7 +106,7 @@ BYTE_CASES = [
     quantized_conv((2, 32, 5, 7), 48, 3, **quantized_cases.EPILOGUE),
     quantized_conv((2, 3, 9, 12), 16, 3, x_zero_point=-7, **FIRST),
     quantized_conv((2, 24, 5, 7), 24, 3, group=24, x_zero_point=5),
-    quantized_pool((2, 24, 5, 7), 3, stride=2),
+    *quantized_cases.one_of_each((2, 32, 5, 7)),
 ]
 
 

@@ -3,7 +3,15 @@ import pytest
 from onnx.numpy_helper import from_array
 
 import convpack
-from support.graphs import Graph, attributes_of, ints, op_counts, rewritten
+from support.graphs import (
+    Graph,
+    assert_close,
+    attributes_of,
+    ints,
+    op_counts,
+    random_feeds,
+    rewritten,
+)
 
 X = [2, 8, 9, 11]
 
@@ -143,10 +151,7 @@ def test_unsupported_kinds_say_why():
     g = Graph(dtype=np.float64, x=X)
     assert reasons(g.model(g.conv("x", 8, 8))) == ["there is no kernel for double"]
     g = Graph(x=[1, 2, 4, 4, 4])
-    assert "5 axes" in reasons(g.model(g.Conv("x", g.normal(2, 2, 1, 1, 1))))[0]
-    g = Graph(x=X)
-    y = g.BatchNormalization("x", *[np.ones(8)] * 4, training_mode=1, outputs=3)[0]
-    assert reasons(g.model(y)) == ["it is in training mode"]
+    assert "5 axes" in reasons(g.model(g.ConvTranspose("x", g.normal(2, 2, 1, 1, 1))))[0]
     g = Graph(x=X)
     y, indices = g.MaxPool("x", kernel_shape=[2, 2], outputs=2)
     assert reasons(g.model(y, g.info(indices, dtype=np.int64))) == ["the model reads its indices"]
@@ -177,3 +182,46 @@ def test_a_skip_that_matches_nothing_warns():
     g = Graph(x=X)
     (warning,) = convpack.rewrite(g.model(g.conv("x", 8, 8)), skip=["typo"])[1].warnings
     assert "'typo'" in warning
+
+
+def test_three_dimensions(device):
+    g = Graph(x=["n", 3, "d", 9, "w"])
+    y = g.Pad("x", ints(0, 0, 1, 0, 2, 0, 0, 0, 1, 0))
+    y = g.Relu(g.norm(g.Conv(y, g.normal(16, 3, 2, 3, 3), strides=[1, 2, 1]), 16))
+    inner = g.Conv(y, g.normal(16, 1, 3, 3, 3) / 5, g.normal(16), pads=[1] * 6, group=16)
+    inner = g.Conv(
+        g.Concat(g.HardSwish(inner), y, axis=1),
+        g.normal(16, 32, 3, 1, 1) / 9,
+        auto_pad="SAME_UPPER",
+    )
+    shapes = {"x": (2, 3, 4, 9, 5)}, {"x": (1, 3, 1, 9, 1)}
+    result = rewritten(g.model(g.Relu(g.Add(inner, y))), *shapes, device=device, rewrite_all=False)
+    assert op_counts(result) == {"VolumeConv": 3, "Concat": 1}
+
+
+@pytest.mark.parametrize("opset", [14, 18])
+def test_a_norm_in_training(device, opset):
+    g = Graph(x=X, opset=opset)
+    statistics = g.normal(8), np.ones(8)
+    y = g.BatchNormalization(
+        g.conv("x", 8, 8),
+        g.normal(8),
+        g.normal(8),
+        *statistics,
+        training_mode=1,
+        epsilon=0.01,
+        outputs=3,
+    )
+    result = rewritten(g.model(g.Relu(g.Add(y[0], "x"))), device=device, rewrite_all=False)
+    assert op_counts(result) == {"ConvBiasAct": 1, "TrainingBatchNorm": 1}
+    if device == "cuda":
+        feeds, session = random_feeds(result), convpack.session(result, cuda_graph=True)
+        for _ in range(4):
+            assert_close(session.run(None, feeds), convpack.session(result).run(None, feeds), 0)
+
+
+def test_running_statistics_are_kept():
+    g = Graph(x=X)
+    model = g.model(*g.BatchNormalization("x", *[np.ones(8)] * 4, training_mode=1, outputs=3))
+    assert "reads its running statistics" in convpack.rewrite(model)[1].left[0].reason
+    assert op_counts(rewritten(model)) == {"BatchNormalization": 1, "TrainingBatchNorm": 1}

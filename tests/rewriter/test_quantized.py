@@ -7,7 +7,15 @@ import pytest
 
 import convpack
 from convpack._operators import QuantizedConv
-from support.graphs import Graph, assert_close, attributes_of, op_counts, random_feeds
+from support.graphs import (
+    Graph,
+    assert_close,
+    assert_same,
+    attributes_of,
+    ints,
+    op_counts,
+    random_feeds,
+)
 from support.quantizer import exact_result, quantized, residual_network
 from support.sessions import exposed_session, library_session, stock_session
 
@@ -47,13 +55,125 @@ def test_a_network_computes_the_same_in_integers(device, form):
 def test_a_region_stays_in_integers_and_is_padded_with_zeros():
     result, _ = convpack.rewrite(example(classifies=False))
     assert op_counts(result) == {
-        "QuantizeLinear": 1,
+        "Quantize": 1,
         "QuantizedConv": 6,
         "QuantizedMaxPool": 1,
-        "DequantizeLinear": 1,
+        "Dequantize": 1,
     }
     nodes = [attributes_of(node) for node in result.graph.node if node.op_type == "QuantizedConv"]
-    assert nodes[-1]["x_zero_point"] == 0
+    assert nodes[-1]["x_zero_point"] == 0 and nodes[0]["channels"] == 4
+
+
+WIDTHS = {
+    "int16": ("QInt16", "QInt16"),
+    "uint16_by_int8": ("QUInt16", "QInt8"),
+    "uint16_by_uint8": ("QUInt16", "QUInt8"),
+    "int16_by_int4": ("QInt16", "QInt4"),
+    "int8_by_int4": ("QInt8", "QInt4"),
+    "uint8_by_uint4": ("QUInt8", "QUInt4"),
+    "int4": ("QInt4", "QInt4"),
+    "uint4": ("QUInt4", "QUInt4"),
+    "uint4_by_int8": ("QUInt4", "QInt8"),
+}
+
+
+def assert_steps_close(model, result, device, activations, **shapes):
+    """A tipped tie moves a value by a step, and 16 bits have ties enough to add up."""
+    tolerance = 1.1 / 15 if "4" in activations else 2.5 / 255 if "8" in activations else 16 / 65535
+    feeds = random_feeds(model, 9, **shapes)
+    for session in (stock_session(result), exposed_session(result, device, use_tf32=0)):
+        assert_close(session.run(None, feeds), exact_result(model, feeds), tolerance)
+
+
+@pytest.mark.parametrize("classifies", [False, True])
+@pytest.mark.parametrize("width", WIDTHS)
+def test_four_and_sixteen_bits(device, width, classifies):
+    activations, weights = WIDTHS[width]
+    model = example(21, classifies, activations=activations, weights=weights)
+    result, report = convpack.rewrite(model)
+    onnx.checker.check_model(result)
+    counts = op_counts(result)
+    assert counts["IntegerConv"] == 6 + classifies and not report.warnings
+    assert (
+        not {"Conv", "QuantizeLinear", "DequantizeLinear", "Transpose", "Add", "Mul"}
+        & counts.keys()
+    )
+    assert convpack.rewrite(result)[0] == result
+    if "4" in weights and "16" not in activations:
+        assert weight_bytes(result) < 0.55 * weight_bytes(
+            convpack.rewrite(example(21, classifies))[0]
+        )
+    for shape in (SHAPE, (1, 3, 40, 7)):
+        assert_steps_close(model, result, device, activations, x=shape)
+
+
+def weight_bytes(model):
+    return sum(len(t.raw_data) for t in model.graph.initializer if t.data_type == t.INT8)
+
+
+@pytest.mark.parametrize(
+    ("activations", "weights"), [("QInt8", "QInt8"), WIDTHS["int16"], WIDTHS["uint4"]]
+)
+def test_transposed_convolutions(device, activations, weights):
+    g = Graph(x=[2, 16, 5, 6], opset=21)
+    y = g.Relu(
+        g.ConvTranspose(
+            "x", g.normal(16, 24, 3, 3) / 6, g.normal(24), strides=[2, 2], pads=[1, 0, 1, 0]
+        )
+    )
+    original = g.model(g.ConvTranspose(y, g.normal(24, 8, 1, 2) / 5, g.normal(8), strides=[2, 1]))
+    model = quantized(original, [random_feeds(original)], activations=activations, weights=weights)
+    result, _ = convpack.rewrite(model)
+    assert op_counts(result) == {"Quantize": 1, "IntegerConvTranspose": 2, "Dequantize": 1}
+    assert_steps_close(model, result, device, activations)
+
+
+@pytest.mark.parametrize("op_types", [None, ["Conv"]])
+def test_a_shift_joins_its_convolution(device, op_types):
+    g = Graph(x=[2, 8, 6, 7])
+    y = g.conv("x", 8, 32)
+    padded = g.Pad(g.Slice(y, ints(0), ints(16), ints(1)), ints(0, 0, 1, 0, 0, 0, 0, 2))
+    moved = g.Slice(padded, ints(0, 2), ints(-1, 2**62), ints(2, 3))
+    original = g.model(
+        g.conv(
+            g.Concat(moved, g.Slice(y, ints(16), ints(32), ints(1)), axis=1),
+            32,
+            16,
+            1,
+            strides=[2, 1],
+        )
+    )
+    model = quantized(original, [random_feeds(original)], op_types=op_types)
+    result, _ = convpack.rewrite(model)
+    assert op_counts(result) == {
+        "Quantize": 1,
+        "QuantizedConv": 1,
+        "IntegerShiftConv": 1,
+        "Dequantize": 1,
+    }
+    assert_steps_close(model, result, device, "QInt8")
+
+
+@pytest.mark.parametrize("precision", ["keep", "fp16"])
+def test_a_result_in_floats(device, precision):
+    g = Graph(x=[2, 8, 6, 7])
+    original = g.model(g.HardSwish(g.conv("x", 8, 19)))
+    model = quantized(
+        original,
+        [random_feeds(original)],
+        op_types=["Conv"],
+        OpTypesToExcludeOutputQuantization=["Conv"],
+    )
+    result, _ = convpack.rewrite(model, precision=precision)
+    assert op_counts(result) == {"Quantize": 1, "IntegerConvToFloat": 1}
+    assert_same(model, result, device=device)
+
+
+def test_tensorrt_gets_no_types_that_it_lacks():
+    model = example(21, False, activations="QInt16")
+    result, report = convpack.rewrite(model, target="tensorrt", rewrite_all=True)
+    assert op_counts(result) == op_counts(model)
+    assert {left.reason for left in report.left} == {"TensorRT passes no such integers to a plugin"}
 
 
 @pytest.mark.gpu
@@ -98,8 +218,7 @@ def test_integer_inputs_and_outputs_keep_their_types():
             },
             "not symmetric",
         ),
-        ({"opset": 21, "activations": "QInt16"}, "not quantized to 8 bits"),
-        ({"opset": 21, "weights": "QInt4"}, "no kernel for weights in int4"),
+        ({"opset": 21, "weights": "QInt16"}, "its weights have more than 8 bits"),
     ],
 )
 def test_other_forms_are_left_with_the_reason(options, reason):

@@ -245,3 +245,12 @@ def test_a_node_that_two_rules_turn_down_is_reported_once():
         y = g.Conv(y, one_hot(18), group=18, pads=[1] * 4, name=name)
     left = convpack.rewrite(g.model(y), skip=["Conv"])[1].left
     assert [node.name for node in left] == ["first", "second"]
+
+
+@pytest.mark.parametrize(("ends", "is_fused"), [((-1, -2), True), ((-1, -1), False)])
+def test_a_crop_that_rounds_the_size_down(ends, is_fused):
+    g = Graph(x=[1, 8, "h", "w"])
+    y = g.Slice(g.Pad("x", ints(0, 0, 1, 0, 0, 0, 0, 0)), ints(0), ints(-1), ints(2))
+    y = g.conv(g.Slice(y, ints(0, 0), ints(*ends), ints(2, 3)), 8, 8, 1, strides=[2, 3])
+    result = rewritten(g.model(y), {"x": (1, 8, 7, 8)}, {"x": (1, 8, 6, 9)})
+    assert (op_counts(result) == {"ShiftConv": 1}) == is_fused

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import math
 import os
 import zlib
@@ -18,10 +19,12 @@ from convpack._operators import (
     Magnify,
     Shift,
     ShiftConv,
+    TrainingBatchNorm,
+    VolumeConv,
     WindowPool,
 )
-from convpack._operators.base import Operator, channels_first, is_table, permutation
-from convpack._operators.chains import Chain
+from convpack._operators.base import Operator, channels_first, channels_last, is_table, permutation
+from convpack._operators.chains import Chain, fields_of
 from convpack._operators.epilogue import WithEpilogue
 from convpack._operators.functions import embed_functions
 from convpack._operators.pointwise import Pointwise, WithParts
@@ -41,6 +44,7 @@ ARITHMETIC = {
 # each partial sum off rather than round it.
 SUM_ERROR = 2.0**-19
 
+LAYOUTS = [{"x_layout": x, "y_layout": y} for x, y in itertools.product(("NCHW", "NHWC"), repeat=2)]
 FULL_EPILOGUE = {"activation": "relu", "residual": "before", "post_affine": 1}
 
 
@@ -71,7 +75,7 @@ def window(x, size, stride=1, dilation=1, pads=None, **rest):
 
 
 def layouts(x, **rest):
-    last = {2: "NC", 3: "NWC", 4: "NHWC"}[len(x)]
+    last = channels_last(len(x))
     return {"x_layout": last, "y_layout": last} | rest
 
 
@@ -81,7 +85,9 @@ def with_epilogue(kind, x, residual_shape=None, **fields):
 
 
 def conv(x, filters, size=1, **rest):
-    return with_epilogue(ConvBiasAct, x, filters=filters, **window(x, size, **rest))
+    return with_epilogue(
+        VolumeConv if len(x) == 5 else ConvBiasAct, x, filters=filters, **window(x, size, **rest)
+    )
 
 
 def fully_connected(x, filters, **rest):
@@ -116,6 +122,10 @@ def magnify(x, factors, sampling, **rest):
 
 def norm(x, **rest):
     return with_epilogue(BatchNormAct, x, **layouts(x, **rest))
+
+
+def training_norm(x, **rest):
+    return with_epilogue(TrainingBatchNorm, x, epsilon=1e-3, **layouts(x, **rest))
 
 
 def pool(x, reduction, size, **rest):
@@ -227,6 +237,13 @@ class Expectation:
         linear = [
             dataclasses.replace(o, activation="identity") if hasattr(o, "activation") else o
             for o in self.operators
+        ]
+        # A norm's centring could cancel the magnitudes, which are of order 1 with it or without.
+        linear = [
+            BatchNormAct(**fields_of(o, BatchNormAct), x_layout=o.x_layout, y_layout=o.y_layout)
+            if isinstance(o, TrainingBatchNorm)
+            else o
+            for o in linear
         ]
         self.magnitudes = oracle(*linear).run(None, {k: abs(v) for k, v in self.feeds.items()})
 

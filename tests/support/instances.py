@@ -11,3 +11,11 @@ _spec = importlib.util.spec_from_file_location(
 )
 generator = sys.modules[_spec.name] = importlib.util.module_from_spec(_spec)
 _spec.loader.exec_module(generator)
+
+
+def is_run_by_nodes(instance):
+    is_direct_only = instance.type == "fp64" or (instance.type, instance.path) == (
+        "int16",
+        "volume",
+    )
+    return instance.direction == "forward" and not is_direct_only

@@ -26,6 +26,7 @@ def build_host(folder, *flags):
 def build_sanitized_library(folder):
     """All but the CUDA files, whose functions only enqueue would call."""
     sources = [*ROOT.glob("plugins/*.cc"), *ROOT.glob("kernels/*/**/*.cc")]
+    sources = [source for source in sources if source.parent.name != "calls"]
     sources.remove(ROOT / "kernels/cuda/choice/survey.cc")  # It needs the CUDA runtime to load.
     objects = compile_objects(sources, folder, *SANITIZERS, "-fPIC")
     compile_cxx(*SANITIZERS, "-shared", "-Wl,-z,lazy", *objects, "-o", folder / "sanitized.so")

@@ -22,7 +22,14 @@ class _Feeds(quantization.CalibrationDataReader):
 
 
 def quantized(
-    model, feeds, form="QDQ", activations="QInt8", weights="QInt8", per_channel=True, **extra
+    model,
+    feeds,
+    form="QDQ",
+    activations="QInt8",
+    weights="QInt8",
+    per_channel=True,
+    op_types=None,
+    **extra,
 ):
     with tempfile.TemporaryDirectory() as folder:
         source, result = Path(folder, "source.onnx"), Path(folder, "result.onnx")
@@ -34,6 +41,7 @@ def quantized(
                 result,
                 _Feeds(feeds),
                 quantization.QuantFormat[form],
+                op_types_to_quantize=op_types,
                 per_channel=per_channel,
                 activation_type=quantization.QuantType[activations],
                 weight_type=quantization.QuantType[weights],

@@ -1,5 +1,6 @@
 #include "kernels/cuda/choice/cost.h"
 
+#include "kernels/cuda/bytes/streamed.h"
 #include "kernels/cuda/grouped.h"
 #include "kernels/cuda/stem.h"
 
@@ -8,13 +9,13 @@ namespace {
 
 constexpr double kBytesPerMultiprocessor = 29200;  // In a microsecond.
 
-// The stem beats a GEMM, unless images are so tiny that they leave its tiles empty. Small tiles are
-// for a problem that would leave multiprocessors idle.
+// The stem beats a GEMM, unless images are so tiny that they leave its tiles empty, or it can be
+// streamed. Small tiles are for a problem that would leave multiprocessors idle.
 double stem_rank(const ConvPlan& plan, const Convolution& conv, const Device& device) {
   const Image& y = conv.epilogue.y;
   const int64_t pixels =
       conv.pool != nullptr ? int64_t{conv.pool->height} * conv.pool->width : y.h * y.w;
-  if (pixels < 16) return 1e30;
+  if (pixels < 16 || suits_streams(conv)) return 1e30;
   // Each block must first arrange the filters, which takes fewer threads longer.
   const bool is_small =
       pixels * y.n < int64_t{kStemThreads[0]} * device.multiprocessors && conv.window.taps() <= 25;
@@ -40,7 +41,8 @@ double grouped_microseconds(const Convolution& conv, const Device& device) {
 double memory_microseconds(const Convolution& conv, const Device& device) {
   const Image &x = conv.x, &y = conv.epilogue.y;
   const int output_passes = 1 + (conv.epilogue.residual_place != Residual::kNone);
-  const double pixels_read = std::min<double>(x.pixels(), 1.0 * y.pixels() * conv.window.taps());
+  const double pixels_read =
+      std::min(1.0 * x.pixels() * conv.planes_or_one().count, 1.0 * y.pixels() * conv.taps());
   const double elements = pixels_read * x.c + 1.0 * output_passes * y.pixels() * y.c;
   return elements * size_of(conv.type) / (kBytesPerMultiprocessor * device.multiprocessors);
 }
@@ -48,6 +50,9 @@ double memory_microseconds(const Convolution& conv, const Device& device) {
 double estimated_cost(const ConvPlan& plan, const Convolution& conv, const Device& device) {
   if (plan.uses_warpgroups()) return warpgroup_gemm_microseconds(plan, conv, device);
   if (plan.instance >= 0) return warp_gemm_microseconds(plan, conv, device);
+  if (plan.path == ConvPath::kPlain) return 0;  // It is never among others.
+  if (plan.path == ConvPath::kStreamed) return streamed_microseconds(plan, conv, device);
+  if (plan.path == ConvPath::kDepthwiseBytes) return byte_strip_microseconds(plan, conv, device);
   if (plan.path == ConvPath::kStem) return stem_rank(plan, conv, device);
   if (plan.path == ConvPath::kGrouped) return grouped_microseconds(conv, device);
   return depthwise_microseconds(plan, conv, device);

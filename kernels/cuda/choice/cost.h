@@ -20,6 +20,8 @@ double memory_microseconds(const Convolution& conv, const Device& device);
 double warp_gemm_microseconds(const ConvPlan& plan, const Convolution& conv, const Device& device);
 double warpgroup_gemm_microseconds(const ConvPlan& plan, const Convolution& conv,
                                    const Device& device);
+double streamed_microseconds(const ConvPlan& plan, const Convolution& conv, const Device& device);
+double byte_strip_microseconds(const ConvPlan& plan, const Convolution& conv, const Device& device);
 double depthwise_microseconds(const ConvPlan& plan, const Convolution& conv, const Device& device);
 
 }  // namespace convpack::cuda

@@ -30,7 +30,8 @@ double warp_gemm_microseconds(const ConvPlan& plan, const Convolution& conv, con
   const int64_t waves = ceil_div<int64_t>(blocks, resident);
 
   const double area = tile.pixels * tile.filters / (64.0 * 64.0);
-  const bool by_element = plan.path == ConvPath::kGather || plan.path == ConvPath::kAnyShift;
+  const bool by_element = plan.path == ConvPath::kGather || plan.path == ConvPath::kAnyShift ||
+                          plan.path == ConvPath::kAnyVolume;
   const bool adjusts = conv.gate != nullptr || (conv.join != nullptr && conv.join->norm != nullptr);
   const double per_pixels =
       by_element * kLoadElements + (plan.path == ConvPath::kWindowWords) * kLoadWords +
@@ -72,9 +73,9 @@ double warpgroup_gemm_microseconds(const ConvPlan& plan, const Convolution& conv
   const int together = std::min(tiles, tile.teams * tile.resident_blocks);
 
   const double area = tile.pixels * tile.filters / (64.0 * 64.0);
-  const double pixels = conv.shift != nullptr    ? kLoadShifted
-                        : conv.window.taps() > 1 ? kLoadWindows
-                                                 : kLoadPixels;
+  const double pixels = conv.shift != nullptr ? kLoadShifted
+                        : conv.taps() > 1     ? kLoadWindows
+                                              : kLoadPixels;
   const double past_end = conv.group_channels() % slice_channels(conv.type) != 0
                               ? kLoadPastEnd / layout.slices_per_tap
                               : 0;

@@ -1,8 +1,11 @@
 #include "kernels/cuda/choice/plan.h"
 
+#include <map>
 #include <unordered_map>
 
 #include "generated/registry.h"
+#include "kernels/cuda/bytes/depthwise.h"
+#include "kernels/cuda/bytes/streamed.h"
 #include "kernels/cuda/choice/tuning.h"
 #include "kernels/cuda/depthwise/banded.h"
 #include "kernels/cuda/depthwise/tiled.h"
@@ -15,31 +18,14 @@
 namespace convpack::cuda {
 namespace {
 
-// The widest loads that the problem allows. Narrower ones are never faster.
-ConvPath warp_path(const Convolution& conv, bool strict_fp32) {
-  if (conv.join != nullptr) return ConvPath::kJoin;
-  if (conv.gate != nullptr) return ConvPath::kGated;
-  if (conv.shift != nullptr) {
-    return !strict_fp32 && ShiftRuns::of(conv) ? ConvPath::kShift : ConvPath::kAnyShift;
-  }
-  const auto allows = [&](int bytes) {
-    return conv.x.has_runs_of(bytes, conv.type) &&
-           conv.group_channels() * size_of(conv.type) % bytes == 0;
-  };
-  if (allows(kVectorBytes)) {
-    return conv.window.is_pointwise() && !strict_fp32 ? ConvPath::kPointwise : ConvPath::kWindow;
-  }
-  return allows(4) && !strict_fp32 ? ConvPath::kWindowWords : ConvPath::kGather;
-}
-
 void add_gemms(const Convolution& conv, const Queue& queue, std::vector<ConvPlan>& plans) {
   const Arithmetic arithmetic = arithmetic_of(conv, queue);
-  const ConvPath on_warps = warp_path(conv, arithmetic == Arithmetic::kFp32);
+  const ConvPath on_warps = warp_path(conv, queue);
   const ConvPath on_warpgroups = conv.shift != nullptr ? ConvPath::kTmaShift : ConvPath::kTma;
   const bool allows_warpgroups =
       queue.device.has_wgmma && on_warps != ConvPath::kAnyShift && suits_tensor_maps(conv);
-  const int most_splits =
-      queue.device.is_hopper_or_later() ? std::clamp(depth_slices(conv), 1, kMaxSplits) : 1;
+  const bool can_split = queue.device.is_hopper_or_later() && !conv.is_wide() && !conv.is_mixed();
+  const int most_splits = can_split ? std::clamp(depth_slices(conv), 1, kMaxSplits) : 1;
   for (int index = 0; index < int(std::size(kGemmInstances)); ++index) {
     const auto [kind, path, tile] = kGemmInstances[index];
     if (kind != arithmetic) continue;
@@ -81,6 +67,26 @@ void add_depthwise(const Convolution& conv, const Device& device, std::vector<Co
   }
   if (suits_depthwise_tiles(conv)) add_depthwise_tiles(conv, device, plans);
   if (suits_bands(conv, device)) plans.push_back({ConvPath::kDepthwiseBanded});
+  for (int tile = 0; suits_depthwise_bytes(conv) && tile < int(std::size(kByteStripRows)); ++tile)
+    plans.push_back({ConvPath::kDepthwiseBytes, tile});
+}
+
+void add_streams(const Convolution& conv, std::vector<ConvPlan>& plans) {
+  const int all = ceil_div(conv.epilogue.y.c, StreamLayout::kFilters);
+  for (int groups = 1; groups <= std::min(all, StreamLayout::kMaxGroups); ++groups) {
+    // Fewer groups are better, if they need no more blocks.
+    if (groups == ceil_div(all, ceil_div(all, groups)))
+      plans.push_back({ConvPath::kStreamed, 0, groups});
+  }
+}
+
+// Kernels that are not generated serve neither these types nor three dimensions.
+void add_unusual(const Convolution& conv, const Queue& queue, std::vector<ConvPlan>& plans) {
+  // Two filters share a byte, and so must share a thread.
+  const bool splits_bytes = bits_of(conv.type) == 4 && conv.group_filters() % 2 == 1 &&
+                            !conv.epilogue.bytes.writes_floats;
+  conv.depthwise() || splits_bytes ? plans.push_back({ConvPath::kPlain})
+                                   : add_gemms(conv, queue, plans);
 }
 
 // Of the candidates, and of all that their estimates read.
@@ -94,7 +100,8 @@ uint64_t fingerprint(const std::vector<ConvPlan>& plans, const Convolution& conv
   for (const Image& image : {conv.x, conv.epilogue.y}) mix(image.n, image.c, image.h, image.w);
   for (const WindowAxis& axis : {conv.window.h, conv.window.w})
     mix(axis.size, axis.stride, axis.dilation);
-  mix(device.id, conv.type, conv.groups, conv.epilogue.residual_place, conv.epilogue.post_affine);
+  mix(device.id, conv.type, conv.groups, conv.taps(), conv.epilogue.residual_place,
+      conv.epilogue.post_affine);
   if (conv.join != nullptr) mix(1, conv.join->norm != nullptr);
   if (conv.block != nullptr)
     mix(2, conv.block->expansion.weights != nullptr, conv.block->projection != nullptr);
@@ -118,15 +125,43 @@ size_t cheapest(const std::vector<ConvPlan>& plans, const Convolution& conv, con
 
 }  // namespace
 
-std::string ConvPlan::name() const {
-  using std::to_string;
+const char* name_of(ConvPath path) {
   constexpr const char* kPaths[] = {
       "pointwise",       "window",        "words",     "gather",
       "shift",           "anyshift",      "stem",      "depthwise_strip",
       "depthwise_pixel", "depthwise_any", "depthwise", "depthwise_banded",
       "grouped",         "join",          "gated",     "tma",
-      "tmashift"};
-  const std::string base = kPaths[static_cast<int>(path)];
+      "tmashift",        "volume",        "anyvolume", "unpack",
+      "pairs",           "plain",         "streamed",  "depthwise_bytes"};
+  return kPaths[static_cast<int>(path)];
+}
+
+ConvPath warp_path(const Convolution& conv, const Queue& queue) {
+  // The rarer kinds of arithmetic have only some of the loaders.
+  const bool is_common = arithmetic_of(conv, queue) != Arithmetic::kFp32 && !conv.is_wide();
+  if (conv.join != nullptr) return ConvPath::kJoin;
+  if (conv.gate != nullptr) return ConvPath::kGated;
+  if (conv.is_mixed() && !conv.is_wide()) return ConvPath::kUnpack;
+  if (conv.shift != nullptr) {
+    return is_common && ShiftRuns::of(conv) ? ConvPath::kShift : ConvPath::kAnyShift;
+  }
+  const auto allows = [&](int bytes) {
+    return conv.x.has_runs_of(bytes, conv.type) &&
+           (conv.group_channels() | conv.planes_or_one().stride) * size_of(conv.type) % bytes == 0;
+  };
+  if (conv.planes != nullptr)
+    return allows(kVectorBytes) ? ConvPath::kVolume : ConvPath::kAnyVolume;
+  if (allows(kVectorBytes)) {
+    return conv.window.is_pointwise() && is_common ? ConvPath::kPointwise : ConvPath::kWindow;
+  }
+  return is_common && allows(4) ? ConvPath::kWindowWords : ConvPath::kGather;
+}
+
+std::string ConvPlan::name() const {
+  using std::to_string;
+  const std::string base = name_of(path);
+  if (path == ConvPath::kStreamed) return base + "_by" + to_string(splits);
+  if (path == ConvPath::kDepthwiseBytes) return base + "_" + to_string(kByteStripRows[tile]);
   if (instance >= 0) {
     return base + "_" + (uses_warpgroups() ? kWarpgroupTiles[tile].name : kWarpTiles[tile].name) +
            (splits > 1 ? "_split" + to_string(splits) : "");
@@ -146,22 +181,26 @@ std::vector<ConvPlan> conv_candidates(const Convolution& conv, const Queue& queu
     add_depthwise_tiles(conv, queue.device, plans);
   } else if (conv.pool != nullptr) {
     add_stems(conv, queue.device, plans);
+  } else if (conv.planes != nullptr || conv.is_wide() || conv.is_mixed()) {
+    add_unusual(conv, queue, plans);
   } else if (conv.depthwise()) {
     add_depthwise(conv, queue.device, plans);
   } else {
     if (suits_stem(conv) && arithmetic_of(conv, queue) != Arithmetic::kFp32)
       add_stems(conv, queue.device, plans);
     if (suits_grouped(conv, queue.device)) plans.push_back({ConvPath::kGrouped});
+    if (suits_streams(conv)) add_streams(conv, plans);
     add_gemms(conv, queue, plans);
   }
   return plans;
 }
 
 std::vector<ConvPlan> ranked_candidates(const Convolution& conv, const Queue& queue) {
-  std::vector<ConvPlan> plans = conv_candidates(conv, queue);
-  std::stable_sort(plans.begin(), plans.end(), [&](const ConvPlan& a, const ConvPlan& b) {
-    return estimated_cost(a, conv, queue.device) < estimated_cost(b, conv, queue.device);
-  });
+  std::multimap<double, ConvPlan> by_cost;
+  for (const ConvPlan& plan : conv_candidates(conv, queue))
+    by_cost.emplace(estimated_cost(plan, conv, queue.device), plan);
+  std::vector<ConvPlan> plans;
+  for (const auto& [cost, plan] : by_cost) plans.push_back(plan);
   return plans;
 }
 

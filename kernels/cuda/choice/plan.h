@@ -32,6 +32,15 @@ enum class ConvPath {
   // The implicit GEMM on warpgroups.
   kTma,
   kTmaShift,
+  // The implicit GEMM on warps again.
+  kVolume,
+  kAnyVolume,
+  kUnpack,
+  kWindowPairs,  // For the weight gradient alone.
+  // Kernels of their own.
+  kPlain,
+  kStreamed,
+  kDepthwiseBytes,
 };
 
 struct ConvPlan {
@@ -45,10 +54,15 @@ struct ConvPlan {
   ConvPath path;
   int tile = 0;  // Into the path's list of shapes.
   // Blocks of a cluster that share the depth of one tile. For a kDepthwiseTiled with no projection,
-  // chunks to a block.
+  // chunks to a block. For kStreamed, groups of filters to a block.
   int splits = 1;
   int instance = -1;  // Into kGemmInstances, for an implicit GEMM.
 };
+
+const char* name_of(ConvPath path);
+
+// The widest loads that the problem allows a GEMM on warps. Narrower ones are never faster.
+ConvPath warp_path(const Convolution& conv, const Queue& queue);
 
 // Every plan that computes `conv` correctly. There is always one.
 std::vector<ConvPlan> conv_candidates(const Convolution& conv, const Queue& queue);

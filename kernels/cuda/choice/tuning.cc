@@ -30,7 +30,8 @@ void append(std::string& text, const char* name, std::initializer_list<int> numb
 }  // namespace
 
 std::string problem_text(const Convolution& conv, const Queue& queue) {
-  constexpr const char* kArithmetic[] = {"fp16", "bf16", "tf32", "fp32", "int8", "uint8"};
+  constexpr const char* kArithmetic[] = {"fp16",  "bf16",  "tf32",   "fp32", "int8",
+                                         "uint8", "int16", "uint16", "fp64"};
   const Image &x = conv.x, &y = conv.epilogue.y;
   const auto& [h, w] = conv.window;
   std::string text = kArithmetic[static_cast<int>(arithmetic_of(conv, queue))];
@@ -56,6 +57,14 @@ std::string problem_text(const Convolution& conv, const Queue& queue) {
     append(text, conv.join->norm != nullptr ? "norm" : "join",
            {int(conv.join->inputs.size()), conv.join->inputs[0].c});
   }
+  if (conv.planes != nullptr) {
+    const Planes& planes = *conv.planes;
+    append(text, planes.upsamples ? "upsampled_planes" : "planes",
+           {planes.count, planes.window.size, planes.window.stride});
+  }
+  if (conv.is_mixed())
+    append(text, "mixed",
+           {bits_of(conv.type), conv.weight_zeros != nullptr, conv.epilogue.bytes.writes_floats});
   if (conv.gate != nullptr) text += " gate";
   if (conv.block != nullptr && conv.block->expansion.weights != nullptr) text += " expand";
   if (conv.block != nullptr && conv.block->projection != nullptr) text += " project";

@@ -25,7 +25,8 @@ GemmArguments gemm_arguments(const Convolution& conv, int slices_per_split, int 
   const Image& y = conv.epilogue.y;
   const int filter_tiles = ceil_div(conv.group_filters(), G::kFilters);
   const int64_t elements = int64_t{y.c - 1} * conv.filter_stride + conv.padded_depth();
-  const int weight_bytes = std::min(elements * size_of(conv.type), kMostPrefetched);
+  const int weight_bytes =
+      conv.weight_zeros != nullptr ? 0 : std::min(elements * size_of(conv.type), kMostPrefetched);
   return {conv,
           PixelIndexer(y.h, y.w),
           Divisor(conv.group_channels()),
@@ -37,7 +38,7 @@ GemmArguments gemm_arguments(const Convolution& conv, int slices_per_split, int 
           conv.depth(),
           conv.padded_depth(),
           slices_per_split,
-          conv.epilogue.allows_vectors(conv.type) &&
+          !conv.is_mixed() && !conv.is_wide() && conv.epilogue.allows_vectors(conv.type) &&
               conv.group_filters() % kRunWidth<typename G::Element> == 0,
           weight_bytes,
           std::max(4096, round_up(ceil_div(weight_bytes, blocks), 128))};

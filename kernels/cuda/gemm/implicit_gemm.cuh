@@ -3,39 +3,20 @@
 #pragma once
 
 #include "generated/registry.h"
-#include "kernels/cuda/gemm/fused_loaders.cuh"
+#include "kernels/compute/plain_epilogue.h"
+#include "kernels/cuda/gemm/loader_choice.cuh"
 #include "kernels/cuda/gemm/multiply.cuh"
-#include "kernels/cuda/gemm/shift_loader.cuh"
 #include "kernels/cuda/gemm/split_depth.cuh"
 #include "kernels/cuda/support/launch.cuh"
 #include "kernels/cuda/support/staged_tile.cuh"
 
 namespace convpack::cuda {
 
-template <ConvPath Path, class T, int Rows, int Threads>
-auto* loader_for() {
-  if constexpr (Path == ConvPath::kPointwise)
-    return (PointwiseLoader<T, Rows, Threads>*)nullptr;
-  else if constexpr (Path == ConvPath::kWindow)
-    return (WindowLoader<T, Rows, Threads, kVectorBytes>*)nullptr;
-  else if constexpr (Path == ConvPath::kWindowWords)
-    return (WindowLoader<T, Rows, Threads, 4>*)nullptr;
-  else if constexpr (Path == ConvPath::kGather)
-    return (GatherLoader<T, Rows, Threads>*)nullptr;
-  else if constexpr (Path == ConvPath::kShift)
-    return (ShiftLoader<T, Rows, Threads>*)nullptr;
-  else if constexpr (Path == ConvPath::kAnyShift)
-    return (AnyShiftLoader<T, Rows, Threads>*)nullptr;
-  else if constexpr (Path == ConvPath::kJoin)
-    return (JoinLoader<T, Rows, Threads>*)nullptr;
-  else
-    return (GatedLoader<T, Rows, Threads>*)nullptr;
-}
-
 template <Arithmetic Kind, ConvPath Path, int TileIndex>
 struct Gemm {
   using Element = ElementOf<Kind>;
-  static constexpr bool kStrictFp32 = Kind == Arithmetic::kFp32;
+  static constexpr bool kUsesTensorCores = Kind != Arithmetic::kFp32 && Kind != Arithmetic::kFp64;
+  static constexpr bool kFinishesPlainly = sizeof(SumOf<Element>) == 8 || Path == ConvPath::kUnpack;
   static constexpr bool kAdjustsPixels = Path == ConvPath::kJoin || Path == ConvPath::kGated;
 
   static constexpr WarpTile kTile = kWarpTiles[TileIndex];
@@ -46,10 +27,8 @@ struct Gemm {
 
   using Sums = WarpSums<kWarpPixels, kWarpFilters, SumOf<Element>>;
   using Staged = StagedTile<kPixels, kFilters, kThreads, SumOf<Element>>;
-  using FilterLoader =
-      RowLoader<Element, kFilters, kThreads, (kFilters < 128 ? Fetch::kViaL1 : Fetch::kSectors)>;
-  using PixelLoader =
-      std::remove_pointer_t<decltype(loader_for<Path, Element, kPixels, kThreads>())>;
+  using FilterLoader = FilterLoaderFor<Path, Element, kFilters, kThreads>;
+  using PixelLoader = PixelLoaderFor<Path, Element, kPixels, kThreads>;
   using Arguments = typename PixelLoader::Arguments;
 
   static_assert(kTile.shared_bytes(kStages) <= 99 * 1024, "sm_86 and sm_89 offer no more");
@@ -70,6 +49,48 @@ __device__ void prefetch_residual(const GemmArguments& a, const BlockPlace& plac
 }
 
 template <class G>
+__device__ __forceinline__ void finish_through_tile(const GemmArguments& a, const BlockPlace& place,
+                                                    const typename G::Sums& sums, int warp_pixel,
+                                                    int warp_filter, char* stages) {
+  using T = typename G::Element;
+  const typename G::Staged tile(stages);
+  tile.put(sums, warp_pixel, warp_filter);
+  const bool split = gridDim.y > 1;
+  const int rows = G::kPixels >> (__ffs(gridDim.y) - 1), first_row = blockIdx.y * rows;
+  if (split) gather_cluster_sums<G::kFilters, G::kThreads>(tile, first_row, rows);
+  __syncthreads();
+  tile.template finish<T>(
+      a.conv.epilogue, a.vector_output,
+      {first_row, min(first_row + rows, place.pixels), place.filters, place.first_filter},
+      [&](int row) { return a.indexer(place.first_pixel + row); });
+  if (split) leave_cluster();
+}
+
+// A call, so that its code is there once.
+template <class Sum>
+__device__ __noinline__ void finish_two(const GemmArguments& a, Sum first, Sum second, int pixel,
+                                        int filter, int count) {
+  finish_plainly(a.conv.epilogue, a.conv.type, {first, second}, a.indexer(pixel), filter, count);
+}
+
+template <class Sums>
+__device__ __forceinline__ void finish_from_registers(const GemmArguments& a,
+                                                      const BlockPlace& place, const Sums& sums,
+                                                      int warp_pixel, int warp_filter) {
+#pragma unroll
+  for (int i = 0; i < 2 * Sums::kRowTiles; ++i) {
+#pragma unroll
+    for (int j = 0; j < Sums::kColumnTiles; ++j) {
+      const int row = warp_pixel + Sums::row(i / 2, i % 2), column = warp_filter + Sums::column(j);
+      const auto* two = sums.tile[i / 2][j] + i % 2 * 2;
+      if (row >= place.pixels || column >= place.filters) continue;
+      finish_two(a, two[0], two[1], place.first_pixel + row, place.first_filter + column,
+                 min(2, place.filters - column));
+    }
+  }
+}
+
+template <class G>
 __global__ void __launch_bounds__(G::kThreads, G::kResidentBlocks)
     implicit_gemm_kernel(const __grid_constant__ typename G::Arguments a) {
   using T = typename G::Element;
@@ -78,9 +99,7 @@ __global__ void __launch_bounds__(G::kThreads, G::kResidentBlocks)
 
   const BlockPlace place = tile_place<G>(a, blockIdx.x);
   typename G::PixelLoader pixels(a, place);
-  const typename G::FilterLoader filters(
-      a.conv.weights, a.padded_depth, place.filters,
-      [&](int row) { return (place.first_filter + row) * a.conv.filter_stride; });
+  const typename G::FilterLoader filters(a, place);
   const int first_slice = place.first_slice;
   const int end_slice = min(first_slice + a.slices_per_split, ceil_div(a.depth, kSliceDepth));
   if (threadIdx.x == 0) prefetch_constants(a);
@@ -107,10 +126,10 @@ __global__ void __launch_bounds__(G::kThreads, G::kResidentBlocks)
     const char* pixel_rows = stages + stage * G::kStageBytes + warp_pixel * kSliceBytes;
     const char* filter_rows =
         stages + stage * G::kStageBytes + (G::kPixels + warp_filter) * kSliceBytes;
-    if constexpr (G::kStrictFp32) {
-      multiply_in_fp32(sums, pixel_rows, filter_rows, step);
-    } else {
+    if constexpr (G::kUsesTensorCores) {
       multiply_on_tensor_cores<T>(sums, pixel_rows, filter_rows, step);
+    } else {
+      multiply_plainly<T>(sums, pixel_rows, filter_rows, step);
     }
   };
 
@@ -143,17 +162,11 @@ __global__ void __launch_bounds__(G::kThreads, G::kResidentBlocks)
     __syncthreads();
   }
 
-  const typename G::Staged tile(stages);
-  tile.put(sums, warp_pixel, warp_filter);
-  const bool split = gridDim.y > 1;
-  const int rows = G::kPixels >> (__ffs(gridDim.y) - 1), first_row = blockIdx.y * rows;
-  if (split) gather_cluster_sums<G::kFilters, G::kThreads>(tile, first_row, rows);
-  __syncthreads();
-  tile.template finish<T>(
-      a.conv.epilogue, a.vector_output,
-      {first_row, min(first_row + rows, place.pixels), place.filters, place.first_filter},
-      [&](int row) { return a.indexer(place.first_pixel + row); });
-  if (split) leave_cluster();
+  if constexpr (G::kFinishesPlainly) {
+    finish_from_registers(a, place, sums, warp_pixel, warp_filter);
+  } else {
+    finish_through_tile<G>(a, place, sums, warp_pixel, warp_filter, stages);
+  }
 }
 
 template <Arithmetic Kind, ConvPath Path, int Tile>

@@ -47,6 +47,20 @@ struct CopyShare {
     copy_global_to_shared<Bytes, How>(shared_address(stage) + swizzled(row(copy), byte()), source,
                                       valid);
   }
+
+  template <Fetch How = Fetch::kSectors>
+  static __device__ void copy_or_pad(char* stage, int index, const T* source, bool valid,
+                                     const Convolution& conv) {
+    if (std::is_integral_v<T> && !valid) {
+      Run<T, Bytes / sizeof(T)>::filled(conv.padding<T>()).store(place(stage, index));
+    } else {
+      copy<How>(stage, index, source, valid);
+    }
+  }
+
+  static __device__ T* place(char* stage, int copy) {
+    return reinterpret_cast<T*>(stage + swizzled(row(copy), byte()));
+  }
 };
 
 // Rows that are contiguous along the depth: filters, and the pixels of a 1x1 convolution.
@@ -85,6 +99,14 @@ struct PointwiseLoader : RowLoader<T, Rows, Threads> {
   __device__ PointwiseLoader(const GemmArguments& a, const BlockPlace& place)
       : RowLoader<T, Rows, Threads>(a.conv.x.data, a.depth, place.pixels, [&](int row) {
           return a.conv.x.offset(window_origin(a, place, row)) + place.first_channel;
+        }) {}
+};
+
+template <class T, int Rows, int Threads>
+struct FilterLoader : RowLoader<T, Rows, Threads, (Rows < 128 ? Fetch::kViaL1 : Fetch::kSectors)> {
+  __device__ FilterLoader(const GemmArguments& a, const BlockPlace& place)
+      : FilterLoader::RowLoader(a.conv.weights, a.padded_depth, place.filters, [&](int row) {
+          return (place.first_filter + row) * a.conv.filter_stride;
         }) {}
 };
 
@@ -128,12 +150,7 @@ class WindowLoader {
 #pragma unroll
     for (int i = 0; i < Share::kCopies; ++i) {
       const bool inside = position.inside(a_.conv.x, rows_[i], columns_[i]);
-      if (kIsByte<T> && !inside) {
-        Run<T, Bytes / sizeof(T)>::filled(a_.conv.template padding<T>())
-            .store(reinterpret_cast<T*>(stage + swizzled(Share::row(i), Share::byte())));
-      } else {
-        Share::copy(stage, i, x + (offsets_[i] + position.offset), inside);
-      }
+      Share::copy_or_pad(stage, i, x + (offsets_[i] + position.offset), inside, a_.conv);
     }
   }
 

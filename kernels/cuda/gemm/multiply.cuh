@@ -22,22 +22,23 @@ __device__ __forceinline__ void multiply_on_tensor_cores(Sums& sums, const char*
   });
 }
 
-template <class Sums>
-__device__ __forceinline__ void multiply_in_fp32(Sums& sums, const char* pixels,
+template <class T, class Sums>
+__device__ __forceinline__ void multiply_plainly(Sums& sums, const char* pixels,
                                                  const char* filters, int step) {
 #pragma unroll 1
   for (int byte = step * kStepBytes; byte < (step + 1) * kStepBytes; byte += kVectorBytes) {
     const auto read = [&](const char* rows, int row) {
-      return *reinterpret_cast<const float4*>(rows + swizzled(row, byte));
+      return Run<T, kVectorWidth<T>>::load(reinterpret_cast<const T*>(rows + swizzled(row, byte)));
     };
 #pragma unroll
     for (int i = 0; i < 2 * Sums::kRowTiles; ++i) {
-      const float4 a = read(pixels, Sums::row(i / 2, i % 2));
+      const auto a = read(pixels, Sums::row(i / 2, i % 2));
 #pragma unroll
       for (int j = 0; j < 2 * Sums::kColumnTiles; ++j) {
-        const float4 b = read(filters, Sums::column(j / 2) + j % 2);
-        float& sum = sums.tile[i / 2][j / 2][i % 2 * 2 + j % 2];
-        sum = fmaf(a.w, b.w, fmaf(a.z, b.z, fmaf(a.y, b.y, fmaf(a.x, b.x, sum))));
+        const auto b = read(filters, Sums::column(j / 2) + j % 2);
+        T& sum = sums.tile[i / 2][j / 2][i % 2 * 2 + j % 2];
+#pragma unroll
+        for (int k = 0; k < kVectorWidth<T>; ++k) sum += a.element[k] * b.element[k];
       }
     }
   }

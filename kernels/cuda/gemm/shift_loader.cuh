@@ -41,10 +41,10 @@ class ShiftLoader {
 #pragma unroll
     for (int i = 0; i < Share::kCopies; ++i) {
       const bool inside = Margins::suffice(rooms_[i], direction_.needed);
-      Share::template copy<How>(
+      Share::template copy_or_pad<How>(
           stage, i,
           start + (offsets_[i] + (inside ? direction_.offset : direction_.offset_at_border)),
-          inside ? exists : exists_at_border);
+          inside ? exists : exists_at_border, a_.conv);
     }
     skip(slice);
   }
@@ -93,10 +93,10 @@ class AnyShiftLoader {
       const Pixel pixel = window_origin(a_, place_, Share::row(i));
       if (is_one_run) {
         const auto source = a_.shift.source(x, a_.shift.place(pixel), a_.shift.direction(channel));
-        Share::copy(stage, i, x.at<const T>(pixel, channel) + x.offset(source.step), source.exists);
+        Share::copy_or_pad(stage, i, x.at<const T>(pixel, channel) + x.offset(source.step),
+                           source.exists, a_.conv);
       } else {
-        gather(pixel, channel)
-            .store(reinterpret_cast<T*>(stage + swizzled(Share::row(i), Share::byte())));
+        gather(pixel, channel).store(Share::place(stage, i));
       }
     }
   }
@@ -117,7 +117,9 @@ class AnyShiftLoader {
 #pragma unroll
     for (int j = 0; j < kWidth; ++j) {
       const int channel = min(first_channel + j, a_.depth - 1);
-      const T value = a_.shift.template read<T, 1>(a_.conv.x, pixel, channel).element[0];
+      const T value =
+          a_.shift.template read<T, 1>(a_.conv.x, pixel, channel, a_.conv.template padding<T>())
+              .element[0];
       run.element[j] = channel == first_channel + j ? value : T{};
     }
     return run;

@@ -44,16 +44,44 @@ struct WarpgroupTile {
   int resident_blocks;
 };
 
-enum class Arithmetic { kFp16, kBf16, kTf32, kFp32, kInt8, kUInt8 };
+// The weight gradient's tiles. Their columns are taps and channels, and they sum over pixels.
+struct WarpGradientTile {
+  constexpr int threads() const { return 32 * (columns / warp_columns) * (filters / warp_filters); }
+  constexpr int stage_bytes(int element) const { return pixels * (columns + filters) * element; }
+
+  const char* name;
+  int columns, filters;
+  int warp_columns, warp_filters;
+  int pixels;  // Of a stage.
+  int stages, resident_blocks;
+};
+
+struct WarpgroupGradientTile {
+  static constexpr int kPixels = 64;
+
+  constexpr int threads() const { return 128 * (1 + warpgroups); }
+  constexpr int stage_bytes() const { return kPixels * (columns + filters) * 2; }
+
+  const char* name;
+  int columns, filters;
+  int warpgroups;  // They divide the columns.
+  int stages;
+};
+
+enum class Arithmetic { kFp16, kBf16, kTf32, kFp32, kInt8, kUInt8, kInt16, kUInt16, kFp64 };
 
 template <Arithmetic Kind>
-using ElementOf =
-    std::tuple_element_t<static_cast<int>(Kind),
-                         std::tuple<__half, __nv_bfloat16, float, float, int8_t, uint8_t>>;
+using ElementOf = std::tuple_element_t<
+    static_cast<int>(Kind),
+    std::tuple<__half, __nv_bfloat16, float, float, int8_t, uint8_t, int16_t, uint16_t, double>>;
 
 inline Arithmetic arithmetic_of(const Convolution& conv, const Queue& queue) {
-  if (conv.type == DataType::kInt8) return Arithmetic::kInt8;
-  if (conv.type == DataType::kUInt8) return Arithmetic::kUInt8;
+  if (is_integer(conv.type)) {
+    const bool is_signed = lowest_of(conv.type) < 0;
+    if (size_of(conv.type) == 1) return is_signed ? Arithmetic::kInt8 : Arithmetic::kUInt8;
+    return is_signed ? Arithmetic::kInt16 : Arithmetic::kUInt16;
+  }
+  if (conv.type == DataType::kFloat64) return Arithmetic::kFp64;
   if (conv.type == DataType::kFloat16) return Arithmetic::kFp16;
   if (conv.type == DataType::kBFloat16) return Arithmetic::kBf16;
   return queue.allow_tf32 ? Arithmetic::kTf32 : Arithmetic::kFp32;
@@ -69,6 +97,9 @@ using GemmLauncher = void(const Convolution& conv, int splits, const Queue& queu
 
 // Of kGemmInstances[instance].
 GemmLauncher* gemm_launcher(int instance);
+
+// Here the convolution's y is the gradient that comes in, and `weights` is where the sums go.
+GemmLauncher* gradient_launcher(int instance);
 
 inline int depth_slices(const Convolution& conv) {
   return ceil_div(conv.depth(), kSliceBytes / size_of(conv.type));

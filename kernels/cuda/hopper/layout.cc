@@ -3,13 +3,17 @@
 namespace convpack::cuda {
 namespace {
 
-// The limits of a tensor map in im2col mode.
-bool suits_im2col(const WindowAxis& axis) {
-  return axis.stride <= 8 && axis.span() <= 128 && axis.pad_before >= 0 && axis.pad_before <= 127 &&
-         axis.pad_after >= 0 && axis.pad_after <= 127;
+// The limits of a tensor map in im2col mode, whose fields are narrower in three dimensions.
+bool suits_im2col(const WindowAxis& axis, int limit) {
+  return axis.stride <= 8 && axis.span() <= limit && in_range(axis.pad_before, limit) &&
+         in_range(axis.pad_after, limit);
 }
 
-bool suits_im2col(const Window& window) { return suits_im2col(window.h) && suits_im2col(window.w); }
+constexpr int kImageLimit = 128, kVolumeLimit = 16;
+
+bool suits_im2col(const Window& window, int limit = kImageLimit) {
+  return suits_im2col(window.h, limit) && suits_im2col(window.w, limit);
+}
 
 // The engine finds the output's size from the window by itself.
 bool gives_size(const WindowAxis& axis, int input, int output) {
@@ -24,18 +28,30 @@ bool suits_input(const Convolution& conv) {
     return join.norm == nullptr && join.inputs.size() == 2 &&
            join.inputs[0].c % slice_channels(conv.type) == 0 && suits_im2col(join.last_window);
   }
-  const Image &x = conv.x, &y = conv.epilogue.y;
   // The last slice of a narrower group would read into the next one.
   const bool whole_slices =
       conv.groups == 1 || conv.group_channels() % slice_channels(conv.type) == 0;
   // The engine pads with zeros.
   const bool pads_right = conv.epilogue.bytes.x_zero_point == 0 || !conv.window.has_padding();
-  return conv.gate == nullptr && pads_right && x.has_runs_of(kVectorBytes, conv.type) &&
-         is_matrix(x) && whole_slices && suits_im2col(conv.window) &&
-         gives_size(conv.window.h, x.h, y.h) && gives_size(conv.window.w, x.w, y.w);
+  return conv.gate == nullptr && pads_right && whole_slices && suits_window_map(conv);
 }
 
 }  // namespace
+
+bool suits_window_map(const Convolution& conv) {
+  const Image &x = conv.x, &y = conv.epilogue.y;
+  const Planes planes = conv.planes_or_one();
+  const int outputs = y.h / planes.output_rows.value();
+  const bool suits_axes =
+      conv.planes == nullptr
+          ? suits_im2col(conv.window) && is_matrix(x)
+          : suits_im2col(conv.window, kVolumeLimit) && suits_im2col(planes.window, kVolumeLimit) &&
+                !planes.upsamples && gives_size(planes.window, planes.count, outputs);
+  return suits_axes && x.has_runs_of(kVectorBytes, conv.type) &&
+         planes.stride * size_of(conv.type) % kVectorBytes == 0 &&
+         gives_size(conv.window.h, x.h, planes.output_rows.value()) &&
+         gives_size(conv.window.w, x.w, y.w);
+}
 
 bool is_matrix(const Image& image) {
   const int64_t pitch = pixel_pitch(image);
@@ -50,14 +66,14 @@ bool suits_tensor_maps(const Convolution& conv) {
       epilogue.residual_place == Residual::kNone ||
       (residual.pixels() == y.pixels() && residual.c == y.c && is_matrix(residual) &&
        residual.has_runs_of(kVectorBytes, conv.type));
-  return conv.depth() > 0 && epilogue.allows_vectors(conv.type) && is_matrix(y) &&
+  return conv.depth() > 0 && !conv.is_mixed() && epilogue.allows_vectors(conv.type) &&
          y.has_runs_of(kVectorBytes, conv.type) && suits_residual && suits_input(conv);
 }
 
 WarpgroupLayout::WarpgroupLayout(const WarpgroupTile& tile, int splits, const Convolution& conv,
                                  const Device& device)
     : slices_per_tap(ceil_div(conv.group_channels(), slice_channels(conv.type))),
-      slices(conv.window.taps() * slices_per_tap),
+      slices(conv.taps() * slices_per_tap),
       slices_per_split(ceil_div(slices, splits)),
       filter_tiles(ceil_div(conv.group_filters(), tile.filters)),
       pixel_tiles(ceil_div(conv.epilogue.y.pixels(), tile.pixels)),

@@ -7,8 +7,8 @@ namespace convpack::cuda {
 
 constexpr int slice_channels(DataType type) { return kSliceBytes / size_of(type); }
 
-// A warp stores its results in patches of so many pixels, by kSliceBytes of filters.
-constexpr int kPatchRows = 16, kPatchBytes = kPatchRows * kSliceBytes;
+// A warp stores its results in patches of kPatchRows pixels, by kSliceBytes of filters.
+constexpr int kPatchBytes = kPatchRows * kSliceBytes;
 
 struct WarpgroupLayout {
   static constexpr int kMaxSplits = 4;  // Each block of a cluster must finish some warp's rows.
@@ -24,6 +24,9 @@ struct WarpgroupLayout {
   int filter_tiles, pixel_tiles, tiles, blocks;
   int stages, patches_at, inbox_at, table_at, barriers_at, bytes;
 };
+
+// Whether the copy engine can read the windows of x.
+bool suits_window_map(const Convolution& conv);
 
 // Whether the copy engine can read the operands and write the result.
 bool suits_tensor_maps(const Convolution& conv);

@@ -15,24 +15,53 @@ struct WarpgroupArguments {
   int first_joined_slice;
   Window joined_window;
   Common gemm;
+  int experiment;
+};
+
+// Has the copy engine bring one tap of the windows of the pixels from `first` on.
+class WindowFetcher {
+ public:
+  __device__ WindowFetcher(const PixelMap& map, const PixelIndexer& indexer, int first)
+      : map_(map), first_(first), origin_(map.planes.origin(map.window, indexer(first))) {}
+
+  static __device__ Voxel step_of(const PixelMap& map, int tap) {
+    const auto [rest, column] = map.window_columns.divide(tap);
+    const auto [plane, row] = map.window_rows.divide(rest);
+    return map.planes.tap(map.window, {}, plane, row, column);
+  }
+
+  __device__ void fetch(uint32_t target, Barrier barrier, int channel, Voxel step) const {
+    if (map_.is_rows) {
+      load_box(target, map_.map, barrier, channel, first_);
+    } else if (map_.has_planes) {
+      load_volume_taps(target, map_.map, barrier, channel, origin_, step);
+    } else {
+      load_taps(target, map_.map, barrier, channel, origin_.pixel(), step.pixel());
+    }
+  }
+
+ private:
+  const PixelMap& map_;
+  int first_;
+  Voxel origin_;
 };
 
 template <class Arguments>
 __device__ bool is_loaded_by_threads(const Arguments& a, int slice) {
-  return !a.maps.pixels_are_rows || a.gemm.shift.moved_slices >> slice & 1;
+  return !a.maps.pixels.is_rows || a.gemm.shift.moved_slices >> slice & 1;
 }
 
 struct Pipeline {
   static constexpr int kMaxStages = WarpgroupLayout::kMaxStages, kMaxWarps = 12;
   static_assert(8 * (2 * kMaxStages + 2 + kMaxWarps) <= WarpgroupLayout::kBarrierBytes);
 
-  __device__ Pipeline(char* shared, const WarpgroupLayout& layout)
+  __device__ Pipeline(char* shared, int barriers_at, int stages)
       : memory(shared),
-        filled{shared_address(shared) + layout.barriers_at},
+        filled{shared_address(shared) + barriers_at},
         drained(filled[kMaxStages]),
         turn(drained[kMaxStages]),
         delivered(turn[2]),
-        stages(layout.stages) {}
+        stages(stages) {}
 
   __device__ void advance() {
     if (++stage == stages) stage = 0, parity ^= 1;

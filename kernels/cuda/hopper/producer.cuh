@@ -9,15 +9,15 @@ namespace convpack::cuda {
 // One thread drives the copy engine, which also does the window's index arithmetic.
 template <class G>
 __device__ void load_by_tensor_maps(const typename G::Arguments& a, Pipeline pipeline) {
-  const Window& window = a.gemm.conv.window;
   for (int tile = blockIdx.x; tile < a.layout.tiles; tile += gridDim.x) {
     const BlockPlace place = tile_place<G>(a.gemm, tile);
     const Pixel pixel = a.gemm.indexer(place.first_pixel);
+    const WindowFetcher windows(a.maps.pixels, a.gemm.indexer, place.first_pixel);
     const int end_slice = min(place.first_slice + a.layout.slices_per_split, a.layout.slices);
     if (tile == blockIdx.x) wait_for_previous_kernel();
     for (int slice = place.first_slice; slice < end_slice; ++slice, pipeline.advance()) {
       const auto [tap, part] = a.slices_per_tap.divide(slice);
-      const auto [row, column] = a.gemm.window_columns.divide(tap);
+      const Voxel step = WindowFetcher::step_of(a.maps.pixels, tap);
       const int channel = place.first_channel + part * G::kSliceChannels;
       const uint32_t stage = shared_address(pipeline.memory) + pipeline.stage * G::kStageBytes;
       const Barrier filled = pipeline.filled[pipeline.stage];
@@ -27,11 +27,8 @@ __device__ void load_by_tensor_maps(const typename G::Arguments& a, Pipeline pip
         load_taps(stage, a.maps.joined_pixels, filled,
                   (slice - a.first_joined_slice) * G::kSliceChannels, a.joined_window.origin(pixel),
                   {});
-      } else if (a.maps.pixels_are_rows) {
-        load_box(stage, a.maps.pixels, filled, channel, place.first_pixel);
       } else {
-        load_taps(stage, a.maps.pixels, filled, channel, window.origin(pixel),
-                  window.tap({}, row, column));
+        windows.fetch(stage, filled, channel, step);
       }
       load_box(stage + G::kPixels * kSliceBytes, a.maps.filters, filled, part * G::kSliceChannels,
                tap, place.first_filter);
@@ -58,13 +55,14 @@ __device__ void load_shifted(const typename G::Arguments& a, Pipeline pipeline, 
         const int channel = slice * G::kSliceChannels;
         filled.arrive_expecting(by_threads ? G::kFilters * kSliceBytes : G::kStageBytes);
         if (!by_threads)
-          load_box(shared_address(stage), a.maps.pixels, filled, channel, place.first_pixel);
+          load_box(shared_address(stage), a.maps.pixels.map, filled, channel, place.first_pixel);
         load_box(shared_address(stage) + G::kPixels * kSliceBytes, a.maps.filters, filled, channel,
                  0, place.first_filter);
       }
       if (!by_threads) {
         pixels.skip(slice);
-      } else if (a.maps.pixels_are_rows) {  // With no stride, other pixels want the rest of a line.
+      } else if (a.maps.pixels.is_rows ||
+                 a.experiment & 1) {  // With no stride, other pixels want the rest of a line.
         pixels.template load<Fetch::kLines>(stage, slice);
       } else {
         pixels.load(stage, slice);

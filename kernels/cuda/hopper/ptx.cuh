@@ -3,7 +3,7 @@
 
 #include <cuda.h>
 
-#include "kernels/compute/image.h"
+#include "kernels/compute/volume.h"
 #include "kernels/cuda/support/ptx.cuh"
 
 namespace convpack::cuda {
@@ -101,6 +101,28 @@ __device__ __forceinline__ void load_taps(uint32_t target, const CUtensorMap& ma
       : "memory");
 }
 
+__device__ __forceinline__ void load_volume_taps(uint32_t target, const CUtensorMap& map,
+                                                 Barrier barrier, int channel, Voxel origin,
+                                                 Voxel tap) {
+  asm volatile(
+      "cp.async.bulk.tensor.5d.shared::cluster.global.im2col.mbarrier::complete_tx::bytes"
+      " [%0], [%1, {%3, %4, %5, %6, %7}], [%2], {%8, %9, %10};" ::"r"(target),
+      "l"(&map), "r"(barrier.address), "r"(channel), "r"(origin.w), "r"(origin.h), "r"(origin.d),
+      "r"(origin.n), "h"(uint16_t(tap.w)), "h"(uint16_t(tap.h)), "h"(uint16_t(tap.d))
+      : "memory");
+}
+
+// From that pixel on, through a map in im2col mode.
+__device__ __forceinline__ void store_pixels(const CUtensorMap& map, uint32_t source, int channel,
+                                             Pixel first) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.global.shared::cta.im2col_no_offs.bulk_group [%0, {%2, %3, %4, "
+      "%5}], [%1];"
+      "cp.async.bulk.commit_group;" ::"l"(&map),
+      "r"(source), "r"(channel), "r"(first.w), "r"(first.h), "r"(first.n)
+      : "memory");
+}
+
 __device__ __forceinline__ void store_box(const CUtensorMap& map, uint32_t source, int channel,
                                           int row) {
   asm volatile(
@@ -146,10 +168,10 @@ __device__ __forceinline__ void send_four(uint32_t target, const int* values, ui
 }
 
 // Rows of 128 swizzled bytes, in groups of eight, as an operand of wgmma. Adding n moves it by 16 n
-// bytes.
-__device__ __forceinline__ uint64_t operand_at(uint32_t address) {
+// bytes. If it is transposed, its next 64 columns lie `part_bytes` on.
+__device__ __forceinline__ uint64_t operand_at(uint32_t address, uint32_t part_bytes = 16) {
   constexpr uint64_t kSwizzle128 = 1ull << 62, kGroupStride = (1024ull / 16) << 32;
-  return kSwizzle128 | kGroupStride | 1u << 16 | (address & 0x3ffff) / 16;
+  return kSwizzle128 | kGroupStride | part_bytes / 16 << 16 | (address & 0x3ffff) / 16;
 }
 
 __device__ __forceinline__ void begin_products() {

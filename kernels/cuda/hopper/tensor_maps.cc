@@ -60,19 +60,26 @@ CUtensorMap rows_of(Element element, const Image& image, int rows) {
                   {pixel_pitch(image) * element.bytes}, {element.per_slice, cuuint32_t(rows)});
 }
 
-CUtensorMap windows_of(Element element, const Image& x, const Window& window, int pixels) {
+// With `planes`, the map has a fifth axis.
+CUtensorMap windows_of(Element element, const Image& x, const Window& window, int pixels,
+                       const Planes* planes = nullptr) {
   static auto* const encode =
       driver_function<decltype(cuTensorMapEncodeIm2col)>("cuTensorMapEncodeIm2col");
-  const cuuint64_t sizes[] = {cuuint64_t(x.c), cuuint64_t(x.w), cuuint64_t(x.h), cuuint64_t(x.n)};
-  const cuuint64_t pitch = pixel_pitch(x) * element.bytes;
-  const cuuint64_t strides[] = {pitch, pitch * x.w, pitch * x.w * x.h};
-  // The corners bound the windows' origins, from the image's first and last pixel.
-  const int lower[] = {-window.w.pad_before, -window.h.pad_before};
-  const int upper[] = {window.w.pad_after + 1 - window.w.span(),
-                       window.h.pad_after + 1 - window.h.span()};
-  const cuuint32_t steps[] = {1, cuuint32_t(window.w.stride), cuuint32_t(window.h.stride), 1};
+  cuuint64_t sizes[5] = {cuuint64_t(x.c)}, strides[4];
+  cuuint32_t steps[5] = {1}, rank = 1;
+  int lower[4], upper[4];
+  const auto add_axis = [&](int size, int stride, const WindowAxis& axis) {
+    // The corners bound the windows' origins, from the image's first and last pixel.
+    lower[rank - 1] = -axis.pad_before, upper[rank - 1] = axis.pad_after + 1 - axis.span();
+    strides[rank - 1] = (size > 1 ? stride : x.c) * element.bytes;
+    sizes[rank] = size, steps[rank++] = axis.stride;
+  };
+  add_axis(x.w, x.stride_w, window.w);
+  add_axis(x.h, x.stride_h, window.h);
+  if (planes != nullptr) add_axis(planes->count, planes->stride, planes->window);
+  add_axis(x.n, x.stride_n, {});
   return encoded([&](CUtensorMap* map) {
-    return encode(map, element.code, 4, x.data, sizes, strides, lower, upper, element.per_slice,
+    return encode(map, element.code, rank, x.data, sizes, strides, lower, upper, element.per_slice,
                   pixels, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
                   CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   });
@@ -82,32 +89,43 @@ CUtensorMap filters_of(const Convolution& conv, int filters) {
   const Element element(conv.type);
   const cuuint64_t channels = conv.group_channels();
   return boxes<3>(element, conv.weights,
-                  {channels, cuuint64_t(conv.window.taps()), cuuint64_t(conv.epilogue.y.c)},
+                  {channels, cuuint64_t(conv.taps()), cuuint64_t(conv.epilogue.y.c)},
                   {channels * element.bytes, conv.filter_stride * element.bytes},
                   {element.per_slice, 1, cuuint32_t(filters)});
 }
 
 }  // namespace
 
-TensorMaps::TensorMaps(const WarpgroupTile& tile, const Convolution& conv) {
+PixelMap::PixelMap(const Convolution& conv, int pixels)
+    : window(conv.window), planes(conv.planes_or_one()), has_planes(conv.planes != nullptr) {
+  const Element element(conv.type);
+  const Image& x = conv.join != nullptr ? conv.join->inputs[0] : conv.x;
+  is_rows = window.is_pointwise() && window.h.stride == 1 && window.w.stride == 1 && is_matrix(x) &&
+            !has_planes;
+  if (is_rows) {
+    map = rows_of(element, x, pixels);
+  } else if (conv.shift == nullptr) {
+    map = windows_of(element, x, window, pixels, conv.planes);
+  }
+  window_rows = Divisor(window.h.size), window_columns = Divisor(window.w.size);
+}
+
+TensorMaps::TensorMaps(const WarpgroupTile& tile, const Convolution& conv)
+    : pixels(conv, tile.pixels), y_is_rows(is_matrix(conv.epilogue.y)) {
   const Element element(conv.type), result(conv.type, /*is_operand=*/false);
   filters = filters_of(conv, tile.filters);
-  y = rows_of(result, conv.epilogue.y, kPatchRows);
+  y = y_is_rows ? rows_of(result, conv.epilogue.y, kPatchRows)
+                : windows_of(result, conv.epilogue.y, {}, kPatchRows);
   if (conv.epilogue.residual_place != Residual::kNone) {
     residual = rows_of(result, conv.epilogue.residual, kPatchRows);
-  }
-  const Image& x = conv.join != nullptr ? conv.join->inputs[0] : conv.x;
-  const Window& window = conv.window;
-  pixels_are_rows =
-      window.is_pointwise() && window.h.stride == 1 && window.w.stride == 1 && is_matrix(x);
-  if (pixels_are_rows) {
-    pixels = rows_of(element, x, tile.pixels);
-  } else if (conv.shift == nullptr) {
-    pixels = windows_of(element, x, window, tile.pixels);
   }
   if (conv.join != nullptr) {
     joined_pixels = windows_of(element, conv.join->inputs[1], conv.join->last_window, tile.pixels);
   }
+}
+
+CUtensorMap map_of_rows(const Image& image, DataType type, int rows) {
+  return rows_of(Element(type), image, rows);
 }
 
 }  // namespace convpack::cuda

@@ -200,12 +200,17 @@ class WarpEpilogue {
     return *reinterpret_cast<Pair*>(patch + swizzled(lane() / 4 + i % 4 * 4, column * sizeof(T)));
   }
 
+  __device__ void add_pair(float* values, float2 pair) const {
+    values[0] += epilogue_.residual_factor * pair.x,
+        values[1] += epilogue_.residual_factor * pair.y;
+  }
+
   __device__ void add_residual(float (&values)[kValues], int part) const {
     if constexpr (sizeof(T) == 4) {
 #pragma unroll
       for (int i = 0; i < kValues; i += 2) {
         const float2 pair = pair_at<float2>(part, i);
-        values[i] += pair.x, values[i + 1] += pair.y;
+        add_pair(values + i, pair);
       }
     } else {
       add_halves(values, part);
@@ -220,7 +225,7 @@ class WarpEpilogue {
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         const float2 pair = widened<T>(fragments[i]);
-        values[first + 2 * i] += pair.x, values[first + 2 * i + 1] += pair.y;
+        add_pair(values + first + 2 * i, pair);
       }
     }
   }
@@ -234,8 +239,41 @@ class WarpEpilogue {
     if ((part + 1) % kPartsPerPatch != 0 && exists(part + 1)) return;
     fence_for_engines();
     __syncwarp();
-    if (lane() == 0)
-      store_box(a_.maps.y, address(part), filter(part - part % kPartsPerPatch), pixel(part));
+    if (lane() == 0) {
+      const int first = filter(part - part % kPartsPerPatch);
+      a_.maps.y_is_rows
+          ? store_box(a_.maps.y, address(part), first, pixel(part))
+          : store_pixels(a_.maps.y, address(part), first, a_.gemm.indexer(pixel(part)));
+    }
+    if constexpr (sizeof(T) == 2) {
+      if (epilogue_.patch_moments != nullptr) emit_moments(part);
+    }
+  }
+
+  // A lane takes two filters of the stored results. Distances from the first keep the squares
+  // small.
+  __device__ void emit_moments(int part) const {
+    const char* patch = memory_ + (address(part) - shared_address(memory_));
+    const auto read = [&](int row) {
+      return widened<T>(*reinterpret_cast<const uint32_t*>(patch + swizzled(row, 4 * lane())));
+    };
+    const int rows = min(kPatchRows, place_.first_pixel + place_.pixels - pixel(part));
+    if (2 * lane() < min(kColumns, place_.first_filter + place_.filters - filter(part))) {
+      const float2 first = read(0);
+      float2 sum{}, squares{};
+#pragma unroll 5
+      for (int row = 1; row < rows; ++row) {
+        const float2 pair = read(row), distance{pair.x - first.x, pair.y - first.y};
+        sum.x += distance.x, squares.x += distance.x * distance.x;
+        sum.y += distance.y, squares.y += distance.y * distance.y;
+      }
+      const float2 mean{sum.x / rows, sum.y / rows};
+      reinterpret_cast<float4*>(epilogue_.patch_moments + pixel(part) / kPatchRows * epilogue_.y.c +
+                                filter(part))[lane()] = {
+          first.x + mean.x, squares.x - mean.x * sum.x, first.y + mean.y,
+          squares.y - mean.y * sum.y};
+    }
+    __syncwarp();  // The next residual will land here.
   }
 
   __device__ void finish_bytes(float (&values)[kValues], int part) const {
@@ -250,10 +288,10 @@ class WarpEpilogue {
       }
     }
     epilogue_.activation.apply(values);
+    uint32_t words[kValues / 4];
+    bytes.pack(words, values);
 #pragma unroll
-    for (int i = 0; i < kValues; i += 2) {
-      pair(i) = bytes.quantized(values[i], values[i + 1]);
-    }
+    for (int i = 0; i < kValues; i += 2) pair(i) = words[i / 4] >> i % 4 * 8;
   }
 
   __device__ void finish_floats(float (&values)[kValues], int part) const {

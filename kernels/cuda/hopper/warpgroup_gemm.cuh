@@ -66,7 +66,8 @@ __device__ void multiply_tiles(const typename G::Arguments& a, Pipeline pipeline
     for (int slice = 0; slice < slices; ++slice, pipeline.advance()) {
       pipeline.filled[pipeline.stage].wait(pipeline.parity);
       if constexpr (G::kShifts) {
-        if (is_loaded_by_threads(a, first_slice + slice)) fence_for_engines();
+        if (is_loaded_by_threads(a, first_slice + slice) && !(a.experiment & 2))
+          fence_for_engines();
       }
       begin_products();
 #pragma unroll
@@ -118,11 +119,11 @@ template <class G>
 __global__ void __launch_bounds__(G::kThreads, G::kResidentBlocks)
     warpgroup_gemm_kernel(const __grid_constant__ typename G::Arguments a) {
   extern __shared__ __align__(1024) char swizzled_memory[];
-  const Pipeline pipeline(swizzled_memory, a.layout);
+  const Pipeline pipeline(swizzled_memory, a.layout.barriers_at, a.layout.stages);
   // The shuffle tells the compiler that a warp agrees on this.
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
   if (threadIdx.x == 32) {
-    if (!G::kShifts || a.maps.pixels_are_rows) prefetch_map(a.maps.pixels);
+    if (!G::kShifts || a.maps.pixels.is_rows) prefetch_map(a.maps.pixels.map);
     prefetch_map(a.maps.filters);
     prefetch_map(a.maps.y);
   }
@@ -153,7 +154,8 @@ void launch_warpgroup_gemm(const Convolution& conv, int splits, const Queue& que
       Divisor(layout.slices_per_tap),
       conv.join != nullptr ? conv.join->inputs[0].c / G::kSliceChannels : layout.slices,
       conv.join != nullptr ? conv.join->last_window : Window{},
-      Common(gemm_arguments<G>(conv, layout.slices_per_split, layout.blocks * splits))};
+      Common(gemm_arguments<G>(conv, layout.slices_per_split, layout.blocks * splits)),
+      std::getenv("EXPERIMENT") ? std::atoi(std::getenv("EXPERIMENT")) : 0};
   launch<warpgroup_gemm_kernel<G>>(
       {dim3(layout.blocks, splits), dim3(G::kThreads), layout.bytes, splits}, queue, arguments);
 }

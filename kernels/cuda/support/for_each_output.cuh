@@ -33,7 +33,7 @@ template <class Output>
 void for_each_output(const Image& y, int width, const Output& output, const Queue& queue) {
   using Each = EachOutput<Output>;
   const bool channels_adjacent = y.stride_c == 1;
-  const int runs = y.c / width, items = runs * y.pixels();
+  const int runs = ceil_div(y.c, width), items = runs * y.pixels();
   launch<each_output_kernel<Output>>(
       {dim3(ceil_div(items, Each::kThreads)), dim3(Each::kThreads)}, queue,
       Each{output, PixelIndexer(y.h, y.w), Divisor(channels_adjacent ? runs : y.pixels()),

@@ -47,6 +47,13 @@ __device__ __forceinline__ void load_fragments(uint32_t (&fragments)[4], uint32_
                : "r"(row));
 }
 
+// The same, with each matrix of 16-bit elements transposed.
+__device__ __forceinline__ void load_transposed_fragments(uint32_t (&fragments)[4], uint32_t row) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(fragments[0]), "=r"(fragments[1]), "=r"(fragments[2]), "=r"(fragments[3])
+               : "r"(row));
+}
+
 // L2 is coherent, so this is safe even while an earlier kernel still writes the address.
 __device__ __forceinline__ void prefetch_to_l2(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));

@@ -43,6 +43,42 @@ __device__ __forceinline__ void round_operands(uint32_t (&fragments)[4]) {
       : sum(sums[0]), sum(sums[1]), sum(sums[2]), sum(sums[3])           \
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
 
+#define CONVPACK_SHORT_MMA(types)                                  \
+  asm("mma.sync.aligned.m16n8k16.row.col.s32." types               \
+      ".s32 {%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"   \
+      : "+r"(sums[0]), "+r"(sums[1]), "+r"(sums[2]), "+r"(sums[3]) \
+      : "r"(a[0]), "r"(a[1]), "r"(b))
+
+template <bool SignedA, bool SignedB>
+__device__ __forceinline__ void multiply_sixteen_bytes(int (&sums)[4], const uint32_t (&a)[2],
+                                                       uint32_t b) {
+  if constexpr (SignedA && SignedB) CONVPACK_SHORT_MMA("s8.s8");
+  if constexpr (SignedA && !SignedB) CONVPACK_SHORT_MMA("s8.u8");
+  if constexpr (!SignedA && SignedB) CONVPACK_SHORT_MMA("u8.s8");
+  if constexpr (!SignedA && !SignedB) CONVPACK_SHORT_MMA("u8.u8");
+}
+
+#undef CONVPACK_SHORT_MMA
+
+// Tensor cores have no 16-bit integers, so this takes the four products of their bytes. One step's
+// fit 32 bits.
+template <bool Signed>
+__device__ __forceinline__ void multiply_shorts(int64_t (&sums)[4], const uint32_t (&a)[4],
+                                                uint32_t b0, uint32_t b1) {
+  constexpr int kLow = 0x6420, kHigh = 0x7531;
+  const uint32_t low[] = {__byte_perm(a[0], a[2], kLow), __byte_perm(a[1], a[3], kLow)};
+  const uint32_t high[] = {__byte_perm(a[0], a[2], kHigh), __byte_perm(a[1], a[3], kHigh)};
+  int upper[4] = {}, lower[4] = {};
+  multiply_sixteen_bytes<Signed, true>(upper, high, __byte_perm(b0, b1, kHigh));
+#pragma unroll
+  for (int& sum : upper) sum *= 256;
+  multiply_sixteen_bytes<Signed, false>(upper, high, __byte_perm(b0, b1, kLow));
+  multiply_sixteen_bytes<false, true>(upper, low, __byte_perm(b0, b1, kHigh));
+  multiply_sixteen_bytes<false, false>(lower, low, __byte_perm(b0, b1, kLow));
+#pragma unroll
+  for (int i = 0; i < 4; ++i) sums[i] += int64_t{upper[i]} * 256 + lower[i];
+}
+
 template <class T>
 __device__ __forceinline__ void multiply_add(SumOf<T> (&sums)[4], const uint32_t (&a)[4],
                                              uint32_t b0, uint32_t b1) {
@@ -54,6 +90,8 @@ __device__ __forceinline__ void multiply_add(SumOf<T> (&sums)[4], const uint32_t
     CONVPACK_MMA("m16n8k32", "s32.s8.s8.s32", "+r");
   } else if constexpr (std::is_same_v<T, uint8_t>) {
     CONVPACK_MMA("m16n8k32", "s32.u8.s8.s32", "+r");
+  } else if constexpr (std::is_integral_v<T>) {
+    multiply_shorts<std::is_signed_v<T>>(sums, a, b0, b1);
   } else {
     CONVPACK_MMA("m16n8k8", "f32.tf32.tf32.f32", "+f");
   }

@@ -11,14 +11,14 @@ import onnx_ir as ir
 from convpack._bench.device_run import GRAPH, DeviceRun
 from convpack._bench.survey import NodeTiming
 from convpack._graph import Array
-from convpack._operators.base import Operator, is_table
+from convpack._operators.base import Operator
 from convpack._operators.chains import Chain
 from convpack._operators.conv import ConvBiasAct, WithFilters
 from convpack._operators.conv_transpose import ConvTransposeBiasAct
 from convpack._operators.pointwise import Pointwise, WithParts
 from convpack._operators.pools import GlobalPool
-from convpack._operators.quantized import QuantizedConv
-from convpack._operators.shifts import ShiftConv
+from convpack._operators.quantized import IntegerConvTranspose, IntegerShiftConv, QuantizedConv
+from convpack._operators.shifts import ShiftConv, WithShift
 
 # A replay of one small node would time the host. So a graph holds this many, less one of one.
 _COPIES = 9
@@ -49,17 +49,20 @@ class PlainConv:
 
 def plain_convs(operator: Operator, x_shape: list[int]) -> list[PlainConv]:
     sizes = dict(zip(operator.x_layout, x_shape, strict=True))
-    size = tuple(sizes[axis] for axis in "HW" if axis in sizes) or (1, 1)
+    size = tuple(sizes[axis] for axis in "DHW" if axis in sizes) or (1, 1)
     layers = (
         [layer for _, layer in operator.layers()] if isinstance(operator, Chain) else [operator]
     )
     found = []
-    for layer in (each.plain() if isinstance(each, QuantizedConv) else each for each in layers):
+    for layer in (
+        each.plain() if isinstance(each, QuantizedConv | IntegerConvTranspose) else each
+        for each in layers
+    ):
         if isinstance(layer, GlobalPool):
             size = (1, 1)
-        elif isinstance(layer, Pointwise | ShiftConv):
+        elif isinstance(layer, Pointwise | ShiftConv | IntegerShiftConv):
             channels = sum(layer.parts) if isinstance(layer, WithParts) else sizes["C"]
-            strides = layer.strides if isinstance(layer, ShiftConv) else (1, 1)
+            strides = layer.strides if isinstance(layer, WithShift) else (1, 1)
             found.append(PlainConv(_pointwise(channels, layer.filters, strides), sizes["N"], size))
         elif isinstance(layer, WithFilters):
             found.append(PlainConv(layer, sizes["N"], size))
@@ -82,13 +85,12 @@ def _pointwise(channels: int, filters: int, strides: tuple[int, ...]) -> ConvBia
 
 def floor_microseconds(node: NodeTiming) -> float:
     """To do the products at the rate of a large one, or to move each tensor once."""
-    names = (*node.operator.input_names(), "y")
     moved = sum(
-        math.prod(shape) * (4 if is_table(name) else node.dtype.itemsize)
-        for name, shape in zip(names, node.shapes, strict=True)
+        math.prod(shape) * dtype.itemsize
+        for dtype, shape in zip(node.types, node.shapes, strict=True)
     )
     operations = sum(conv.operations() for conv in plain_convs(node.operator, node.shapes[0]))
-    speed_up = 2 if node.dtype.itemsize == 1 else 1  # Of tensor cores on bytes.
+    speed_up = 2 if node.types[0].itemsize <= 1 else 1  # Of tensor cores on bytes.
     return max(
         operations / speed_up / operations_per_microsecond(_timed_type(node)),
         moved / bytes_per_microsecond(),
@@ -103,8 +105,8 @@ def cudnn_microseconds(node: NodeTiming) -> float | None:
 
 
 def _timed_type(node: NodeTiming) -> ir.DataType:
-    """ONNX Runtime has no bf16 or 8-bit convolution on CUDA, so those are timed in fp16."""
-    return ir.DataType.FLOAT if node.dtype == ir.DataType.FLOAT else ir.DataType.FLOAT16
+    """ONNX Runtime has no bf16 or integer convolution on CUDA, so those are timed in fp16."""
+    return ir.DataType.FLOAT if node.types[0] == ir.DataType.FLOAT else ir.DataType.FLOAT16
 
 
 @functools.cache

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import onnx_ir as ir
 
+from convpack import _graph
 from convpack._bench.device_run import DeviceRun
 from convpack._operators import is_fused, operator_of
 from convpack._operators.base import Operator
@@ -20,9 +21,9 @@ from convpack._verify.evaluate import Feeds
 class NodeTiming:
     name: str
     operator: Operator
-    dtype: ir.DataType
+    types: list[ir.DataType]
     shapes: list[list[int]]
-    """Of the inputs, and then of the output."""
+    """Both are of the inputs, and then of the output."""
     microseconds: float
     problem: str
     """Empty, as `kernel` is, unless the node is one convolution."""
@@ -50,8 +51,12 @@ def survey(model: ir.Model, feeds: Feeds, candidates: int = 0) -> list[NodeTimin
         name, node = by_subject[subject]
         problem, kernel, *trials = choice or ("", "")
         times = {key: int(time) / 1000 for key, time in zip(trials[::2], trials[1::2], strict=True)}
-        dtype = node.outputs[0].dtype or ir.DataType.FLOAT
-        call = operator_of(node), dtype, json.loads(shapes)
+        values = (*_graph.present_inputs(node), *node.outputs)
+        call = (
+            operator_of(node),
+            [value.dtype or ir.DataType.FLOAT for value in values],
+            json.loads(shapes),
+        )
         timings.append(NodeTiming(name, *call, int(nanoseconds) / 1000, problem, kernel, times))
     return timings
 

@@ -11,11 +11,15 @@ DOMAIN_VERSION = 1
 
 
 def channels_first(rank: int) -> str:
-    return {2: "NC", 3: "NCW", 4: "NCHW"}[rank]
+    return {2: "NC", 3: "NCW", 4: "NCHW", 5: "NCDHW"}[rank]
 
 
 def channels_last(rank: int) -> str:
-    return {2: "NC", 3: "NWC", 4: "NHWC"}[rank]
+    return {2: "NC", 3: "NWC", 4: "NHWC", 5: "NDHWC"}[rank]
+
+
+def can_turn_channels_last(layout: str) -> bool:
+    return layout != channels_last(len(layout))
 
 
 def is_table(input_name: str) -> bool:

@@ -51,6 +51,11 @@ class Body:
             return self.op("ReduceSum", x, axes=[axis], keepdims=0)
         return self.op("ReduceSum", x, self.ints([axis]), keepdims=0)
 
+    def mean(self, x: ir.Value, axes: list[int]) -> ir.Value:
+        if self.opset < 18:
+            return self.op("ReduceMean", x, axes=axes)
+        return self.op("ReduceMean", x, self.ints(axes))
+
     def subsampled(self, x: ir.Value, strides: tuple[int, ...]) -> ir.Value:
         """Slice has no steps in opset 9."""
         return self.op("AveragePool", x, kernel_shape=[1, 1], strides=strides)

@@ -31,10 +31,10 @@ class WithFilters(WithWindow, WithEpilogue):
     def is_depthwise(self) -> bool:
         return self.group > 1 and self.group == self.channels
 
-    def packed_length(self, taps: int) -> int:
+    def packed_length(self, taps: int, alignment: int = FILTER_ALIGNMENT) -> int:
         """What so many taps take of the packed weights: rows if depthwise, and columns if not."""
         depth = taps * self.channels // self.group
-        return depth if self.is_depthwise else depth + -depth % FILTER_ALIGNMENT
+        return depth if self.is_depthwise else depth + -depth % alignment
 
     def needs_channels_last(self) -> set[str]:
         if self.channels < 16 or self.channels % 2:
@@ -72,3 +72,8 @@ class ConvBiasAct(WithFilters):
 
     def compute(self, body: Body, inputs: dict[str, ir.Value]) -> ir.Value:
         return self.finish(body, self.sums(body, inputs["x"], inputs["weights"]), inputs)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class VolumeConv(ConvBiasAct):
+    """In three dimensions."""

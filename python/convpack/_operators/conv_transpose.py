@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from convpack._graph import Array
 from convpack._operators.body import Body
-from convpack._operators.conv import WithFilters, pad_filters
+from convpack._operators.conv import FILTER_ALIGNMENT, WithFilters, pad_filters
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -17,7 +17,7 @@ class ConvTransposeBiasAct(WithFilters):
     def standard_weights_shape(self) -> tuple[int, ...]:
         return (self.channels, self.filters // self.group, *self.kernel_shape)
 
-    def _phases(self) -> list[list[int]]:
+    def phases(self) -> list[list[int]]:
         """The taps that reach each position within the stride, in their packed order."""
         axes = [
             [
@@ -33,20 +33,28 @@ class ConvTransposeBiasAct(WithFilters):
             for phase in itertools.product(*axes)
         ]
 
-    def pack(self, weights: Array) -> Array:
-        """From the layout of ONNX's ConvTranspose to the one that docs/operators.md describes."""
+    def split(self, weights: Array) -> list[Array]:
+        """From the layout of ONNX's ConvTranspose to [filters, depth] for each phase."""
         grouped = weights.reshape(self.group, self.channels // self.group, weights.shape[1], -1)
         filters = np.moveaxis(grouped, 1, -1).reshape(self.filters, grouped.shape[-1], -1)
-        phases = [filters[:, taps].reshape(self.filters, -1) for taps in self._phases()]
-        return np.hstack(phases).T if self.is_depthwise else np.hstack([*map(pad_filters, phases)])
+        return [filters[:, taps].reshape(self.filters, -1) for taps in self.phases()]
 
-    def _unpack(self, body: Body, packed: ir.Value) -> ir.Value:
+    def pack(self, weights: Array, alignment: int = FILTER_ALIGNMENT) -> Array:
+        """To the layout that docs/operators.md describes."""
+        phases = self.split(weights)
+        return (
+            np.hstack(phases).T
+            if self.is_depthwise
+            else np.hstack([pad_filters(phase, alignment) for phase in phases])
+        )
+
+    def _unpack(self, body: Body, packed: ir.Value, alignment: int) -> ir.Value:
         group_channels, group_filters = self.channels // self.group, self.filters // self.group
         starts, length = [0] * math.prod(self.kernel_shape), 0
-        for taps in self._phases():
+        for taps in self.phases():
             for position, tap in enumerate(taps):
                 starts[tap] = length + position * group_channels
-            length += self.packed_length(len(taps))
+            length += self.packed_length(len(taps), alignment)
         rows = body.op("Transpose", packed) if self.is_depthwise else packed
         channels = body.reshape(body.ints(range(group_channels)), -1, 1)
         weights = body.op("Gather", rows, body.op("Add", channels, body.ints(starts)), axis=1)
@@ -54,13 +62,17 @@ class ConvTransposeBiasAct(WithFilters):
         swapped = body.op("Transpose", grouped, perm=[0, 2, 1, 3])
         return body.reshape(swapped, *self.standard_weights_shape())
 
-    def compute(self, body: Body, inputs: dict[str, ir.Value]) -> ir.Value:
-        sums = body.op(
+    def sums(
+        self, body: Body, x: ir.Value, packed: ir.Value, alignment: int = FILTER_ALIGNMENT
+    ) -> ir.Value:
+        return body.op(
             "ConvTranspose",
-            inputs["x"],
-            self._unpack(body, inputs["weights"]),
+            x,
+            self._unpack(body, packed, alignment),
             group=self.group,
             output_padding=self.output_padding,
             **self.standard_window(),
         )
-        return self.finish(body, sums, inputs)
+
+    def compute(self, body: Body, inputs: dict[str, ir.Value]) -> ir.Value:
+        return self.finish(body, self.sums(body, inputs["x"], inputs["weights"]), inputs)

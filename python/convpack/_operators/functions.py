@@ -7,6 +7,7 @@ import onnx_ir as ir
 from convpack._operators import is_fused, operator_of
 from convpack._operators.base import DOMAIN, DOMAIN_VERSION, Operator
 from convpack._operators.body import Body
+from convpack._operators.integers import Quantized
 
 _IR_VERSION_WITH_OVERLOADS = 10
 _GUARD_DOMAIN = "convpack.guard"
@@ -36,7 +37,7 @@ def embed_functions(model: ir.Model) -> None:
 def _function(operator: Operator, dtype: ir.DataType, opset: int, overload: str) -> ir.Function:
     body = Body(opset)
     parameters = {name: ir.Value(name=name) for name in operator.input_names()}
-    if dtype == ir.DataType.FLOAT:
+    if dtype == ir.DataType.FLOAT and not isinstance(operator, Quantized):
         y = operator.define(body, parameters)
     else:
         y = operator.from_floats(

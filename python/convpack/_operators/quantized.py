@@ -1,59 +1,35 @@
-"""Operators on int8 or uint8 tensors. Their functions compute in fp32, as a QDQ model does."""
+"""The convolutions on integers."""
 
+import abc
 import dataclasses
+import math
+from typing import Any
 
+import numpy as np
 import onnx_ir as ir
 
 from convpack._graph import Array
 from convpack._operators.body import Body
 from convpack._operators.chains import fields_of
-from convpack._operators.conv import ConvBiasAct, pad_filters
+from convpack._operators.conv import FILTER_ALIGNMENT, ConvBiasAct, pad_filters
+from convpack._operators.conv_transpose import ConvTransposeBiasAct
 from convpack._operators.epilogue import ACTIVATIONS, apply_affine
-from convpack._operators.pools import WindowPool
+from convpack._operators.integers import Quantized, clamped, dequantized, quantized
+from convpack._operators.shifts import WithShift
 from convpack._operators.window import WithWindow
-
-RANGES = {ir.DataType.INT8: (-128, 127), ir.DataType.UINT8: (0, 255)}
 
 MOST_DEPTH = 2**16
 """So many products of two bytes fit 32 bits."""
 
-_FILTER_ALIGNMENT = 16
+_BYTE_ALIGNMENT = 16
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Quantized(WithWindow):
-    def in_floats(self, body: Body, inputs: dict[str, ir.Value]) -> dict[str, ir.Value]:
-        return inputs | super().in_floats(
-            body, {name: x for name, x in inputs.items() if name != "bias"}
-        )
+class Requantized(Quantized):
+    """With the integer epilogue. Weights here are centred: their zero point is taken out."""
 
-    def from_floats(self, body: Body, y: ir.Value, dtype: ir.DataType) -> ir.Value:
-        return body.op("Cast", _clamped(body, y, *RANGES[dtype]), to=dtype)
-
-    def most_steps_off(self) -> int:
-        """How far a result can move when the rounding of floats tips a tie the other way."""
-        return 0
-
-
-def _clamped(body: Body, x: ir.Value, lowest: int, highest: int) -> ir.Value:
-    return body.op("Min", body.op("Max", x, lowest), highest)
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class QuantizedMaxPool(Quantized):
-    ceil_mode: int = 0
-
-    def compute(self, body: Body, inputs: dict[str, ir.Value]) -> ir.Value:
-        return WindowPool(reduction="max", **dataclasses.asdict(self)).compute(body, inputs)
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class QuantizedConv(Quantized):
     CONSTANTS = ("weights", "table", "bias")
 
-    channels: int
-    filters: int
-    group: int = 1
     x_zero_point: int = 0
     inner_scale: float = 0.0
     inner_min: int = 0
@@ -68,16 +44,14 @@ class QuantizedConv(Quantized):
     y_scale: float = 1.0
     y_zero_point: int = 0
 
-    def plain(self) -> ConvBiasAct:
-        """The same convolution in floats."""
-        return ConvBiasAct(
-            x_layout=self.x_layout,
-            y_layout=self.y_layout,
-            channels=self.channels,
-            filters=self.filters,
-            group=self.group,
-            **fields_of(self, WithWindow),
-        )
+    @property
+    def bits(self) -> int:
+        """Of a stored weight."""
+        return int(getattr(self, "weight_bits", 8))
+
+    @property
+    def alignment(self) -> int:
+        return FILTER_ALIGNMENT if self.bits == 16 else _BYTE_ALIGNMENT
 
     def input_names(self) -> tuple[str, ...]:
         return super().input_names() + (() if self.residual == "none" else ("residual",))
@@ -85,46 +59,169 @@ class QuantizedConv(Quantized):
     def layout_attributes(self) -> dict[int, str]:
         return {0: "x_layout"} | ({} if self.residual == "none" else {4: "residual_layout"})
 
+    def most_steps_off(self) -> int:
+        # No activation is steeper than hard-swish, unless its parameters make it so.
+        slope = max(1.5, abs(self.alpha) * (self.activation != "clip"))
+        return 1 + int(slope * self.inner_scale / self.y_scale)
+
+    def stored(self, weights: Array, bias: Array, zeros: Array) -> tuple[Array, Array]:
+        """The inputs `weights` and `bias`, from those of a standard node. `zeros` serves 4 bits."""
+        packed, sums = self._pack(weights.astype(np.int64))
+        rows = bias - self.x_zero_point * sums
+        if self.bits == 16:
+            return packed.astype(np.int16), rows.astype(np.int64)
+        if self.bits == 4:
+            nibbles = (packed + (zeros if self._is_depthwise() else zeros[:, None])).ravel()
+            pairs = np.pad(nibbles, (0, nibbles.size % 2)).reshape(1, -1, 2)
+            packed, rows = pairs @ [1, 16], np.vstack([rows, zeros])
+        return packed.astype(np.int8), rows.astype(np.int64).astype(np.int32)
+
+    def _is_depthwise(self) -> bool:
+        return False
+
+    @abc.abstractmethod
+    def _pack(self, weights: Array) -> tuple[Array, Array]:
+        """With the sum of each filter's weights, in a row for each phase."""
+
+    @abc.abstractmethod
+    def _sums(self, body: Body, x: ir.Value, packed: ir.Value) -> tuple[ir.Value, ir.Value]:
+        """Of the products, and the packed weights whose share the bias's first row lacks."""
+
+    def _weights(self, body: Body, inputs: dict[str, ir.Value]) -> ir.Value:
+        return inputs["weights"]
+
+    def _in_floats(self, body: Body, inputs: dict[str, ir.Value]) -> ir.Value:
+        # The bias has the zero point's share taken out. Centring x instead loses fewer digits.
+        x = body.op("Sub", inputs["x"], self.x_zero_point)
+        sums, weights = self._sums(body, x, self._weights(body, inputs))
+        totals = body.summed(
+            body.op("Cast", weights, to=ir.DataType.INT64), 0 if self._is_depthwise() else 1
+        )
+        share = body.op("Mul", totals, body.ints(self.x_zero_point))
+        share = share if self.bits == 16 else body.op("Cast", share, to=ir.DataType.INT32)
+        bias = body.op(
+            "Cast", body.op("Add", body.slice(inputs["bias"], 0, 0, 1), share), to=ir.DataType.FLOAT
+        )
+        per_channel = (-1, *[1] * (len(self.y_layout) - 2))
+        sums = body.op("Add", sums, body.reshape(bias, 1, *per_channel))
+
+        y = apply_affine(body, sums, body.reshape(inputs["table"], 0, *per_channel), 0)
+        if self.inner_scale:
+            y = body.scaled(
+                clamped(body, body.op("Round", y), self.inner_min, self.inner_max), self.inner_scale
+            )
+        if self.residual != "none":
+            y = body.op(
+                "Add",
+                y,
+                dequantized(
+                    body, inputs["residual"], self.residual_scale, self.residual_zero_point
+                ),
+            )
+        return ACTIVATIONS[self.activation](body, y, self.alpha, self.beta)
+
+    def compute(self, body: Body, inputs: dict[str, ir.Value]) -> ir.Value:
+        return quantized(body, self._in_floats(body, inputs), self.y_scale, self.y_zero_point)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class _WithChannels(WithWindow):
+    channels: int
+    filters: int
+    group: int = 1
+
+    def _plain_fields(self) -> dict[str, Any]:
+        return {"x_layout": self.x_layout, "y_layout": self.y_layout} | fields_of(
+            self, _WithChannels
+        )
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class QuantizedConv(Requantized, _WithChannels):
+    def plain(self) -> ConvBiasAct:
+        """The same convolution in floats."""
+        return ConvBiasAct(**self._plain_fields())
+
     def needs_channels_last(self) -> set[str]:
         return self.plain().needs_channels_last()
 
-    def pack(self, weights: Array) -> Array:
-        packed = self.plain().pack(weights)
-        return packed if self.plain().is_depthwise else pad_filters(packed, _FILTER_ALIGNMENT)
+    def _is_depthwise(self) -> bool:
+        return self.plain().is_depthwise
 
-    def most_steps_off(self) -> int:
-        # No activation is steeper than hard-swish, unless its parameters make it so.
-        return 1 + int(
-            max(1.5, abs(self.alpha) * (self.activation != "clip"))
-            * self.inner_scale
-            / self.y_scale
+    def _pack(self, weights: Array) -> tuple[Array, Array]:
+        packed, sums = self.plain().pack(weights), weights.reshape(1, len(weights), -1).sum(2)
+        return packed if self._is_depthwise() else pad_filters(packed, self.alignment), sums
+
+    def _sums(self, body: Body, x: ir.Value, packed: ir.Value) -> tuple[ir.Value, ir.Value]:
+        return self.plain().sums(body, x, packed), packed
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class IntegerConv(QuantizedConv):
+    weight_bits: int
+
+    def _weights(self, body: Body, inputs: dict[str, ir.Value]) -> ir.Value:
+        if self.bits != 4:
+            return inputs["weights"]
+
+        def split(x: ir.Value, unit: int) -> tuple[ir.Value, ir.Value]:
+            upper = body.op("Floor", body.op("Div", x, unit))
+            return body.op("Sub", x, body.scaled(upper, unit)), upper
+
+        length = self.plain().packed_length(math.prod(self.kernel_shape), self.alignment)
+        unsigned = split(body.reshape(inputs["weights"], -1, 1), 256)[0]
+        nibbles = body.reshape(body.op("Concat", *split(unsigned, 16), axis=1), -1)
+        nibbles = body.slice(nibbles, 0, 0, length * self.filters)
+        zeros = body.op("Cast", body.slice(inputs["bias"], 0, 1, 2), to=ir.DataType.FLOAT)
+        if self._is_depthwise():
+            return body.op("Sub", body.reshape(nibbles, length, self.filters), zeros)
+        return body.op(
+            "Sub", body.reshape(nibbles, self.filters, length), body.op("Transpose", zeros)
         )
 
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class IntegerConvToFloat(IntegerConv):
     def compute(self, body: Body, inputs: dict[str, ir.Value]) -> ir.Value:
-        conv, per_channel = self.plain(), (1, -1, *[1] * len(self.kernel_shape))
-        # The bias has the zero point's share taken out. Centring x instead loses fewer digits.
-        totals = body.summed(inputs["weights"], 0 if conv.is_depthwise else 1)
-        share = body.op(
-            "Cast",
-            body.op(
-                "Mul", body.op("Cast", totals, to=ir.DataType.INT64), body.ints(self.x_zero_point)
-            ),
-            to=ir.DataType.INT32,
-        )
-        bias = body.op("Cast", body.op("Add", inputs["bias"], share), to=ir.DataType.FLOAT)
-        x = body.op("Sub", inputs["x"], self.x_zero_point)
-        sums = body.op(
-            "Add", conv.sums(body, x, inputs["weights"]), body.reshape(bias, *per_channel)
+        return self._in_floats(body, inputs)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class IntegerConvTranspose(Requantized, _WithChannels):
+    output_padding: tuple[int, ...]
+    weight_bits: int
+
+    def plain(self) -> ConvTransposeBiasAct:
+        return ConvTransposeBiasAct(output_padding=self.output_padding, **self._plain_fields())
+
+    def needs_channels_last(self) -> set[str]:
+        return self.plain().needs_channels_last()
+
+    def _is_depthwise(self) -> bool:
+        return self.plain().is_depthwise
+
+    def _pack(self, weights: Array) -> tuple[Array, Array]:
+        sums = np.array([phase.sum(1) for phase in self.plain().split(weights)])
+        return self.plain().pack(weights, self.alignment), sums
+
+    def _sums(self, body: Body, x: ir.Value, packed: ir.Value) -> tuple[ir.Value, ir.Value]:
+        plain = self.plain()
+        first = plain.packed_length(len(plain.phases()[0]), self.alignment)
+        return plain.sums(body, x, packed, self.alignment), body.slice(
+            packed, 0 if plain.is_depthwise else 1, 0, first
         )
 
-        y = apply_affine(body, sums, body.reshape(inputs["table"], 0, *per_channel[1:]), 0)
-        if self.inner_scale:
-            y = body.scaled(
-                _clamped(body, body.op("Round", y), self.inner_min, self.inner_max),
-                self.inner_scale,
-            )
-        if self.residual != "none":
-            addend = body.op("Sub", inputs["residual"], self.residual_zero_point)
-            y = body.op("Add", y, body.scaled(addend, self.residual_scale))
-        y = ACTIVATIONS[self.activation](body, y, self.alpha, self.beta)
-        return body.op("Add", body.op("Round", body.op("Div", y, self.y_scale)), self.y_zero_point)
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class IntegerShiftConv(Requantized, WithShift):
+    filters: int
+
+    def needs_channels_last(self) -> set[str]:
+        return {"x_layout"} if self.channels % _BYTE_ALIGNMENT == 0 else set()
+
+    def _pack(self, weights: Array) -> tuple[Array, Array]:
+        rows = weights.reshape(self.filters, self.channels)
+        return pad_filters(rows, self.alignment), rows.sum(1)[None]
+
+    def _sums(self, body: Body, x: ir.Value, packed: ir.Value) -> tuple[ir.Value, ir.Value]:
+        return self.products(body, x, packed), packed

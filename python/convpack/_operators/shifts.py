@@ -70,6 +70,11 @@ class WithShift(Operator):
                 y = body.slice(y, axis, 0, 1 - stride or END)
         return body.subsampled(y, self.strides)
 
+    def products(self, body: Body, x: ir.Value, packed: ir.Value) -> ir.Value:
+        """Of a 1x1 convolution of the shifted x."""
+        rows = body.slice(packed, 1, 0, self.channels)
+        return body.op("Conv", self.shifted(body, x), body.reshape(rows, 0, 0, 1, 1))
+
     def _moved(self, body: Body, x: ir.Value, direction: Direction) -> ir.Value:
         if not any(direction):
             return x
@@ -139,6 +144,4 @@ class ShiftConv(WithShift, WithEpilogue):
         return pad_filters(weights.reshape(self.standard_weights_shape()))
 
     def compute(self, body: Body, inputs: dict[str, ir.Value]) -> ir.Value:
-        rows = body.slice(inputs["weights"], 1, 0, self.channels)
-        sums = body.op("Conv", self.shifted(body, inputs["x"]), body.reshape(rows, 0, 0, 1, 1))
-        return self.finish(body, sums, inputs)
+        return self.finish(body, self.products(body, inputs["x"], inputs["weights"]), inputs)

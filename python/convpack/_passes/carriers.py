@@ -23,7 +23,7 @@ def image_inputs(node: ir.Node) -> list[int] | None:
         # ONNX Runtime cannot transpose the narrower integers on CUDA.
         types = {value.dtype for value in (_graph.present_inputs(node)[0], node.outputs[0])}
         return [0] if types & {ir.DataType.INT8, ir.DataType.UINT8} else None
-    if rank not in (3, 4) or node.outputs[0].dtype not in _graph.FLOAT_TYPES:
+    if rank not in (3, 4, 5) or node.outputs[0].dtype not in _graph.FLOAT_TYPES:
         return None
     if node.op_type in BROADCASTING or node.op_type == "Concat":
         inputs = _graph.present_inputs(node)

@@ -8,9 +8,9 @@ import onnx_ir as ir
 
 from convpack import _graph, _rules
 from convpack._merges import MERGES, try_merge
-from convpack._operators import is_fused, operator_of
+from convpack._operators import is_fused, is_quantized, operator_of
 from convpack._operators.base import DOMAIN, DOMAIN_VERSION, is_table
-from convpack._passes import quantization
+from convpack._passes import quantization, requantization
 from convpack._passes.precision import fits
 from convpack._passes.prepare import infer_shapes
 from convpack._passes.tensorrt import OPERATORS_WORTH_A_PLUGIN
@@ -25,6 +25,7 @@ _WITHOUT_RULE = {
     "QLinearConv": "its weights are not symmetric constants, or its input and output types differ",
     "DeformConv": "there is no kernel for it",
 }
+_NOT_IN_TENSORRT = (ir.DataType.INT4, ir.DataType.UINT4, ir.DataType.INT16, ir.DataType.UINT16)
 _SKIPPED = "it matches --skip"
 
 
@@ -45,20 +46,25 @@ class Fuser:
         self.replacements: list[Replacement] = []
 
     def run(self) -> None:
-        nodes = list(self._model.graph.all_nodes())
+        model = self._model
         for pattern in self._skip:
-            if not any(_matches(node, pattern) for node in nodes):
+            if not any(_matches(node, pattern) for node in model.graph.all_nodes()):
                 self._report.warnings.append(f"no node matches the pattern to skip, {pattern!r}")
-        if quantization.expand_operators(self._model, self._is_allowed):
-            infer_shapes(self._model)
-            nodes = list(self._model.graph.all_nodes())
-        if not self._for_tensorrt:  # It takes no uint8.
-            quantization.prefer_unsigned(self._model)
-        self._editor = _graph.Editor(self._model)
-        self._apply(_rules.shift_rules(self._model), nodes)
+        if quantization.expand_operators(model, self._is_allowed):
+            infer_shapes(model)
+        if not self._for_tensorrt:  # It takes no uint8, and reads each rounding for itself.
+            quantization.prefer_unsigned(model)
+            requantization.drop_idle_roundings(model, self._is_allowed)
+        self._editor = _graph.Editor(model)
+        nodes = list(model.graph.all_nodes())
+        self._apply(_rules.shift_rules(model), nodes)
         if self.new_nodes:
-            infer_shapes(self._model)  # A shift's slices often hid the shapes after them.
-        for rules in _rules.fusion_rounds():
+            infer_shapes(model)  # A shift's slices often hid the shapes after them.
+        if not self._for_tensorrt or self._rewrite_all:
+            requantization.quantize_before_shifts(model, self._is_allowed, self._editor)
+        if not self._for_tensorrt:
+            requantization.pad_first_layers(model, self._is_allowed, self._editor)
+        for rules in _rules.fusion_rounds(self._for_tensorrt):
             self._apply(rules, nodes)
         for node in nodes:
             if node.graph is not None and node.op_type in _WITHOUT_RULE:
@@ -74,7 +80,12 @@ class Fuser:
             if not is_fused(node):
                 return self._is_allowed(node)
             dtype = lowered_to or node.outputs[0].dtype
-            if node not in self.new_nodes or dtype is None or dtype not in _graph.HALF_TYPES:
+            if (
+                node not in self.new_nodes
+                or is_quantized(node)
+                or dtype is None
+                or dtype not in _graph.HALF_TYPES
+            ):
                 return False
             inputs = zip(operator_of(node).input_names(), node.inputs, strict=True)
             return lowered_to is None or all(is_table(name) or fits(x, dtype) for name, x in inputs)
@@ -104,6 +115,8 @@ class Fuser:
     def _require_wanted(self, node: ir.Node, match: Match) -> None:
         if node in match.nodes and not self._is_allowed(node):
             raise Unsupported(_SKIPPED)
+        if self._for_tensorrt and match.x.dtype in _NOT_IN_TENSORRT:
+            raise Unsupported("TensorRT passes no such integers to a plugin")
         no_gain = match.no_gain
         if self._for_tensorrt and type(match.operator).__name__ not in OPERATORS_WORTH_A_PLUGIN:
             no_gain = "TensorRT has its own fused kernels for it"
@@ -123,7 +136,7 @@ class Fuser:
         ]
         inputs += [*match.sides, *([] if match.residual is None else [match.residual])]
         # Past an operator that ONNX does not know, only the weights give the type.
-        dtype = match.x.dtype or inputs[1].dtype
+        dtype = match.dtype or match.x.dtype or inputs[1].dtype
         shape = match.output_shape or old.shape or ir.Shape([None] * len(match.operator.y_layout))
         new = ir.val(old.name, dtype, shape.copy(), metadata_props=dict(old.metadata_props))
         node = match.operator.to_node(inputs, new, name)
@@ -141,6 +154,8 @@ class Fuser:
         for gone in _graph.remove_unused(match.nodes):
             earlier = self.new_nodes.pop(gone, None)
             replaced += earlier.replaced if earlier else [gone.op_type]
+        if anchor.graph is not None:  # Another of its outputs is still read.
+            node.name = name = self._editor.name(name)
         self.new_nodes[node] = FusedNode(name, node.op_type, tuple(replaced))
 
 

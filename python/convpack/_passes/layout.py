@@ -16,7 +16,13 @@ import onnx_ir as ir
 
 from convpack import _graph
 from convpack._operators import is_fused, operator_of
-from convpack._operators.base import Operator, channels_first, channels_last, permutation
+from convpack._operators.base import (
+    Operator,
+    can_turn_channels_last,
+    channels_first,
+    channels_last,
+    permutation,
+)
 from convpack._passes import carriers
 
 _SUFFIX = "/channels_last"
@@ -42,14 +48,14 @@ def _permuted(shape: ir.Shape | None, order: list[int]) -> ir.Shape | None:
 
 def _channels_first_inputs(operator: Operator) -> dict[int, str]:
     layouts = operator.layout_attributes().items()
-    return {i: name for i, name in layouts if getattr(operator, name) in ("NCHW", "NCW")}
+    return {i: name for i, name in layouts if can_turn_channels_last(getattr(operator, name))}
 
 
 def _can_turn(node: ir.Node | None, members: Collection[ir.Node]) -> bool:
     """Whether the node's output is channels-first, and need not be."""
     if node is None or node not in members:
         return False
-    return not is_fused(node) or operator_of(node).y_layout in ("NCHW", "NCW")
+    return not is_fused(node) or can_turn_channels_last(operator_of(node).y_layout)
 
 
 def _is_one_pixel(value: ir.Value) -> bool:
@@ -114,7 +120,10 @@ class _Regions:
             for use in output.uses()
         ]
         is_wanted = any(wanted) and (all(wanted) or not self._for_tensorrt)
-        if operator.y_layout != channels_last(rank) and (is_wanted or "y_layout" in needed):
+        is_packed = output.dtype is not None and output.dtype.bitwidth == 4  # In pairs of channels.
+        if can_turn_channels_last(operator.y_layout) and (
+            is_wanted or is_packed or "y_layout" in needed
+        ):
             _graph.set_attribute(node, "y_layout", channels_last(rank))
             self._turn_output(output, rank)
 

@@ -4,7 +4,7 @@ import numpy as np
 import onnx_ir as ir
 
 from convpack import _graph
-from convpack._operators import is_fused, operator_of
+from convpack._operators import is_fused, is_quantized, operator_of
 from convpack._operators.base import is_table
 from convpack._report import Report
 
@@ -28,7 +28,7 @@ def can_lower(model: ir.Model, target: ir.DataType) -> bool:
     return any(
         node.outputs[0].dtype in {*_graph.FLOAT_TYPES} - {target}
         for node in model.graph.all_nodes()
-        if is_fused(node) or _graph.is_standard(node, *standard)
+        if (is_fused(node) and not is_quantized(node)) or _graph.is_standard(node, *standard)
     )
 
 
@@ -71,7 +71,7 @@ class _Lowering:
 
     def _inputs_to_lower(self, node: ir.Node) -> list[int]:
         dtype = node.outputs[0].dtype if node.outputs else None
-        if dtype == self._target or dtype not in _graph.FLOAT_TYPES:
+        if dtype == self._target or dtype not in _graph.FLOAT_TYPES or is_quantized(node):
             return []
         if is_fused(node):
             names = operator_of(node).input_names()

@@ -9,6 +9,7 @@ The model's own constants become `alpha` and `beta`, so nothing is rounded to a 
 
 import math
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -28,6 +29,19 @@ class Activation:
     alpha: float = 0.0
     beta: float = 0.0
     after: Affine = field(default_factory=Affine)
+
+    def fields(self) -> dict[str, Any]:
+        return {"activation": self.name, "alpha": float(self.alpha), "beta": float(self.beta)}
+
+
+def activation_of(node: ir.Node, rank: int) -> Activation | None:
+    """What one node does to its first input, whoever else reads that."""
+    try:
+        known = {x: Formula.of(0.0, 1.0) for x in node.inputs[:1] if x is not None}
+        found = _classify(evaluate(node, [_formula_of(x, known, rank) for x in node.inputs]))
+    except NotAFormula:
+        return None
+    return found if found and found.after.is_identity() else None
 
 
 def find_activation(

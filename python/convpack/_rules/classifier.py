@@ -30,13 +30,19 @@ def _floats(value: ir.Value | None, dequantizers: list[ir.Node]) -> Array | None
     zero = _graph.operand(node, 2, "", 0)
     if integers is None or scale is None or zero is None or scale.dtype != np.float32:
         return None
-    if scale.ndim > 1 or integers.dtype.kind not in "iu" or _graph.attribute(node, "block_size"):
+    if (
+        scale.ndim > 1
+        or not ir.DataType.from_numpy(integers.dtype).is_integer()
+        or _graph.attribute(node, "block_size")
+    ):
         return None
     shape = [1] * integers.ndim
     if scale.size > 1:
         shape[_graph.attribute(node, "axis", 1)] = -1
     dequantizers.append(node)
-    centred = integers.astype(np.int64) - zero.reshape(shape)
+    centred = integers.astype(np.int64) - zero.astype(np.int64).reshape(
+        shape if zero.size > 1 else ()
+    )
     return np.asarray(centred.astype(np.float32) * scale.reshape(shape))
 
 

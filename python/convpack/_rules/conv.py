@@ -1,6 +1,6 @@
-"""Convolution in one or two dimensions.
+"""Convolution in one to three dimensions, and transposed in one or two.
 
-    [Mul by a number] -> [Pad with zeros] -> Conv -> epilogue   =>   ConvBiasAct
+    [Mul by a number] -> [Pad with zeros] -> Conv -> epilogue   =>   ConvBiasAct, or VolumeConv
     ConvTranspose -> epilogue                                   =>   ConvTransposeBiasAct
 
 A norm or a bias before the Conv stays: it would have to reach the padding too.
@@ -15,7 +15,7 @@ import onnx_ir as ir
 from convpack import _graph
 from convpack._graph import Array
 from convpack._operators.base import channels_first
-from convpack._operators.conv import FILTER_ALIGNMENT, ConvBiasAct, WithFilters
+from convpack._operators.conv import FILTER_ALIGNMENT, ConvBiasAct, VolumeConv, WithFilters
 from convpack._operators.conv_transpose import ConvTransposeBiasAct
 from convpack._rules.affine import Affine, affine_of
 from convpack._rules.epilogue import Epilogue
@@ -42,7 +42,7 @@ def _read_filters(node: ir.Node) -> tuple[Array, Array, dict[str, Any]]:
     """The weights, the bias, and the fields that give the channels and the window."""
     weights = require_constant(node, 1, "weights")
     require_float(ir.DataType.from_numpy(weights.dtype))
-    require_rank(weights.ndim, 3, 4)
+    require_rank(weights.ndim, 3, 4, *[5] * (node.op_type == "Conv"))
     bias = None if _graph.input_at(node, 2) is None else require_constant(node, 2, "bias")
     fields = filter_fields(node, weights, None if bias is None else bias.shape)
     return weights, np.zeros(fields["filters"]) if bias is None else bias.astype(np.float64), fields
@@ -68,25 +68,34 @@ def filter_fields(
     return fields | read_window(node, weights.shape[2:])
 
 
-def match_conv_transpose(node: ir.Node, allowed: Allowed) -> Match:
-    weights, bias, fields = _read_filters(node)
+def transposed_fields(node: ir.Node, fields: dict[str, Any]) -> dict[str, Any]:
+    """Those of `filter_fields`, with explicit pads and the output's padding."""
     if _graph.attribute(node, "output_shape") is not None:
         raise Unsupported("its padding follows from output_shape")
-    extra = tuple(_graph.attribute(node, "output_padding") or [0] * (weights.ndim - 2))
+    extra = tuple(_graph.attribute(node, "output_padding") or [0] * len(fields["strides"]))
     if fields["auto_pad"] != "NOTSET":
         # Unlike a Conv's, this padding is the same at every size.
-        totals = np.add(extra, weights.shape[2:]) - fields["strides"]
+        totals = np.add(extra, fields["kernel_shape"]) - fields["strides"]
         before = (totals + (fields["auto_pad"] == "SAME_LOWER")) // 2
-        fields |= {"auto_pad": "NOTSET", "pads": (*before.tolist(), *(totals - before).tolist())}
-    phases = math.prod(fields["strides"])
-    if phases > _MOST_PHASES or min(extra) < 0 or min(fields["pads"]) < 0:
+        fields = fields | {
+            "auto_pad": "NOTSET",
+            "pads": (*before.tolist(), *(totals - before).tolist()),
+        }
+    if math.prod(fields["strides"]) > _MOST_PHASES or min(extra) < 0 or min(fields["pads"]) < 0:
         raise Unsupported("its stride or its padding is out of range")
+    return fields | {"output_padding": extra}
 
+
+def too_many_phases(fields: dict[str, Any]) -> str | None:
+    phases = math.prod(fields["strides"])
+    return f"its stride would take {phases} launches" if phases > _MOST_PHASES_WORTH_IT else None
+
+
+def match_conv_transpose(node: ir.Node, allowed: Allowed) -> Match:
+    weights, bias, fields = _read_filters(node)
     epilogue = Epilogue(node, channels_first(weights.ndim), len(bias), Affine(bias=bias), allowed)
-    operator = ConvTransposeBiasAct(output_padding=extra, **fields, **epilogue.fields())
-    no_gain = _no_gain(operator, weights.itemsize)
-    if phases > _MOST_PHASES_WORTH_IT:
-        no_gain = f"its stride would take {phases} launches"
+    operator = ConvTransposeBiasAct(**transposed_fields(node, fields), **epilogue.fields())
+    no_gain = too_many_phases(fields) or _no_gain(operator, weights.itemsize)
     constants = [operator.pack(weights), epilogue.table()]
     return Match(operator, epilogue.nodes, image_input(node), constants, epilogue.residual, no_gain)
 
@@ -98,7 +107,7 @@ def match_conv(node: ir.Node, allowed: Allowed) -> Match:
     x, scale = image_input(node), Affine()
     before: list[ir.Node] = []
     while (producer := x.producer()) and _graph.sole_consumer(x) and allowed(producer):
-        if fields["auto_pad"] == "NOTSET" and (pads := _zero_padding(producer, rank)):
+        if fields["auto_pad"] == "NOTSET" and (pads := _spatial_padding(producer, rank)):
             fields["pads"] = tuple(a + b for a, b in zip(fields["pads"], pads, strict=True))
             x = image_input(producer)
         elif scaling := _scaling(producer, rank):
@@ -108,7 +117,7 @@ def match_conv(node: ir.Node, allowed: Allowed) -> Match:
         before.insert(0, producer)
 
     epilogue = Epilogue(node, channels_first(rank), len(bias), Affine(scale.scale, bias), allowed)
-    operator = ConvBiasAct(**fields, **epilogue.fields())
+    operator = (VolumeConv if rank == 5 else ConvBiasAct)(**fields, **epilogue.fields())
     constants = [operator.pack(weights), epilogue.table()]
     return Match(
         operator,
@@ -131,8 +140,13 @@ def _with_whole_runs(weights: Array, group: int) -> tuple[Array, int]:
     return joined.reshape(len(weights), FILTER_ALIGNMENT, *weights.shape[2:]), group // together
 
 
-def _zero_padding(node: ir.Node, rank: int) -> list[int] | None:
-    """The pads of the spatial axes, if the node does nothing but add zeros there."""
+def _spatial_padding(node: ir.Node, rank: int) -> list[int] | None:
+    pads = zero_padding(node, rank)
+    return None if pads is None or pads[:, :2].any() else [int(pad) for pad in pads[:, 2:].flat]
+
+
+def zero_padding(node: ir.Node, rank: int) -> Array | None:
+    """The pads before and after each axis, if the node does nothing but add zeros."""
     if (
         not _graph.is_standard(node, "Pad")
         or _graph.attribute(node, "mode", "constant") != "constant"
@@ -144,9 +158,7 @@ def _zero_padding(node: ir.Node, rank: int) -> list[int] | None:
         return None
     pads = np.zeros((2, rank), np.int64)
     pads[:, axes] = given.reshape(2, -1)
-    if pads[:, :2].any() or pads.min() < 0 or pads.max() > LARGEST_ATTRIBUTE // 2:
-        return None
-    return [int(pad) for pad in pads[:, 2:].flat]
+    return None if pads.min() < 0 or pads.max() > LARGEST_ATTRIBUTE // 2 else pads
 
 
 def _scaling(node: ir.Node, rank: int) -> tuple[ir.Value, Affine] | None:

@@ -37,9 +37,7 @@ class Epilogue:
             "x_layout": self._layout,
             "y_layout": self._layout,
             "residual_layout": self._layout,
-            "activation": self._activation.name,
-            "alpha": float(self._activation.alpha),
-            "beta": float(self._activation.beta),
+            **self._activation.fields(),
             "residual": self._place,
             "post_affine": int(not self._after.is_identity()),
         }
@@ -75,11 +73,9 @@ class Epilogue:
         other = node.inputs[node.inputs[0] is self._output]
         if other is None or _graph.is_constant(other) or _graph.rank(other) != self._rank:
             return False
-        # The operator broadcasts as Add does, but repeats its work where its own result is the
-        # smaller side. So it takes the Add only if that is not known to happen.
         own = _graph.static_dims(self._output) or [None] * self._rank
         own[self._layout.index("C")] = self._channels
-        if any(a == 1 and b != 1 for a, b in zip(own, _graph.static_dims(other), strict=True)):
+        if _graph.may_outgrow(own, other):
             return False
         self.residual = other
         self.nodes.append(node)

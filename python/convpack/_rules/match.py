@@ -32,6 +32,8 @@ class Match:
     output_shape: ir.Shape | None = None
     """If the rule knows it better than shape inference did."""
     sides: Sequence[ir.Value] = ()
+    dtype: ir.DataType | None = None
+    """Of the result, if it is not that of x."""
 
 
 # Whether the user lets a rule absorb a node.

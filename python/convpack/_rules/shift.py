@@ -2,10 +2,11 @@
 
 Slice, Pad, Concat, ScatterND, ...  that move elements as a shift does   =>   Shift
 depthwise Conv with one 1 in each filter                                 =>   Shift
-Shift -> [Transpose] -> 1x1 Conv or MatMul -> epilogue                   =>   ShiftConv
+Shift -> [Slice] -> [Transpose] -> 1x1 Conv or MatMul -> epilogue        =>   ShiftConv
 """
 
 import dataclasses
+from collections.abc import Sequence
 
 import numpy as np
 import onnx_ir as ir
@@ -109,14 +110,30 @@ def match_one_hot(node: ir.Node, allowed: Allowed) -> Match | None:
     return Match(shift, [node], image_input(node)) if is_usable else None
 
 
+def pointwise_strides(node: ir.Node, weights: Sequence[int | None]) -> tuple[int, int] | None:
+    """Of a dense 1x1 Conv with no padding, whose weights have that shape."""
+    if (
+        tuple(weights[2:]) != (1, 1)
+        or _graph.attribute(node, "group", 1) != 1
+        or any(_graph.attribute(node, "pads", ()))
+    ):
+        return None
+    rows, columns = _graph.attribute(node, "strides") or (1, 1)
+    is_disputed = max(rows, columns) > 2 and _graph.attribute(node, "auto_pad", "").startswith(
+        "SAME"
+    )
+    return None if is_disputed else (rows, columns)
+
+
+def strided(shift: Shift, strides: tuple[int, int]) -> Shift:
+    return dataclasses.replace(
+        shift, strides=tuple(a * b for a, b in zip(shift.strides, strides, strict=True))
+    )
+
+
 def match_shift_conv(node: ir.Node, allowed: Allowed) -> Match | None:
     weights, bias = _graph.constant(node.inputs[1]), _graph.operand(node, 2, "bias", 0)
-    if weights is None or bias is None or weights.shape[2:] != (1, 1):
-        return None
-    if _graph.attribute(node, "group", 1) != 1 or any(_graph.attribute(node, "pads", ())):
-        return None
-    strides = _graph.attribute(node, "strides") or (1, 1)
-    if max(strides) > 2 and _graph.attribute(node, "auto_pad", "").startswith("SAME"):
+    if weights is None or bias is None or not (strides := pointwise_strides(node, weights.shape)):
         return None
     return _after_shift(node, "NCHW", weights[:, :, 0, 0], bias, strides, allowed)
 
@@ -126,6 +143,25 @@ def match_shift_matmul(node: ir.Node, allowed: Allowed) -> Match | None:
     if weights is None or weights.ndim != 2:
         return None
     return _after_shift(node, "NHWC", weights.T, np.zeros(()), (1, 1), allowed)
+
+
+def _cut_ends(node: ir.Node) -> list[int] | None:
+    """The last rows and columns that a Slice drops, if that is all it does.
+
+    Dropping one less than the stride makes the output's size round down.
+    """
+    if not _graph.is_standard(node, "Slice"):
+        return None
+    names = ("starts", "ends", "axes", "steps")
+    starts, ends, axes, steps = (
+        _graph.operand(node, 1 + i, name, 1 if name == "steps" else None)
+        for i, name in enumerate(names)
+    )
+    if starts is None or ends is None or axes is None or steps is None:
+        return None
+    if starts.any() or (ends >= 0).any() or (axes % 4 < 2).any() or (steps != 1).any():
+        return None
+    return [-int(ends[axes % 4 == axis].sum()) for axis in (2, 3)]
 
 
 def _after_shift(
@@ -147,6 +183,19 @@ def _after_shift(
     ):
         before, x, source_layout = [producer], image_input(producer), other
         producer = x.producer()
+    crops = [1, 1]
+    while (
+        layout == source_layout == "NCHW"
+        and producer
+        and _graph.sole_consumer(x)
+        and (cut := _cut_ends(producer))
+    ):
+        before, x, crops = (
+            [producer, *before],
+            image_input(producer),
+            [a + b for a, b in zip(crops, cut, strict=True)],
+        )
+        producer = x.producer()
     if producer is None or not is_fused(producer) or not _graph.sole_consumer(x):
         return None
     shift = operator_of(producer)
@@ -154,10 +203,13 @@ def _after_shift(
         return None
     if (shift.y_layout, shift.channels, shift.ceil_mode) != (source_layout, weights.shape[1], 1):
         return None
+    if crops != [1, 1]:
+        if (tuple(crops), shift.strides) != (tuple(strides), (1, 1)):
+            return None
+        shift = dataclasses.replace(shift, ceil_mode=0)
     epilogue = Epilogue(node, layout, len(weights), Affine(bias=bias.astype(np.float64)), allowed)
-    fields = dataclasses.asdict(shift) | epilogue.fields()
+    fields = dataclasses.asdict(strided(shift, strides)) | epilogue.fields()
     fields["x_layout"] = shift.x_layout
-    fields["strides"] = tuple(a * b for a, b in zip(shift.strides, strides, strict=True))
     operator = ShiftConv(filters=len(weights), **fields)
     nodes = [producer, *before, *epilogue.nodes]
     constants = [operator.pack(weights), epilogue.table()]

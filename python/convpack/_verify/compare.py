@@ -8,6 +8,8 @@ import onnx_ir as ir
 from convpack._graph import Array
 from convpack._verify.evaluate import Feeds, evaluate
 
+NODE_TOLERANCE = 1e-4
+
 # Some tens of fp32's roundings.
 _NUDGE = 1e-5
 

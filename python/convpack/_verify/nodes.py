@@ -18,14 +18,12 @@ from convpack._graph import Array
 from convpack._operators.base import Operator
 from convpack._operators.chains import ConvMaxPool
 from convpack._operators.functions import embed_functions
-from convpack._operators.quantized import Quantized
+from convpack._operators.integers import Quantized
 from convpack._operators.shifts import WithShift
 from convpack._operators.window import WithWindow
-from convpack._verify.compare import relative_error, rounding_noise
+from convpack._verify.compare import NODE_TOLERANCE, relative_error, rounding_noise
 from convpack._verify.evaluate import CannotRun, evaluate, widened
 from convpack._verify.quantized import find_mismatch
-
-TOLERANCE = 1e-4
 
 
 @dataclass(frozen=True)
@@ -45,8 +43,7 @@ def verify_replacement(replacement: Replacement) -> float:
     try:
         if isinstance(operator := replacement.operators[0], Quantized):
             before, after = (
-                _runnable(replacement.before, False),
-                _runnable(replacement.after, False),
+                _runnable(model, False) for model in (replacement.before, replacement.after)
             )
             found, problem = (
                 0.0,
@@ -70,7 +67,7 @@ def _compare_floats(replacement: Replacement) -> tuple[float, str | None]:
     expected = evaluate(before, [feeds])[0][0]
     actual = evaluate(after, [{x.name or "": feeds[x.name or ""] for x in after.graph.inputs}])
     found = relative_error(expected, actual[0][0])
-    if found <= TOLERANCE or found <= rounding_noise(before, feeds, [expected])[0]:
+    if found <= NODE_TOLERANCE or found <= rounding_noise(before, feeds, [expected])[0]:
         return found, None
     return found, f"it is off by {found:.1e} of the largest value"
 
@@ -114,9 +111,9 @@ def _sample_shapes(replacement: Replacement) -> Mapping[str | None, Sequence[int
 def _sample_shape(operators: Sequence[Operator]) -> list[int]:
     """Small, with room for a few windows, and with no two axes alike."""
     first = operators[0]
-    sizes = {"H": 7, "W": 10}
+    sizes = {"D": 4, "H": 7, "W": 10}
     if isinstance(first, WithWindow):
-        axes = "HW"[-len(first.strides) :]
+        axes = "DHW"[-len(first.strides) :]
         for axis, span, stride, pads in zip(
             axes, first.spans(), first.strides, first.total_pads(), strict=True
         ):

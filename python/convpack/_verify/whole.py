@@ -15,8 +15,7 @@ import onnx_ir as ir
 from convpack import _graph
 from convpack._errors import ConvpackError
 from convpack._graph import Array
-from convpack._operators import is_fused, operator_of
-from convpack._operators.quantized import Quantized
+from convpack._operators import is_fused, is_quantized
 from convpack._report import Report
 from convpack._verify.compare import relative_error, rounding_noise
 from convpack._verify.evaluate import CannotRun, Feeds, evaluate, widened
@@ -42,9 +41,9 @@ class WholeModelCheck:
     def __init__(self, original: ir.Model, rewritten: ir.Model, shapes: Shapes) -> None:
         known = {value.name for node in original.graph for value in node.outputs}
         fused = list(filter(is_fused, rewritten.graph.all_nodes()))
-        is_quantized = any(isinstance(operator_of(node), Quantized) for node in fused)
-        self._tolerance = QUANTIZED_TOLERANCE if is_quantized else TOLERANCE
-        self._names = [name for name in _comparable(rewritten.graph, is_quantized) if name in known]
+        in_integers = any(map(is_quantized, fused))
+        self._tolerance = QUANTIZED_TOLERANCE if in_integers else TOLERANCE
+        self._names = [name for name in _comparable(rewritten.graph, in_integers) if name in known]
         self._outputs = {value.name for value in original.graph.outputs}
         if not self._names:
             raise CannotRun("all of its results depend on random numbers or on thresholds")
@@ -149,14 +148,14 @@ def _is_stepped(node: ir.Node) -> bool:
     return node.op_type in _STEPPED or to_integers
 
 
-def _comparable(graph: ir.Graph, is_quantized: bool) -> list[str]:
+def _comparable(graph: ir.Graph, in_integers: bool) -> list[str]:
     """The graph's outputs and the exits of regions, where two correct models must agree."""
     rounded: set[ir.Value] = set()
     unstable: set[ir.Value] = set()
     names = []
     for node in graph:
         nodes, reads = _with_inner_nodes(node), list(_reads(node))
-        is_requantization = is_quantized and (is_fused(node) or _graph.is_per_tensor(node))
+        is_requantization = in_integers and (is_fused(node) or _graph.is_per_tensor(node))
         differs = any(map(is_fused, nodes)) or any(value in rounded for value in reads)
         if differs and not _graph.reads_sizes(node):
             rounded.update(node.outputs)

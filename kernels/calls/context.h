@@ -1,0 +1,33 @@
+#pragma once
+
+#include <cstdlib>
+#include <memory>
+#include <vector>
+
+#include "kernels/cuda/queue.h"
+
+namespace convpack::calls {
+
+// Where one call runs, and its scratch memory, which lasts as long as its kernels do.
+class Context {
+ public:
+  // Gives memory that is safe to use on the queue's stream, or null.
+  using Allocator = void*(int64_t bytes);
+
+  // With no queue, the call runs on the CPU. With no allocator, it takes from a pool of CUDA's.
+  explicit Context(const cuda::Queue* queue, Allocator* allocator = nullptr)
+      : queue(queue), allocator_(allocator) {}
+  ~Context();
+  Context(const Context&) = delete;
+
+  void* take(int64_t bytes);
+  void clear(void* data, int64_t bytes) const;
+
+  const cuda::Queue* const queue;
+
+ private:
+  Allocator* allocator_;
+  std::vector<void*> owned_;
+};
+
+}  // namespace convpack::calls

@@ -1,0 +1,36 @@
+#include "kernels/cuda/bytes/depthwise.h"
+#include "kernels/cuda/bytes/streamed.h"
+#include "kernels/cuda/choice/cost.h"
+
+namespace convpack::cuda {
+
+double streamed_microseconds(const ConvPlan& plan, const Convolution& conv, const Device& device) {
+  constexpr double kStreamLaunch = 1.5, kLoadFilters = 0.02;
+  constexpr double kLoadStep = 0.02, kGroup = 0.1, kGroupStep = 0.02, kGroupResidual = 0.15;
+  constexpr double kRoundLatency = 0.3, kGroupLatency = 0.1;
+
+  const StreamLayout layout(plan, conv, device);
+  const double blocks =
+      ceil_div(layout.filter_blocks * layout.pixel_blocks, device.multiprocessors);
+  const bool has_residual = conv.epilogue.residual_place != Residual::kNone;
+  const double tile =
+      layout.steps * kLoadStep +
+      layout.groups * (kGroup + layout.steps * kGroupStep + has_residual * kGroupResidual);
+  const double work = blocks * (layout.groups * layout.steps * kLoadFilters + layout.rounds * tile);
+  const double latency = layout.rounds * (kRoundLatency + layout.groups * kGroupLatency);
+  return kStreamLaunch + overlapped(work + latency, memory_microseconds(conv, device));
+}
+
+double byte_strip_microseconds(const ConvPlan& plan, const Convolution& conv,
+                               const Device& device) {
+  constexpr double kStripLaunch = 1.5, kStripSetup = 0.1, kStripRow = 0.08;
+
+  const Image& y = conv.epilogue.y;
+  const int rows = kByteStripRows[plan.tile], width = byte_strip_width(conv.window.w.stride);
+  const double blocks = std::ceil(1.0 * y.n * ceil_div(y.h, rows) * ceil_div(y.w, width) *
+                                  (y.c / 4) / kByteStripThreads / device.multiprocessors);
+  return kStripLaunch +
+         overlapped(blocks * (kStripSetup + rows * kStripRow), memory_microseconds(conv, device));
+}
+
+}  // namespace convpack::cuda

@@ -1,0 +1,1 @@
+"""What `convpack.ops` is made of."""

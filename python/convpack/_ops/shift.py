@@ -1,0 +1,170 @@
+"""Shift-conv and its two gradients."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from convpack._errors import ArgumentError
+from convpack._operators import shifts
+from convpack._ops.arrays import View
+from convpack._ops.call import FLOATS, Call, choice
+from convpack._ops.convolution import gradient_types, per_channel
+from convpack._ops.images import Images, Sizes, per_axis, whole
+
+BORDERS = ("zero", "keep", "wrap", "ring")
+
+
+class Shift:
+    """How far away each channel reads.
+
+    `runs` holds (channels, dt, dy, dx) for one run of channels after another, and dt stays within
+    clips of `frames` images. With the `ring` border, nothing moves in space within the largest dy
+    and dx of an edge, and output sizes round down. With the others they round up.
+    """
+
+    def __init__(
+        self,
+        runs: Sequence[Sequence[int]],
+        *,
+        stride: Sizes = 1,
+        border: str = "zero",
+        frames: int = 1,
+    ) -> None:
+        choice("border", border, BORDERS)
+        if not len(runs) or not all(hasattr(run, "__len__") and len(run) == 4 for run in runs):
+            raise ArgumentError("runs", "must hold (channels, dt, dy, dx) for each run")
+        numbers = [
+            whole("runs", number, -(2**20) if i else 1)
+            for run in runs
+            for i, number in enumerate(run)
+        ]
+        self._operator = shift = shifts.Shift(
+            x_layout="NCHW",
+            y_layout="NCHW",
+            shifts=tuple(numbers),
+            frames=whole("frames", frames, 1),
+            border=border,
+            ring=(max(map(abs, numbers[2::4])), max(map(abs, numbers[3::4]))),
+            strides=tuple(per_axis("stride", stride, 2)),
+            ceil_mode=int(border != "ring"),
+        )
+        if not shift.is_within_limits():
+            raise ArgumentError(
+                "runs", "has more than 4096 channels or 256 directions, or an offset above 127"
+            )
+        self._words = (len(numbers), *numbers, shift.frames, len(border), *border.encode())
+        self._words += (2, *shift.ring, 2, *shift.strides, shift.ceil_mode)
+
+    def __repr__(self) -> str:
+        shift = self._operator
+        runs = [shift.shifts[at : at + 4] for at in range(0, len(shift.shifts), 4)]
+        return (
+            f"Shift({runs}, stride={shift.strides}, border={shift.border!r}, frames={shift.frames})"
+        )
+
+
+def output_size(size: Sequence[int], strides: Sequence[int], border: str) -> tuple[int, ...]:
+    return tuple(
+        (n + (step - 1) * (border != "ring")) // step for n, step in zip(size, strides, strict=True)
+    )
+
+
+def shift_conv(
+    x: Any,
+    weights: Any,
+    shift: Shift,
+    bias: Any = None,
+    *,
+    layout: str = "NCHW",
+    tf32: bool = False,
+    out: Any = None,
+    stream: Any = None,
+) -> Any:
+    """A 1x1 convolution of the shifted x. `weights` is [filters, channels]."""
+    images = Images(call := Call(stream, tf32), layout, "x", x, FLOATS, [4])
+    size = _checked_size(shift, "x", images.first.shape)
+    matrix = _weights(images, weights, 1)
+    filters = matrix.shape[0]
+    call.put(
+        images.first, matrix, None if bias is None else per_channel(call, "bias", bias, filters)
+    )
+    return _finish(
+        call, "shift_conv", images.output(out, (images.first.shape[0], filters, *size)), shift
+    )
+
+
+def shift_conv_input_gradient(
+    dy: Any,
+    weights: Any,
+    shift: Shift,
+    size: Sizes,
+    *,
+    layout: str = "NCHW",
+    tf32: bool = False,
+    out: Any = None,
+    stream: Any = None,
+) -> Any:
+    """The gradient of `shift_conv` for an x whose images have `size`."""
+    images = Images(call := Call(stream, tf32), layout, "dy", dy, FLOATS, [4])
+    incoming, matrix = images.first, _weights(images, weights, 0)
+    shape = (incoming.shape[0], matrix.shape[1], *per_axis("size", size, 2, highest=2**30))
+    if incoming.shape[2:] != _checked_size(shift, "weights", shape):
+        raise ArgumentError(
+            "size", f"is {shape[2:]}, which does not give an output of {incoming.shape[2:]}"
+        )
+    call.put(incoming, matrix)
+    return _finish(call, "shift_conv_input_gradient", images.output(out, shape), shift)
+
+
+def shift_conv_weight_gradient(
+    x: Any,
+    dy: Any,
+    shift: Shift,
+    *,
+    layout: str = "NCHW",
+    tf32: bool = False,
+    out: Any = None,
+    stream: Any = None,
+) -> Any:
+    """The gradient of `shift_conv` for its weights. It repeats bit for bit. `out` may be fp32."""
+    images = Images(call := Call(stream, tf32), layout, "x", x, FLOATS, [4])
+    source, incoming = images.first, images.input("dy", dy)
+    shape = (source.shape[0], incoming.shape[1] or 1, *_checked_size(shift, "x", source.shape))
+    if incoming.shape != shape:
+        raise ArgumentError(
+            "dy", f"has the images, channels and size {incoming.shape}, but the output has {shape}"
+        )
+    call.put(source, incoming)
+    dw = call.output("out", out, gradient_types(source), (shape[1], source.shape[1]))
+    return _finish(call, "shift_conv_weight_gradient", dw, shift)
+
+
+def _checked_size(shift: Shift, name: str, x: Sequence[int]) -> tuple[int, ...]:
+    if not isinstance(shift, Shift):
+        raise ArgumentError("shift", f"is a {type(shift).__name__}, and not a Shift")
+    operator = shift._operator
+    if x[1] != operator.channels:
+        raise ArgumentError(name, f"has {x[1]} channels, but the shift has {operator.channels}")
+    if x[0] % operator.frames:
+        raise ArgumentError(
+            "shift", f"has clips of {operator.frames} frames, which do not divide {x[0]} images"
+        )
+    if 0 in (size := output_size(x[2:], operator.strides, operator.border)):
+        raise ArgumentError("shift", f"has a stride that is larger than the size {tuple(x[2:])}")
+    return size
+
+
+def _weights(images: Images, weights: Any, shared_axis: int) -> View:
+    view, channels = images.call.input("weights", weights, images.types), images.first.shape[1]
+    if len(view.shape) != 2 or view.shape[shared_axis] != channels or 0 in view.shape:
+        raise ArgumentError(
+            "weights",
+            f"has the shape {view.shape}, but needs two axes, {channels} on axis {shared_axis}",
+        )
+    return view
+
+
+def _finish(call: Call, name: str, result: View, shift: Shift) -> Any:
+    call.put(result)
+    call.words += shift._words
+    call.run(name)
+    return result.source

@@ -1,0 +1,1 @@
+"""What `convpack.torch` is made of."""

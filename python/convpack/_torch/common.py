@@ -1,0 +1,38 @@
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+LIBRARY = torch.library.Library("convpack", "FRAGMENT")
+
+
+def define(schema: str, compute: Callable[..., Any], allocate: Callable[..., Any]) -> Any:
+    """An operator whose `allocate` gives its outputs, and so also serves for tracing."""
+    name = LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+    LIBRARY.impl(name, compute, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"convpack::{name}", allocate, lib=LIBRARY)
+    return getattr(torch.ops.convpack, name).default
+
+
+def new_image(like: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
+    """Always channels-last, so that the layers after it need no copies."""
+    return torch.empty(
+        shape, dtype=like.dtype, device=like.device, memory_format=torch.channels_last
+    )
+
+
+def allows_tf32() -> bool:
+    """As PyTorch's own convolutions do."""
+    return bool(torch.backends.cudnn.conv.fp32_precision == "tf32")
+
+
+def autocast(x: torch.Tensor, weight: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    if not torch.is_autocast_enabled(x.device.type) or x.dtype == torch.float64:
+        return x, weight
+    dtype = torch.get_autocast_dtype(x.device.type)
+    return x.to(dtype), weight.to(dtype)
+
+
+def is_exporting() -> bool:
+    """Then the modules use standard operators, which every runtime has."""
+    return bool(torch.jit.is_tracing() or torch.compiler.is_exporting())
