@@ -3,6 +3,7 @@
 python scripts/benchmark_training.py [gradients] [norm] [shift]
 """
 
+import copy
 import functools
 import statistics
 import sys
@@ -17,7 +18,8 @@ from torch.nn import functional
 from convpack import ops
 from convpack.torch import ShiftConv2d, TemporalShiftConv2d
 
-BATCH, CALLS, ROUNDS = 64, 5, 7
+BATCH, LAYERS, CALLS, ROUNDS = 64, 4, 5, 5
+Layer = tuple[Callable[..., Tensor], Sequence[Tensor]]
 Step = Callable[[], object]
 
 
@@ -44,7 +46,7 @@ def normal(*shape: int, channels_last: bool = True) -> Tensor:
     return values.contiguous(memory_format=torch.channels_last) if channels_last else values
 
 
-def eager_microseconds(step: Step, calls: int = 4 * CALLS) -> float:
+def eager_microseconds(step: Step, calls: int) -> float:
     """By the wall clock, so with the host's share wherever the GPU must wait for it."""
     times = []
     for _ in range(1 + ROUNDS):
@@ -57,16 +59,16 @@ def eager_microseconds(step: Step, calls: int = 4 * CALLS) -> float:
     return statistics.median(times[1:])
 
 
-def graph_microseconds(step: Step) -> float:
+def graph_microseconds(step: Step, calls: int = CALLS) -> float:
     graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
     torch.cuda.synchronize()
     with torch.cuda.stream(stream):
         step()
         graph.capture_begin()
-        for _ in range(CALLS):
+        for _ in range(calls):
             step()
         graph.capture_end()
-    return eager_microseconds(graph.replay, 4) / CALLS
+    return eager_microseconds(graph.replay, 4) / calls
 
 
 def require_close(ours: Sequence[Tensor], theirs: Sequence[Tensor]) -> None:
@@ -134,30 +136,46 @@ def gradients() -> None:
     )
 
 
-def with_backward(
-    layer: Callable[[Tensor], Tensor], x: Tensor, dy: Tensor, parameters: Sequence[Tensor]
-) -> list[Tensor]:
-    y = layer(x := x.detach().requires_grad_())
-    return [y.detach(), *torch.autograd.grad(y, (x, *parameters), dy)]
+def with_backward(layers: Sequence[Layer], x: Tensor, dy: Tensor) -> list[Tensor]:
+    """One backward pass for all, as in a network. Gives the first layer's result and gradients."""
+    inputs = [x.detach().requires_grad_() for _ in layers]
+    outputs = [layer(x, *parameters) for x, (layer, parameters) in zip(inputs, layers, strict=True)]
+    leaves = [
+        leaf for x, (_, parameters) in zip(inputs, layers, strict=True) for leaf in (x, *parameters)
+    ]
+    gradients = torch.autograd.grad(outputs, leaves, [dy] * len(layers))
+    return [outputs[0].detach(), *gradients[: len(leaves) // len(layers)]]
+
+
+def layer_times(theirs: Sequence[Step], ours: Step) -> list[float]:
+    """For each layer of a step, as a graph and eagerly. PyTorch gets the best of its variants."""
+    timers = (
+        functools.partial(graph_microseconds, calls=1),
+        functools.partial(eager_microseconds, calls=CALLS),
+    )
+    return [best / LAYERS for timer in timers for best in (min(map(timer, theirs)), timer(ours))]
 
 
 def norm_times(channels: int, size: int, channels_last: bool) -> list[float]:
     x, dy = (normal(BATCH, channels, size, size, channels_last=channels_last) for _ in range(2))
-    affine = [torch.randn(channels, device="cuda", requires_grad=True) for _ in range(2)]
 
-    def theirs() -> list[Tensor]:
-        return with_backward(
-            lambda x: functional.batch_norm(x, None, None, *affine, training=True), x, dy, affine
-        )
+    def pytorch(x: Tensor, gamma: Tensor, beta: Tensor) -> Tensor:
+        return functional.batch_norm(x, None, None, gamma, beta, training=True)
+
+    layers = [
+        (pytorch, [torch.randn(channels, device="cuda", requires_grad=True) for _ in range(2)])
+        for _ in range(LAYERS)
+    ]
 
     def ours() -> list[Tensor]:
-        y, mean, variance = ops.batch_norm(x, affine[0], affine[1])
-        return [y, *ops.batch_norm_gradient(x, dy, affine[0], affine[1], mean, variance)]
+        outputs = [(ops.batch_norm(x, gamma, beta), gamma, beta) for _, (gamma, beta) in layers]
+        return [
+            [y, *ops.batch_norm_gradient(x, dy, gamma, beta, mean, variance)]
+            for (y, mean, variance), gamma, beta in outputs[::-1]
+        ][-1]
 
-    require_close(ours(), theirs())
-    return [
-        timer(step) for timer in (graph_microseconds, eager_microseconds) for step in (theirs, ours)
-    ]
+    require_close(ours(), with_backward(layers, x, dy))
+    return layer_times([functools.partial(with_backward, layers, x, dy)], ours)
 
 
 def norm() -> None:
@@ -187,29 +205,26 @@ def sliced(x: Tensor, runs: Sequence[int], frames: int) -> Tensor:
 
 
 def shift_times(layer: Any, channels: int, size: int, filters: int) -> list[float]:
-    x, dy, weight = (
-        normal(BATCH, channels, size, size),
-        normal(BATCH, filters, size, size) / 16,
-        layer.cuda().half().weight,
+    x, dy = normal(BATCH, channels, size, size), normal(BATCH, filters, size, size) / 16
+    modules, (runs, _, _, frames) = (
+        [copy.deepcopy(layer).cuda().half() for _ in range(LAYERS)],
+        layer._shift,
     )
-    runs, _, _, frames = layer._shift
 
-    def pytorch(x: Tensor, dy: Tensor) -> list[Tensor]:
-        return with_backward(
-            lambda x: functional.conv2d(sliced(x, runs, frames), weight), x, dy, [weight]
-        )
+    def pytorch(x: Tensor, weight: Tensor) -> Tensor:
+        return functional.conv2d(sliced(x, runs, frames), weight)
 
-    ours = functools.partial(with_backward, layer, x, dy, [weight])
+    def as_layer(module: Any) -> Layer:
+        return lambda x, _: module(x), [module.weight]
+
+    ours = functools.partial(with_backward, list(map(as_layer, modules)), x, dy)
+    plain = [(pytorch, [module.weight]) for module in modules]
     theirs = [
-        functools.partial(pytorch, x, dy),
-        functools.partial(pytorch, x.contiguous(), dy.contiguous()),
+        functools.partial(with_backward, plain, *images)
+        for images in [(x, dy), (x.contiguous(), dy.contiguous())]
     ]
     require_close(ours(), theirs[0]())
-    return [
-        best
-        for timer in (graph_microseconds, eager_microseconds)
-        for best in (min(map(timer, theirs)), timer(ours))
-    ]
+    return layer_times(theirs, ours)
 
 
 def shift() -> None:

@@ -1,4 +1,4 @@
-"""Time the kinds of layer that the rewriter leaves by default, rewritten and left to cuDNN.
+"""Time the kinds of layer that the rewriter leaves by default, and 3-D ones, rewritten and left.
 
 Each sits between two rewritten 1x1 layers, so that leaving it also pays for leaving the region.
 """
@@ -10,27 +10,36 @@ import onnx_ir as ir
 from convpack._bench import contest
 from convpack._rewrite import Options
 
-# Channels, image size and groups of a 3x3 layer, at batch 32 in fp16.
-LAYERS = [(96, 56, 32), (58, 28, 58), (111, 28, 1)]
+# The input's shape, the filters and the groups of a layer with three taps on each axis, in fp16.
+LAYERS = [((32, 96, 56, 56), 96, 32), ((32, 58, 28, 28), 58, 58), ((32, 111, 28, 28), 111, 1)]
+LAYERS += [
+    ((8, 64, 16, 56, 56), 64, 1),
+    ((8, 256, 4, 14, 14), 256, 1),
+    ((8, 112, 16, 28, 28), 112, 112),
+    ((8, 3, 16, 112, 112), 64, 1),
+]
 
 CHAIN = """
 <ir_version: 8, opset_import: ["" : 17]>
-chain (float16[32, 8, {size}, {size}] x) => (float16[32, 8, {size}, {size}] y) {{
+chain (float16{ends} x) => (float16{ends} y) {{
     a = Conv(x, widen)
     b = Relu(a)
-    [middle] c = Conv<group = {group}, pads = [1, 1, 1, 1]>(b, weights)
+    [middle] c = Conv<group = {group}, pads = {pads}>(b, weights)
     d = Relu(c)
     y = Conv(d, narrow)
 }}
 """
 
 
-def chain(channels: int, size: int, group: int) -> ir.Model:
-    model = onnx.parser.parse_model(CHAIN.format(size=size, group=group))
+def chain(x: tuple[int, ...], filters: int, group: int) -> ir.Model:
+    (batch, channels), axes = x[:2], len(x) - 2
+    model = onnx.parser.parse_model(
+        CHAIN.format(ends=[batch, 8, *x[2:]], group=group, pads=[1] * 2 * axes)
+    )
     for name, shape in (
-        ("widen", (channels, 8, 1, 1)),
-        ("weights", (channels, channels // group, 3, 3)),
-        ("narrow", (8, channels, 1, 1)),
+        ("widen", (channels, 8, *[1] * axes)),
+        ("weights", (filters, channels // group, *[3] * axes)),
+        ("narrow", (8, filters, *[1] * axes)),
     ):
         array = np.random.default_rng(0).standard_normal(shape) / np.sqrt(np.prod(shape[1:]))
         model.graph.initializer.append(onnx.numpy_helper.from_array(array.astype("float16"), name))

@@ -21,13 +21,12 @@ def test_a_stored_model_gives_its_stored_result(device, path):
     lowered, _ = convpack.rewrite(path, precision="fp16")
     # Of the narrowest type that the model holds.
     types = {tensor.data_type for tensor in model.graph.initializer}
-    own = (
-        2.5 / 255
-        if onnx.TensorProto.INT8 in types
-        else 5e-3
-        if onnx.TensorProto.FLOAT16 in types
-        else 1e-5
-    )
+    tolerances = {
+        onnx.TensorProto.INT8: 2.5 / 255,
+        onnx.TensorProto.FLOAT16: 5e-3,
+        onnx.TensorProto.INT16: 16 / 65535,
+    }
+    own = max(tolerances.get(kind, 1e-5) for kind in types)
     for session, tolerance in [
         (stock_session(model), own),
         (library_session(model, device, use_tf32=0), own),

@@ -9,6 +9,7 @@ namespace {
 
 struct NormProblem {
   Norm norm;
+  const void* x;
   void* output;
   const void *dgamma, *dbeta;
   int count;
@@ -162,11 +163,16 @@ Array room_like(Context& context, const Array& array, const Array& like) {
 void batch_norm(Context& context, const Norm& norm, const Array& given, const double* sums,
                 const Array& y) {
   const Array x = made_dense(context, given), room = room_like(context, y, x);
-  add_splits(context, sums != nullptr ? PartialSums{sums, 1} : sum_moments(context, x),
-             {x.c, statistics_type(x), norm.mean, norm.variance, x.voxels()});
+  const NormProblem problem{norm, x.data, room.data};
+  const ChannelTotals totals{x.c, statistics_type(x), norm.mean, norm.variance, x.voxels()};
+  if (sums != nullptr) add_splits(context, {const_cast<double*>(sums), 1}, totals);
   with_real_type(x.type, [&](auto element) {
-    walk_channels<Forward, decltype(element)>(context, x, {x.data, room.data},
-                                              NormProblem{norm, room.data});
+    using T = decltype(element);
+    with_walk<T>(context, x, {x.data, room.data}, [&](const Walk& walk, auto width) {
+      if (sums == nullptr)
+        return walk_twice<MomentSums, Forward, T, width()>(context, walk, problem, totals);
+      walk_once<Forward, T, width()>(context, walk, problem);
+    });
   });
   copy(context, room, y);
 }
@@ -176,13 +182,13 @@ void batch_norm_gradient(Context& context, const Norm& norm, const Array& given,
   const Array x = made_dense(context, given), incoming = room_like(context, dy, x),
               room = room_like(context, dx, x);
   copy(context, dy, incoming);
-  const NormProblem problem{norm, room.data, dgamma, dbeta, x.voxels()};
+  const NormProblem problem{norm, x.data, room.data, dgamma, dbeta, x.voxels()};
   with_real_type(x.type, [&](auto element) {
     using T = decltype(element);
-    add_splits(context,
-               walk_channels<ParameterGradients, T>(context, x, {x.data, incoming.data}, problem),
-               {x.c, statistics_type(x), dgamma, dbeta});
-    walk_channels<InputGradient, T>(context, x, {x.data, incoming.data, room.data}, problem);
+    with_walk<T>(context, x, {x.data, incoming.data, room.data}, [&](const Walk& walk, auto width) {
+      walk_twice<ParameterGradients, InputGradient, T, width()>(
+          context, walk, problem, {x.c, statistics_type(x), dgamma, dbeta});
+    });
   });
   copy(context, room, dx);
 }

@@ -21,60 +21,103 @@ struct Start {
 struct Walk {
   static constexpr int kThreads = 256, kResidentBlocks = 2;
 
+  // `shape` is dense, and not empty.
+  Walk(const Volume& shape, int width, const void* first, const void* second)
+      : inputs{first, second},
+        channels(shape.c),
+        inner(inner_of(shape)),
+        width(width),
+        runs(inner == 1 ? 1 : inner / width),
+        items(shape.voxels() / inner * runs.value()) {}
+
+  static int inner_of(const Volume& shape) { return shape.c > 1 ? shape.stride_c : shape.voxels(); }
+
   CONVPACK_PORTABLE int offset(int item, int channel) const {
     const auto [outer, run] = runs.divide(item);
     return (outer * channels + channel) * inner + run * width;
   }
 
+  // A block's x counts runs of channels, of which it has `lanes` at most. Its y shares their items.
+  cuda::LaunchShape blocks(int lanes) const {
+    const int across = inner == 1 ? channels / width : channels,
+              count = inner == 1 ? ceil_div(across, lanes) : across;
+    return {dim3(count), dim3(ceil_div(across, count), kThreads / ceil_div(across, count))};
+  }
+
   const void* inputs[2];
   int channels, inner, width;
-  Divisor runs;     // Along `inner`.
-  int items;        // Of a channel.
-  double* partial;  // [splits, 2, channels]
+  Divisor runs;  // Along `inner`.
+  int items;     // Of a channel.
 };
 
-// Sums that are not yet added over the splits.
+// Sums that are not yet added over the splits: [splits, 2, channels].
 struct PartialSums {
-  const double* data;
+  double* data;
   int splits;
 };
+
+// Where two sums of each channel go. With a `count`, they become a mean and a variance.
+struct ChannelTotals {
+  CONVPACK_PORTABLE void store(int channel, double sum, double squares) const {
+    if (count > 0) {
+      sum /= count, squares = squares / count - sum * sum;
+      if (squares < 0) squares = 0;
+    }
+    store_any<double, 1>(type, first, channel, {sum});
+    store_any<double, 1>(type, second, channel, {squares});
+  }
+
+  int channels;
+  DataType type;
+  void *first, *second;
+  int count = 0;
+};
+
+void add_splits(const Context& context, PartialSums partial, const ChannelTotals& totals);
 
 template <class Problem>
 struct WalkArguments {
   Walk walk;
   Problem problem;
+  double* partial;
+  ChannelTotals totals;
 };
 
-template <class Worker, int Width>
-__device__ void leave_sums(const Walk& walk, const Worker& worker, int channel) {
+// Calls `take(channel, first sum, second sum)` in one thread for each of the block's channels.
+template <int Width, class Worker, class Take>
+__device__ void add_in_block(const Walk& walk, const Worker& worker, const Take& take) {
   __shared__ double sums[2 * Width][Walk::kThreads];
-  const int own = threadIdx.y * blockDim.x + threadIdx.x, kept = walk.inner == 1 ? 2 * Width : 2;
+  const int own = threadIdx.y * blockDim.x + threadIdx.x, kept = walk.inner == 1 ? Width : 1;
 #pragma unroll
   for (int i = 0; i < 2 * Width; ++i) {
     const double total = worker.total(i % 2, i / 2);
-    i < kept ? sums[i][own] = total : sums[i % 2][own] += total;
+    i < 2 * kept ? sums[i][own] = total : sums[i % 2][own] += total;
   }
-  for (int half = 1 << (31 - __clz(blockDim.y - 1)); half > 0; half /= 2) {
-    __syncthreads();
-    if (threadIdx.y >= half || threadIdx.y + half >= blockDim.y) continue;
-#pragma unroll
-    for (int i = 0; i < 2 * Width; ++i) {
-      if (i < kept) sums[i][own] += sums[i][own + half * blockDim.x];
-    }
-  }
+  // Each sum of each lane has a team of adjacent threads, which add every team-th row.
+  const int count = 2 * kept * blockDim.x,
+            team = min(32, 1 << (31 - __clz(blockDim.x * blockDim.y / count)));
+  const int index = min(own / team, count - 1), lane = index / 2 % blockDim.x,
+            element = index / 2 / blockDim.x;
+  double* column = sums[2 * element + index % 2] + lane;
+  const bool leads = own % team == 0 && own / team < count;
   __syncthreads();
-  if (threadIdx.y < kept && channel < walk.channels) {
-    walk.partial[(2 * blockIdx.y + threadIdx.y % 2) * walk.channels + channel + threadIdx.y / 2] =
-        sums[threadIdx.y][threadIdx.x];
-  }
+  double total = 0;
+  for (int row = own % team; row < blockDim.y; row += team) total += column[row * blockDim.x];
+  const int in_warp = min(32, int(blockDim.x * blockDim.y) - own / 32 * 32);
+  for (int step = team / 2; step > 0; step /= 2)
+    total += __shfl_down_sync(~0u >> (32 - in_warp), total, step, team);
+  __syncthreads();
+  if (leads) *column = total;
+  __syncthreads();
+  const int channel = (blockIdx.x * blockDim.x + lane) * kept + element;
+  if (leads && index % 2 == 0 && channel < walk.channels)
+    take(channel, total, column[Walk::kThreads]);
 }
 
 // A pass that writes goes backwards, and so starts on what the pass before it left in L2.
 template <class Worker, class T, int Width, class Problem>
-__global__ void __launch_bounds__(Walk::kThreads, Walk::kResidentBlocks)
-    walk_kernel(const __grid_constant__ WalkArguments<Problem> a) {
+__device__ __forceinline__ Worker walk_items(const Walk& walk, const Problem& problem) {
   constexpr int kInFlight = 8 / Worker::kInputs;
-  const Walk& walk = a.walk;
   const int step = walk.inner == 1,
             channel = (blockIdx.x * blockDim.x + threadIdx.x) * (step ? Width : 1);
   const int own = min(channel, walk.channels - (step ? Width : 1)),
@@ -85,8 +128,7 @@ __global__ void __launch_bounds__(Walk::kThreads, Walk::kResidentBlocks)
     return walk.offset(Worker::kSums ? item : walk.items - 1 - item, own);
   };
   int item = blockIdx.y * blockDim.y + threadIdx.y;
-  cuda::wait_for_previous_kernel();
-  Worker worker(a.problem, {own, step, offset_of(item)});
+  Worker worker(problem, {own, step, offset_of(item)});
   for (; item < items; item += kInFlight * stride) {
     Run<T, Width> runs[kInFlight][Worker::kInputs];
     int offsets[kInFlight];
@@ -103,15 +145,35 @@ __global__ void __launch_bounds__(Walk::kThreads, Walk::kResidentBlocks)
       if (item + i * stride < items) worker.take(runs[i], offsets[i]);
     }
   }
-  if constexpr (Worker::kSums) leave_sums<Worker, Width>(walk, worker, channel);
+  return worker;
+}
+
+// With a worker `Then`, a block has its channels to itself, and goes on from their totals.
+template <class Worker, class Then, class T, int Width, class Problem>
+__global__ void __launch_bounds__(Walk::kThreads, Walk::kResidentBlocks)
+    walk_kernel(const __grid_constant__ WalkArguments<Problem> a) {
+  cuda::wait_for_previous_kernel();
+  const Worker worker = walk_items<Worker, T, Width>(a.walk, a.problem);
+  if constexpr (!std::is_void_v<Then>) {
+    add_in_block<Width>(a.walk, worker, [&](int channel, double first, double second) {
+      a.totals.store(channel, first, second);
+    });
+    __syncthreads();
+    walk_items<Then, T, Width>(a.walk, a.problem);
+  } else if constexpr (Worker::kSums) {
+    add_in_block<Width>(a.walk, worker, [&](int channel, double first, double second) {
+      double* own = a.partial + 2 * blockIdx.y * a.walk.channels + channel;
+      own[0] = first, own[a.walk.channels] = second;
+    });
+  }
 }
 
 // In short stretches, as the GPU's threads take them, so that sums in fp32 lose as little.
 template <class Worker, class T, class Problem>
-void walk_on_cpu(const Walk& walk, const Problem& problem) {
+void walk_on_cpu(const Walk& walk, const Problem& problem, double* sums) {
   constexpr int kStretch = 64;
-  if (Worker::kSums) std::fill_n(walk.partial, 2 * walk.channels, 0.0);
   for (int channel = 0; channel < walk.channels; ++channel) {
+    long double totals[2] = {};  // One long chain, where the GPU has a tree.
     for (int first = 0; first < walk.items; first += kStretch) {
       Worker worker(problem, {channel, 0, walk.offset(first, channel)});
       for (int item = first; item < std::min(first + kStretch, walk.items); ++item) {
@@ -123,46 +185,65 @@ void walk_on_cpu(const Walk& walk, const Problem& problem) {
       }
       if constexpr (Worker::kSums) {
         for (int which = 0; which < 2; ++which)
-          walk.partial[which * walk.channels + channel] += worker.total(which, 0);
+          sums[which * walk.channels + channel] = totals[which] += worker.total(which, 0);
       }
     }
   }
 }
 
-// `arrays` are the inputs, and then any output, all in the layout of `shape`, which is not empty.
-template <template <class, int> class Worker, class T, int Width = kVectorWidth<T>, class Problem>
-PartialSums walk_channels(Context& context, const Volume& shape,
-                          std::initializer_list<const void*> arrays, const Problem& problem) {
-  const int inner = shape.c > 1 ? shape.stride_c : shape.voxels(),
-            along = inner == 1 ? shape.c : inner;
+// Calls `function(walk, width)` with the widest runs that all arrays allow, as an integral
+// constant. They are the inputs, and then any output, all in the layout of `shape`.
+template <class T, int Width = kVectorWidth<T>, class Function>
+void with_walk(const Context& context, const Volume& shape,
+               std::initializer_list<const void*> arrays, const Function& function) {
   if constexpr (Width > 1) {
     const auto is_suited = [](const void* data) { return is_aligned(data, Width * sizeof(T)); };
+    const int inner = Walk::inner_of(shape), along = inner == 1 ? shape.c : inner;
     if (!context.queue || along % Width != 0 ||
         !std::all_of(arrays.begin(), arrays.end(), is_suited))
-      return walk_channels<Worker, T, (Width > 4 ? 4 : 1)>(context, shape, arrays, problem);
+      return with_walk<T, (Width > 4 ? 4 : 1)>(context, shape, arrays, function);
   }
-  const int runs = inner == 1 ? 1 : inner / Width, across = inner == 1 ? shape.c / Width : shape.c;
-  Walk walk{{arrays.begin()[0], arrays.begin()[arrays.size() > 1]},
-            shape.c,
-            inner,
-            Width,
-            Divisor(runs),
-            shape.voxels() / inner * runs};
-  const int blocks =
-      inner == 1 ? ceil_div(across, std::min<int>(16, 128 / (Width * sizeof(T)))) : across;
-  const dim3 threads(ceil_div(across, blocks), Walk::kThreads / ceil_div(across, blocks));
+  function(Walk(shape, Width, arrays.begin()[0], arrays.begin()[arrays.size() > 1]),
+           std::integral_constant<int, Width>{});
+}
+
+template <template <class, int> class Worker, class T, int Width, class Problem>
+PartialSums walk_once(Context& context, const Walk& walk, const Problem& problem) {
+  cuda::LaunchShape shape = walk.blocks(std::min<int>(16, 128 / (Width * sizeof(T))));
   const int room =
       context.queue ? Walk::kResidentBlocks * context.queue->device.multiprocessors : 0;
-  const int splits = std::clamp<int>(room / blocks, 1, ceil_div<int>(walk.items, 4 * threads.y));
+  PartialSums partial{nullptr, std::clamp<int>(room / shape.blocks.x, 1,
+                                               ceil_div<int>(walk.items, 4 * shape.threads.y))};
   if (Worker<T, Width>::kSums)
-    walk.partial = static_cast<double*>(context.take(sizeof(double) * 2 * splits * shape.c));
+    partial.data =
+        static_cast<double*>(context.take(sizeof(double) * 2 * partial.splits * walk.channels));
+  shape.blocks.y = partial.splits;
   if (context.queue) {
-    cuda::launch<walk_kernel<Worker<T, Width>, T, Width, Problem>>(
-        {dim3(blocks, splits), threads}, *context.queue, WalkArguments<Problem>{walk, problem});
+    cuda::launch<walk_kernel<Worker<T, Width>, void, T, Width, Problem>>(
+        shape, *context.queue, WalkArguments<Problem>{walk, problem, partial.data});
   } else if constexpr (Width == 1) {
-    walk_on_cpu<Worker<T, 1>, T>(walk, problem);
+    walk_on_cpu<Worker<T, 1>, T>(walk, problem, partial.data);
   }
-  return {walk.partial, splits};
+  return partial;
+}
+
+// `First` sums into `totals`, which `Then` reads. Small arrays take one launch in the place of
+// three.
+template <template <class, int> class First, template <class, int> class Then, class T, int Width,
+          class Problem>
+void walk_twice(Context& context, const Walk& walk, const Problem& problem,
+                const ChannelTotals& totals) {
+  constexpr int kSectorBytes = 32;
+  // For a thread. Where channels are adjacent, they make too few blocks for more.
+  const int most_items = walk.inner == 1 ? 4 : 32;
+  const cuda::LaunchShape shape =
+      walk.blocks(std::min<int>(16, kSectorBytes / (Width * sizeof(T))));
+  if (context.queue && walk.items <= most_items * shape.threads.y) {
+    return cuda::launch<walk_kernel<First<T, Width>, Then<T, Width>, T, Width, Problem>>(
+        shape, *context.queue, WalkArguments<Problem>{walk, problem, nullptr, totals});
+  }
+  add_splits(context, walk_once<First, T, Width>(context, walk, problem), totals);
+  walk_once<Then, T, Width>(context, walk, problem);
 }
 
 }  // namespace convpack::calls

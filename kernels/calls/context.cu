@@ -43,6 +43,7 @@ Context::~Context() {
 void* Context::take(int64_t bytes) {
   constexpr int64_t kAlignment = 256;
   bytes = round_up(bytes + 1, kAlignment);
+  if (bytes <= lent_bytes_) return lent_bytes_ -= bytes, lent_ + lent_bytes_;
   void* data = nullptr;
   if (allocator_ != nullptr) {
     data = allocator_(bytes);

@@ -20,6 +20,9 @@ class Context {
   ~Context();
   Context(const Context&) = delete;
 
+  // Memory to use up first, which starts on a multiple of 256 bytes.
+  void lend(void* data, int64_t bytes) { lent_ = static_cast<char*>(data), lent_bytes_ = bytes; }
+
   void* take(int64_t bytes);
   void clear(void* data, int64_t bytes) const;
 
@@ -27,6 +30,8 @@ class Context {
 
  private:
   Allocator* allocator_;
+  char* lent_ = nullptr;
+  int64_t lent_bytes_ = 0;
   std::vector<void*> owned_;
 };
 

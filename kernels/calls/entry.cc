@@ -133,6 +133,8 @@ void run(std::string_view name, Reader in, Context::Allocator* allocator) {
   Call* call = calls().at(name);
   const int device = in.integer();
   auto* stream = in.pointer<CUstream_st>();
+  void* lent = in.pointer();
+  const int64_t lent_bytes = in.word();
   const bool allow_tf32 = in.integer() != 0 && cuda::environment_allows_tf32();
   std::vector<int64_t> other_streams;
   in("", other_streams);
@@ -147,6 +149,7 @@ void run(std::string_view name, Reader in, Context::Allocator* allocator) {
   const cuda::KernelChoice choice = cuda::KernelChoice::from_environment();
   const cuda::Queue queue{cuda::device_with_id(device), stream, allow_tf32, choice};
   Context context(&queue, allocator);
+  context.lend(lent, lent_bytes);
   call(context, in);
 }
 

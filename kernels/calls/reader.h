@@ -10,7 +10,8 @@ class Reader final : public AttributeVisitor {
  public:
   Reader(const int64_t* words, const double* reals) : words_(words), reals_(reals) {}
 
-  int integer() { return static_cast<int>(*words_++); }
+  int64_t word() { return *words_++; }
+  int integer() { return static_cast<int>(word()); }
   double real() { return *reals_++; }
 
   template <class T = void>

@@ -1,5 +1,3 @@
-// A thread sums distances from a value of its own, and the threads' sums meet in fp64. So a
-// variance keeps its digits where the mean is far larger than the spread.
 #include "kernels/calls/statistics.cuh"
 
 #include "kernels/calls/arrange.h"
@@ -8,37 +6,6 @@
 
 namespace convpack::calls {
 namespace {
-
-template <class T, int Width>
-struct MomentSums {
-  using Real = RealOf<T>;
-  static constexpr int kInputs = 1;
-  static constexpr bool kSums = true;
-
-  CONVPACK_PORTABLE MomentSums(const void* x, Start start) {
-    const auto run = Run<T, Width>::load(static_cast<const T*>(x) + start.offset);
-    CONVPACK_UNROLL
-    for (int i = 0; i < Width; ++i)
-      pivot[i] = isfinite(Real(run.element[i])) ? Real(run.element[i]) : 0;
-  }
-
-  CONVPACK_PORTABLE void take(const Run<T, Width> (&x)[1], int) {
-    ++count;
-    CONVPACK_UNROLL
-    for (int i = 0; i < Width; ++i) {
-      const Real distance = Real(x[0].element[i]) - pivot[i];
-      sum[i] += distance, squares[i] += distance * distance;
-    }
-  }
-
-  CONVPACK_PORTABLE double total(int which, int i) const {
-    const double all = double(pivot[i]) * count + sum[i];
-    return which == 0 ? all : squares[i] + pivot[i] * (all + sum[i]);
-  }
-
-  Real pivot[Width], sum[Width] = {}, squares[Width] = {};
-  int count = 0;
-};
 
 struct LastPatch {
   int offset, rows;
@@ -74,15 +41,6 @@ struct SplitAdder {
     return total;
   }
 
-  CONVPACK_PORTABLE void store(int channel, double first, double second) const {
-    if (totals.count > 0) {
-      first /= totals.count, second = second / totals.count - first * first;
-      if (second < 0) second = 0;
-    }
-    store_any<double, 1>(totals.type, totals.first, channel, {first});
-    store_any<double, 1>(totals.type, totals.second, channel, {second});
-  }
-
   PartialSums partial;
   ChannelTotals totals;
 };
@@ -104,7 +62,7 @@ __global__ void add_splits_kernel(const __grid_constant__ SplitAdder adder) {
     for (int warp = 1; warp < kAdderThreads / 32; ++warp)
       sum.x += of_warps[warp].x, sum.y += of_warps[warp].y;
   }
-  if (threadIdx.x == 0) adder.store(channel, sum.x, sum.y);
+  if (threadIdx.x == 0) adder.totals.store(channel, sum.x, sum.y);
 }
 
 struct FoldedEntry {
@@ -122,6 +80,23 @@ struct FoldedEntry {
   float epsilon;
 };
 
+struct Summed {
+  const void* x;
+};
+
+// Of each channel's values, and of their squares. `x` is dense.
+PartialSums sum_moments(Context& context, const Array& x) {
+  PartialSums partial{};
+  if (x.n == 0) return partial;
+  with_real_type(x.type, [&](auto element) {
+    using T = decltype(element);
+    with_walk<T>(context, x, {x.data}, [&](const Walk& walk, auto width) {
+      partial = walk_once<MomentSums, T, width()>(context, walk, Summed{x.data});
+    });
+  });
+  return partial;
+}
+
 ChannelTotals plain_totals(int channels, double* sums) {
   return {channels, DataType::kFloat64, sums, sums + channels};
 }
@@ -132,23 +107,13 @@ void add_splits(const Context& context, PartialSums partial, const ChannelTotals
   const SplitAdder adder{partial, totals};
   if (context.queue == nullptr) {
     for (int c = 0; c < totals.channels; ++c)
-      adder.store(c, adder.sum(0, c, 0, 1), adder.sum(1, c, 0, 1));
+      adder.totals.store(c, adder.sum(0, c, 0, 1), adder.sum(1, c, 0, 1));
     return;
   }
   const int rows = partial.splits > 32 ? 1 : kAdderThreads / 32;
   cuda::launch<add_splits_kernel>(
       {dim3(ceil_div(totals.channels, rows)), dim3(kAdderThreads / rows, rows)}, *context.queue,
       adder);
-}
-
-PartialSums sum_moments(Context& context, const Array& x) {
-  PartialSums partial{};
-  if (x.n == 0) return partial;
-  with_real_type(x.type, [&](auto element) {
-    partial = walk_channels<MomentSums, decltype(element)>(context, x, {x.data},
-                                                           static_cast<const void*>(x.data));
-  });
-  return partial;
 }
 
 Array made_dense(Context& context, const Array& x) {
@@ -164,8 +129,10 @@ void channel_sums(Context& context, const Moments* patches, int pixels, int chan
   const int count = ceil_div(pixels, kPatchRows);
   const Volume shape{{nullptr, count, channels, 1, 1, channels, 1}};
   const LastPatch last{(count - 1) * channels, pixels - (count - 1) * kPatchRows};
-  add_splits(context, walk_channels<PatchSums, Moments>(context, shape, {patches}, last),
-             plain_totals(channels, sums));
+  with_walk<Moments>(context, shape, {patches}, [&](const Walk& walk, auto width) {
+    add_splits(context, walk_once<PatchSums, Moments, width()>(context, walk, last),
+               plain_totals(channels, sums));
+  });
 }
 
 const float* with_statistics(Context& context, const Array& x, const float* table, int rows,

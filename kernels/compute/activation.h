@@ -42,10 +42,18 @@ class Activation {
     each(values, [=](float x) { return x * sigmoid(2.f * x * (a + b * x * x)); });
   }
 
+  bool is_lean() const { return is(kIdentity) || is(kRelu); }
+
+  // For a kernel that has no room for the code of the others.
+  template <int Count>
+  CONVPACK_PORTABLE void apply_lean(float (&values)[Count]) const {
+    if (is(kRelu)) each(values, [](float x) { return larger(x, 0.f); });
+  }
+
+ private:
   // Comparisons would be gathered into a switch, which costs the GPU a load and an indirect jump.
   CONVPACK_PORTABLE bool is(Kind other) const { return flag_ & 1 << other; }
 
- private:
   template <int Count, class Function>
   static CONVPACK_PORTABLE void each(float (&values)[Count], Function function) {
     CONVPACK_UNROLL

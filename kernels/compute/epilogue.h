@@ -68,6 +68,12 @@ struct Epilogue {
   float residual_factor = 1;         // For a float type.
   Moments* patch_moments = nullptr;  // See cuda::emits_moments.
 
+  // Whether it is no more than a scale, a bias and a ReLU, as in most layers of a quantized model.
+  bool is_lean() const {
+    return residual_place == Residual::kNone && !post_affine && bytes.inner_scale == 0 &&
+           activation.is_lean();
+  }
+
   bool allows_vectors(DataType type) const {
     return y.has_runs_of(run_bytes(type), type) && is_aligned(table, kVectorBytes) &&
            is_aligned(bytes.bias, kVectorBytes) &&

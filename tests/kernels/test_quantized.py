@@ -170,3 +170,14 @@ def test_streamed(check_kernel, groups, filters, arithmetic):
         quantized_conv((110, 8, 32, 33), filters, **EPILOGUE),  # More tiles than blocks.
     ]
     check_kernel(f"streamed_by{groups}", cases, arithmetic, check_integers)
+
+
+@pytest.mark.gpu
+def test_streamed_windows(check_kernel, arithmetic):
+    cases = [
+        quantized_conv((2, 64, 9, 11), 64, 3, x_zero_point=9, activation="relu"),
+        quantized_conv((3, 64, 13, 7), 152, (2, 5), stride=(2, 3), pads=(0, 4, 3, 0)),
+        quantized_conv((1, 64, 1, 1), 8, 5, x_zero_point=100),
+        quantized_conv((60, 64, 32, 33), 24, (1, 2)),  # More tiles than blocks.
+    ]
+    check_kernel("streamed_by2", cases, arithmetic, check_integers)

@@ -54,6 +54,17 @@ def test_dlpack(device, wrap):
     assert not wider[:, :3].any() and not wider[:, 19:].any()
 
 
+def test_a_repeated_call_takes_its_own_arrays_and_is_still_checked(device):
+    """The same tensor in two places, and then others of its shape."""
+    tensors = [torch.randn(8, 8, device=device) for _ in range(4)]
+    for a, b in [tensors[:1] * 2, tensors[:2], tensors[2:], tensors[1:2] * 2]:
+        torch.testing.assert_close(ops.matmul(a, b), a @ b)
+        torch.testing.assert_close(ops.matmul(a, b, alpha=2, out=torch.empty_like(a)), 2 * a @ b)
+        torch.testing.assert_close(ops.matmul(a.T, b), a.T @ b)
+    with pytest.raises(ConvpackError, match="'out' overlaps 'b'"):
+        ops.matmul(tensors[0], tensors[1], alpha=2, out=tensors[1].detach())
+
+
 def test_an_input_may_broadcast():
     x = np.broadcast_to(X[:1, :, :1], X.shape)
     np.testing.assert_array_equal(ops.conv(x, W), ops.conv(x.copy(), W))

@@ -12,6 +12,7 @@ from typer.testing import CliRunner
 import convpack
 from convpack._cli.convpack import app
 from convpack._operators import OPERATORS
+from convpack._operators.integers import Quantized
 from convpack._tensorrt import build
 from support.graphs import (
     Graph,
@@ -22,14 +23,14 @@ from support.graphs import (
     random_feeds,
     small_network,
 )
-from support.networks import MERGED, every_merge
-from support.quantizer import quantized, residual_network
+from support.networks import MERGED, every_merge, video_network
+from support.quantizer import decoder_network, quantized, residual_network
 
 needs_tensorrt = pytest.mark.skipif(
     build.installed_package() != "tensorrt_rtx", reason="needs TensorRT-RTX"
 )
 
-QUANTIZED = {"QuantizedConv", "QuantizedMaxPool"}
+QUANTIZED = {name for name, kind in OPERATORS.items() if issubclass(kind, Quantized)}
 
 
 def every_operator(shape):
@@ -97,7 +98,7 @@ def test_every_operator_builds(tmp_path, precision, is_open):
         {"min_shapes": {"x": (1, 3, 4, 4)}, "max_shapes": {"x": (4, 3, 33, 40)}} if is_open else {}
     )
     engine, built = tmp_path / "out.engine", set()
-    for network in (every_operator, every_merge):
+    for network in (every_operator, every_merge, video_network):
         source = saved(network(["n", 3, "h", "w"] if is_open else [2, 3, 16, 20]), tmp_path)
         report = convpack.build_engine(
             source, engine, precision=precision, rewrite_all=True, **shapes
@@ -113,8 +114,24 @@ def test_an_int8_engine_builds(tmp_path):
     model = residual_network([2, 3, 16, 20], classifies=False)
     source = saved(quantized(model, [random_feeds(model)], ActivationSymmetric=True), tmp_path)
     report = convpack.build_engine(source, tmp_path / "out.engine", rewrite_all=True)
-    assert {node.operator for node in report.fused} == QUANTIZED
+    assert {node.operator for node in report.fused} == {"QuantizedConv", "QuantizedMaxPool"}
     assert plugin_layers(tmp_path / "out.engine") == len(report.fused) == 7
+
+
+@needs_tensorrt
+def test_an_engine_builds_with_the_other_int8_layers(tmp_path):
+    model = decoder_network([2, 3, 16, 20])
+    options = {"ActivationSymmetric": True, "OpTypesToExcludeOutputQuantization": ["Conv"]}
+    source = saved(quantized(model, [random_feeds(model)], **options), tmp_path)
+    report = convpack.build_engine(source, tmp_path / "out.engine", rewrite_all=True)
+    built = {node.operator for node in report.fused}
+    assert built >= {
+        "IntegerShiftConv",
+        "IntegerConvTranspose",
+        "IntegerConvToFloat",
+        "IntegerPool",
+    }
+    assert plugin_layers(tmp_path / "out.engine") == len(report.fused)
 
 
 @needs_tensorrt

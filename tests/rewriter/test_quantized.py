@@ -107,6 +107,23 @@ def test_four_and_sixteen_bits(device, width, classifies):
         assert_steps_close(model, result, device, activations, x=shape)
 
 
+@pytest.mark.parametrize("op_type", ["QuantizeLinear", "DequantizeLinear", "MaxPool"])
+def test_four_bits_beside_a_skipped_node(device, op_type):
+    model = example(21, False, activations="QUInt4", weights="QInt4")
+    computed = {name for node in model.graph.node for name in node.output}
+    skipped = [
+        node.name
+        for node in model.graph.node
+        if node.op_type == op_type and node.input[0] in computed
+    ][:2]
+    result, _ = convpack.rewrite(model, skip=skipped)
+    assert (
+        set(skipped) <= {node.name for node in result.graph.node}
+        and op_counts(result)["IntegerConv"]
+    )
+    assert_steps_close(model, result, device, "QUInt4", x=SHAPE)
+
+
 def weight_bytes(model):
     return sum(len(t.raw_data) for t in model.graph.initializer if t.data_type == t.INT8)
 

@@ -1,6 +1,6 @@
 """Small networks that between them give every merged operator."""
 
-from support.graphs import Graph
+from support.graphs import Graph, ints
 
 MERGED = {"ConvMaxPool", "SeparableConv", "InvertedResidual", "ExpandedDepthwise"}
 MERGED |= {"SqueezeExcite", "GatedConv", "NormConv", "ConcatConv"}
@@ -32,3 +32,12 @@ def every_merge(shape, **arguments):
     dense = g.conv(g.Relu(g.norm(g.Concat(y, gated, axis=1), 40)), 40, 8, 1)
     y = g.Relu(g.conv(g.Concat(dense, gated, y, axis=1), 48, 32, 1))
     return g.model(g.Gemm(g.Flatten(g.GlobalAveragePool(y)), g.normal(32, 10) / 6, g.normal(10)))
+
+
+def video_network(shape):
+    """Its images become volumes of one channel, and it has a norm in training."""
+    g = Graph(x=shape)
+    statistics = g.normal(3), g.normal(3) ** 2
+    y = g.BatchNormalization("x", g.normal(3), g.normal(3), *statistics, training_mode=1, outputs=3)
+    y = g.Relu(g.Conv(g.Unsqueeze(y[0], ints(1)), g.normal(8, 1, 2, 3, 3) / 4, g.normal(8)))
+    return g.model(g.Conv(y, g.normal(8, 8, 3, 3, 3) / 15, pads=[1] * 6, strides=[1, 2, 2]))

@@ -248,7 +248,7 @@ def expectation(case, dtype, generator):
 
 def _carried(array):
     """ONNX Runtime takes and gives no arrays of four bits."""
-    return array.astype(np.int8) if ir.DataType.from_numpy(array.dtype).bitwidth == 4 else array
+    return array.astype(np.float32) if ir.DataType.from_numpy(array.dtype).bitwidth == 4 else array
 
 
 def integer_model(cases, all_operands, results):
@@ -258,8 +258,20 @@ def integer_model(cases, all_operands, results):
         dtype = ir.DataType.from_numpy(array.dtype)
         if value.dtype == dtype:
             return value
+        # Unlike a Cast, these run on the GPU, to which no such tensor can be copied.
+        narrow = dtype if dtype.bitwidth == 4 else value.dtype
+        grid = [
+            ir.val(f"{value.name}.{name}", const_value=ir.tensor(number))
+            for name, number in [
+                ("scale", np.ones((), np.float32)),
+                ("zero", np.zeros((), narrow.numpy())),
+            ]
+        ]
+        for constant in grid:
+            graph.register_initializer(constant)
+        op_type = "QuantizeLinear" if dtype == narrow else "DequantizeLinear"
         graph.append(
-            ir.node("Cast", [value], {"to": dtype}, outputs=[ir.val(f"{value.name}.cast", dtype)])
+            ir.node(op_type, [value, *grid], outputs=[ir.val(f"{value.name}.cast", dtype)])
         )
         return graph[-1].outputs[0]
 

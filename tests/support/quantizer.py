@@ -9,7 +9,7 @@ import onnx_ir as ir
 from onnxruntime import quantization
 
 from convpack._verify.evaluate import widened
-from support.graphs import Graph
+from support.graphs import Graph, ints
 from support.sessions import stock_session
 
 
@@ -69,3 +69,13 @@ def residual_network(shape, opset=17, classifies=True):
     return g.model(
         g.Gemm(g.Flatten(g.GlobalAveragePool(y)), g.normal(10, 16), g.normal(10), transB=1)
     )
+
+
+def decoder_network(shape):
+    """With a shift, a transposed convolution, and a last layer named "last"."""
+    g = Graph(x=shape)
+    y = g.conv(g.Relu(g.conv("x", 3, 16, strides=[2, 2])), 16, 16, 1)
+    y = g.conv(g.Pad(y, ints(0, 0, 1, 0, 0, 0, -1, 0)), 16, 16, 1)
+    y = g.ConvTranspose(y, g.normal(16, 16, 2, 2) / 4, strides=[2, 2])
+    y = g.Mul(g.AveragePool(y, kernel_shape=[3, 3]), g.Sigmoid(g.GlobalAveragePool(y)))
+    return g.model(g.conv(y, 16, 5, name="last"))

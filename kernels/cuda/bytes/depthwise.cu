@@ -3,6 +3,7 @@
 #include "kernels/cuda/bytes/depthwise.h"
 
 #include "kernels/cuda/support/launch.cuh"
+#include "kernels/cuda/support/ptx.cuh"
 #include "kernels/cuda/support/sweep.h"
 
 namespace convpack::cuda {
@@ -51,6 +52,11 @@ __global__ void __launch_bounds__(kByteStripThreads, 4)
   const int channel = word * kChannels;
   const Pixel index = a.tile_indexer(tile), corner{index.n, index.h * Rows, index.w * kWidth};
   const Pixel origin = a.conv.window.origin(corner);
+  if (blockIdx.x == 0 && threadIdx.x == 0) {
+    prefetch_range_to_l2(a.conv.weights, kSize * kSize * y.c / kVectorBytes * kVectorBytes);
+    prefetch_range_to_l2(epilogue.table, 2 * y.c * sizeof(float));
+    prefetch_range_to_l2(epilogue.bytes.bias, y.c * sizeof(int));
+  }
   wait_for_previous_kernel();
   if (item >= a.items) return;
 
@@ -73,9 +79,10 @@ __global__ void __launch_bounds__(kByteStripThreads, 4)
   for (int row = 0; row < kInputRows; ++row, source += x.stride_h) {
 #pragma unroll
     for (int column = 0; column < kInputColumns; ++column) {
-      inputs[row][column] = x.contains(origin.h + row, origin.w + column)
-                                ? *reinterpret_cast<const uint32_t*>(source + column * x.stride_w)
-                                : padding;
+      inputs[row][column] =
+          x.contains(origin.h + row, origin.w + column)
+              ? load_once(reinterpret_cast<const uint32_t*>(source + column * x.stride_w))
+              : padding;
     }
   }
 
@@ -95,10 +102,7 @@ __global__ void __launch_bounds__(kByteStripThreads, 4)
       }
       values[i] = sum * scale[c] + bias[c];
     }
-    if (epilogue.activation.is(Activation::kRelu)) {
-#pragma unroll
-      for (float& value : values) value = fmaxf(value, 0);
-    }
+    epilogue.activation.apply_lean(values);
     uint32_t words[kWidth];
     epilogue.bytes.pack(words, values);
 #pragma unroll

@@ -12,12 +12,9 @@ constexpr int byte_strip_width(int stride) { return 4 / stride; }
 
 inline bool suits_depthwise_bytes(const Convolution& conv) {
   const auto& [h, w] = conv.window;
-  const Epilogue& epilogue = conv.epilogue;
   return bits_of(conv.type) == 8 && has_depthwise_vectors(conv) && h.size == 3 && w.size == 3 &&
          h.dilation == 1 && w.dilation == 1 && h.stride == w.stride && w.stride <= 2 &&
-         epilogue.residual_place == Residual::kNone && epilogue.bytes.inner_scale == 0 &&
-         (epilogue.activation.is(Activation::kIdentity) ||
-          epilogue.activation.is(Activation::kRelu));
+         conv.epilogue.is_lean();
 }
 
 void launch_depthwise_bytes(const ConvPlan& plan, const Convolution& conv, const Queue& queue);

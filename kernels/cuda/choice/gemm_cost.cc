@@ -63,6 +63,12 @@ double warpgroup_gemm_microseconds(const ConvPlan& plan, const Convolution& conv
   constexpr double kTileSetup = 0.979, kTileWork = 0.498;
   constexpr double kFinishPatch = 0.157, kFinishResidual = 0.145, kFinishBytes = 0.103;
   constexpr double kCluster = 0.195, kExchange = 0.142;
+  // A lone team has nothing to overlap the long epilogue of bytes with.
+  constexpr double kBytesAlone = 0.05;
+  // A strided shift of an input beyond L2 gets its short pieces from DRAM, and a block has nothing
+  // else to do while it waits for those of its first tile.
+  constexpr double kColdShift = 0.9;
+  constexpr int64_t kL2Bytes = 50 << 20;
   constexpr double kTmaShiftRefetch = 0.0245;
 
   const WarpgroupTile& tile = kWarpgroupTiles[plan.tile];
@@ -93,11 +99,16 @@ double warpgroup_gemm_microseconds(const ConvPlan& plan, const Convolution& conv
                         patches * (kFinishPatch + has_residual * kFinishResidual +
                                    (size_of(conv.type) == 1) * kFinishBytes) +
                         (plan.splits > 1) * (kCluster + kExchange * area * std::log2(plan.splits));
-  const double compute = overlapped(tiles * (products + kTileWork * area) + finish,
-                                    ceil_div(tiles, together) * (products + finish));
+  const double alone =
+      (tile.teams == 1 && size_of(conv.type) == 1) * (tile.warpgroups - 1) * kBytesAlone;
+  const double compute = (1 + alone) * overlapped(tiles * (products + kTileWork * area) + finish,
+                                                  ceil_div(tiles, together) * (products + finish));
   const double refetching =
       1 + (conv.shift != nullptr) * kTmaShiftRefetch * std::log2(layout.filter_tiles);
-  return kStart + overlapped(compute, refetching * memory_microseconds(conv, device));
+  const bool is_cold = conv.shift != nullptr && conv.x.pixels() > conv.epilogue.y.pixels() &&
+                       int64_t{conv.x.pixels()} * conv.x.c * size_of(conv.type) > kL2Bytes;
+  return kStart + is_cold * kColdShift * area +
+         overlapped(compute, refetching * memory_microseconds(conv, device));
 }
 
 }  // namespace convpack::cuda

@@ -71,12 +71,15 @@ void add_depthwise(const Convolution& conv, const Device& device, std::vector<Co
     plans.push_back({ConvPath::kDepthwiseBytes, tile});
 }
 
-void add_streams(const Convolution& conv, std::vector<ConvPlan>& plans) {
+void add_streams(const Convolution& conv, const Device& device, std::vector<ConvPlan>& plans) {
   const int all = ceil_div(conv.epilogue.y.c, StreamLayout::kFilters);
-  for (int groups = 1; groups <= std::min(all, StreamLayout::kMaxGroups); ++groups) {
+  for (int groups = 1; groups <= StreamLayout::kMaxGroups; ++groups) {
+    const ConvPlan plan{ConvPath::kStreamed, 0, groups};
     // Fewer groups are better, if they need no more blocks.
-    if (groups == ceil_div(all, ceil_div(all, groups)))
-      plans.push_back({ConvPath::kStreamed, 0, groups});
+    const bool is_useful =
+        streams_windows(conv) ? groups == 2 : groups == ceil_div(all, ceil_div(all, groups));
+    if (is_useful && StreamLayout(plan, conv, device).bytes <= device.shared_bytes_per_block)
+      plans.push_back(plan);
   }
 }
 
@@ -100,8 +103,8 @@ uint64_t fingerprint(const std::vector<ConvPlan>& plans, const Convolution& conv
   for (const Image& image : {conv.x, conv.epilogue.y}) mix(image.n, image.c, image.h, image.w);
   for (const WindowAxis& axis : {conv.window.h, conv.window.w})
     mix(axis.size, axis.stride, axis.dilation);
-  mix(device.id, conv.type, conv.groups, conv.taps(), conv.epilogue.residual_place,
-      conv.epilogue.post_affine);
+  mix(device.id, conv.type, conv.groups, conv.taps(), conv.epilogue.is_lean(),
+      conv.epilogue.residual_place, conv.epilogue.post_affine);
   if (conv.join != nullptr) mix(1, conv.join->norm != nullptr);
   if (conv.block != nullptr)
     mix(2, conv.block->expansion.weights != nullptr, conv.block->projection != nullptr);
@@ -189,7 +192,7 @@ std::vector<ConvPlan> conv_candidates(const Convolution& conv, const Queue& queu
     if (suits_stem(conv) && arithmetic_of(conv, queue) != Arithmetic::kFp32)
       add_stems(conv, queue.device, plans);
     if (suits_grouped(conv, queue.device)) plans.push_back({ConvPath::kGrouped});
-    if (suits_streams(conv)) add_streams(conv, plans);
+    if (suits_streams(conv)) add_streams(conv, queue.device, plans);
     add_gemms(conv, queue, plans);
   }
   return plans;

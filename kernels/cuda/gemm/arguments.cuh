@@ -78,6 +78,8 @@ __device__ inline void prefetch_constants(const GemmArguments& a) {
   }
   if (block == 0 && a.vector_output) {
     prefetch_range_to_l2(a.conv.epilogue.table, 2 * sizeof(float) * a.conv.epilogue.y.c);
+    if (const int* bias = a.conv.epilogue.bytes.bias)
+      prefetch_range_to_l2(bias, sizeof(int) * a.conv.epilogue.y.c);
   }
 }
 

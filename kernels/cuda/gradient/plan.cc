@@ -21,7 +21,8 @@ struct Shape {
 
 Shape shape_of(const GemmInstance& instance, const Convolution& conv) {
   // For 64 pixels: of a product of 64 by 64, and of loading 64 columns or filters.
-  constexpr double kMultiply = 0.085, kLoad = 0.11, kWarpMultiply = 0.16, kWarpLoad = 0.15;
+  constexpr double kMultiply = 0.085, kLoad = 0.075, kWarpMultiply = 0.3, kWarpLoad = 0.3;
+  constexpr double kStep = 0.27;  // The least that the copy engine takes for a stage.
   if (instance.path == ConvPath::kTma) {
     const WarpgroupGradientTile& tile = kWarpgroupGradientTiles[instance.tile];
     const int columns = conv.taps() * round_up(conv.group_channels(), 64);
@@ -33,7 +34,8 @@ Shape shape_of(const GemmInstance& instance, const Convolution& conv) {
             tile.kPixels,
             1,
             ceil_div(columns, tile.columns),
-            overlapped(kMultiply * tile.columns * tile.filters / 4096, kLoad * loaded / 64)};
+            std::max(kStep, overlapped(kMultiply * tile.columns * tile.filters / 4096,
+                                       kLoad * loaded / 64))};
   }
   const WarpGradientTile& tile = kWarpGradientTiles[instance.tile];
   const double work = kWarpMultiply * tile.columns * tile.filters / 4096 +
@@ -50,7 +52,7 @@ Shape shape_of(const GemmInstance& instance, const Convolution& conv) {
 // The best count of splits for a shape, and the estimate for it.
 std::pair<int, double> best_splits(const Shape& shape, const Convolution& conv,
                                    const Device& device) {
-  constexpr double kBlock = 1.5, kStoreTile = 0.35, kSumBytes = 2.5e6;
+  constexpr double kBlock = 1.5, kStoreTile = 0.6, kSumBytes = 1.6e6;
   const int steps = ceil_div(conv.epilogue.y.pixels(), shape.pixels);
   const int64_t tiles =
       int64_t{shape.column_tiles} * ceil_div(conv.group_filters(), shape.filters) * conv.groups;
@@ -61,8 +63,7 @@ std::pair<int, double> best_splits(const Shape& shape, const Convolution& conv,
     const int splits = ceil_div(steps, steps_each);
     const double each =
         steps_each * shape.step_microseconds + kStoreTile * shape.columns * shape.filters / 4096;
-    const double time = ceil_div<int64_t>(tiles * splits, device.multiprocessors) * each +
-                        ceil_div<int64_t>(tiles * splits, room) * kBlock;
+    const double time = ceil_div<int64_t>(tiles * splits, room) * (each + kBlock);
     const double cost = overlapped(time, memory_microseconds(conv, device)) +
                         4.0 * splits * conv.epilogue.y.c * conv.depth() / kSumBytes;
     if (cost < best.second) best = {splits, cost};

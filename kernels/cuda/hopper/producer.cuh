@@ -40,6 +40,11 @@ __device__ void load_by_tensor_maps(const typename G::Arguments& a, Pipeline pip
 // but for the slices in which nothing moves.
 template <class G>
 __device__ void load_shifted(const typename G::Arguments& a, Pipeline pipeline, int warp) {
+  // With no stride, other pixels want the rest of a line. With one, a narrow pixel's pieces are so
+  // short that DRAM serves a whole line as fast.
+  constexpr int kNarrowPixelBytes = 512;
+  const bool fetches_lines =
+      a.maps.pixels.is_rows || a.gemm.depth * sizeof(typename G::Element) <= kNarrowPixelBytes;
   for (int tile = blockIdx.x; tile < a.layout.tiles; tile += gridDim.x) {
     const BlockPlace place = tile_place<G>(a.gemm, tile);
     typename G::ShiftedPixels pixels(a.gemm, place);
@@ -61,8 +66,9 @@ __device__ void load_shifted(const typename G::Arguments& a, Pipeline pipeline, 
       }
       if (!by_threads) {
         pixels.skip(slice);
-      } else if (a.maps.pixels.is_rows ||
-                 a.experiment & 1) {  // With no stride, other pixels want the rest of a line.
+      } else if (a.experiment & 2) {
+        pixels.template load<Fetch::kViaL1>(stage, slice);
+      } else if (fetches_lines && !(a.experiment & 1)) {
         pixels.template load<Fetch::kLines>(stage, slice);
       } else {
         pixels.load(stage, slice);

@@ -66,8 +66,7 @@ __device__ void multiply_tiles(const typename G::Arguments& a, Pipeline pipeline
     for (int slice = 0; slice < slices; ++slice, pipeline.advance()) {
       pipeline.filled[pipeline.stage].wait(pipeline.parity);
       if constexpr (G::kShifts) {
-        if (is_loaded_by_threads(a, first_slice + slice) && !(a.experiment & 2))
-          fence_for_engines();
+        if (is_loaded_by_threads(a, first_slice + slice)) fence_for_engines();
       }
       begin_products();
 #pragma unroll

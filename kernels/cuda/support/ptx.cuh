@@ -54,6 +54,12 @@ __device__ __forceinline__ void load_transposed_fragments(uint32_t (&fragments)[
                : "r"(row));
 }
 
+// For a tensor that nothing will read again. It then leaves L2 before the results do.
+template <class T>
+__device__ __forceinline__ T load_once(const T* source) {
+  return __ldcs(source);
+}
+
 // L2 is coherent, so this is safe even while an earlier kernel still writes the address.
 __device__ __forceinline__ void prefetch_to_l2(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));

@@ -87,6 +87,11 @@ def is_tensor(array: Any) -> bool:
     return (torch := sys.modules.get("torch")) is not None and isinstance(array, torch.Tensor)
 
 
+def current_stream(device: int) -> int:
+    """PyTorch's. The public way to ask takes as long as a launch."""
+    return int(sys.modules["torch"]._C._cuda_getCurrentRawStream(device)) or LEGACY_STREAM
+
+
 def view_of(name: str, array: Any, stream: int | None) -> View:
     """`stream` is the call's, if that is known yet."""
     if is_tensor(array):
@@ -125,9 +130,7 @@ def _of_tensor(name: str, tensor: Any) -> View:
     if tensor.layout != torch.strided or tensor.is_neg():
         raise ArgumentError(name, "is not a plain, strided tensor")
     device = tensor.get_device()
-    stream = (
-        None if device == CPU else torch.cuda.current_stream(device).cuda_stream or LEGACY_STREAM
-    )
+    stream = None if device == CPU else current_stream(device)
     return View(
         name,
         tensor,

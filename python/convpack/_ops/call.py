@@ -4,47 +4,22 @@ The library trusts what it gets, so every check is here or in the function that 
 """
 
 import array
-import ctypes
-import functools
 import math
 import numbers
-import sys
-import threading
 from collections.abc import Collection, Sequence
 from typing import Any
 
-from convpack import _library
-from convpack._errors import ArgumentError, ConvpackError
-from convpack._ops import arrays
+from convpack._errors import ArgumentError
+from convpack._ops import arrays, repeats
 from convpack._ops.arrays import CPU, LEGACY_STREAM, TYPES, View
 from convpack._ops.fixed import LARGEST_SCALE, SMALLEST_SCALE, Fixed
+from convpack._ops.launch import launch
 
 FLOATS = ("float16", "bfloat16", "float32", "float64")
 NUMBERS = (*FLOATS, "int16")
 
 _MOST_ELEMENTS = 2**31 - 1 - 2**24
 _ABSENT = (0, 0, 1, 1, 1, 1, 1, 0, 0, 0, 0, 0)
-_Allocator = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_int64)
-_running = threading.local()
-
-
-def _allocate_from_torch(size: int) -> int | None:
-    """Its cache serves a training loop faster than CUDA's pool does, and counts in its budget."""
-    torch = sys.modules["torch"]
-    try:
-        _running.scratch.append(_running.tensor.new_empty(size, dtype=torch.uint8))
-    except Exception as error:
-        _running.error = error
-        return None
-    return int(_running.scratch[-1].data_ptr())
-
-
-_TORCH_ALLOCATOR = _Allocator(_allocate_from_torch)
-
-
-@functools.cache
-def _entry() -> Any:
-    return _library.function("call", ctypes.c_char_p, ctypes.c_char_p, *[ctypes.c_void_p] * 3)
 
 
 def _handle_of(stream: Any) -> int:
@@ -80,6 +55,8 @@ class Call:
         self._views: list[View] = []
         self._spans: list[tuple[int, int, View]] = []
         self._placed: View | None = None
+        self._addresses: list[tuple[int, View]] = []
+        self._outputs: list[View] = []
         self.words: list[int] = []
         self.reals: list[float] = []
 
@@ -109,8 +86,9 @@ class Call:
                     name,
                     f"is needed: convpack cannot make arrays like {self._views[0].name!r}",
                 )
-            return self._checked(name, given, types, None)
-        view = self._checked(name, given, types, shape)
+            self._outputs.append(self._checked(name, given, types, None))
+            return self._outputs[-1]
+        self._outputs.append(view := self._checked(name, given, types, shape))
         if not view.writable:
             raise ArgumentError(name, "is read-only")
         reach = 1
@@ -175,8 +153,8 @@ class Call:
                 self.words += _ABSENT
                 continue
             missing = 5 - len(view.shape)
+            self._put_address(view)
             self.words += (
-                view.data,
                 TYPES[view.dtype][0],
                 *view.shape[:2],
                 *(1,) * missing,
@@ -195,6 +173,11 @@ class Call:
             raise ArgumentError(
                 view.name, f"has the strides {view.strides}, but must be contiguous"
             )
+        self._put_address(view)
+
+    def _put_address(self, view: View | None) -> None:
+        if view is not None:
+            self._addresses.append((len(self.words), view))
         self.words.append(0 if view is None else view.data)
 
     def run(self, name: str) -> None:
@@ -202,17 +185,17 @@ class Call:
             return  # Every array is empty.
         first, stream = self._views[0], self._stream or LEGACY_STREAM
         others = {view.stream for view in self._views} - {None, stream}
-        head: list[Any] = [self._placed.device, stream, bool(self._tf32), len(others), *others]
-        words, reals = array.array("q", head + self.words), array.array("d", self.reals)
-        allocator = (
-            _TORCH_ALLOCATOR if first.stream == stream and arrays.is_tensor(first.source) else None
-        )
-        _running.tensor, _running.scratch, _running.error = first.source, [], None
-        try:
-            problem = _entry()(
-                name.encode(), words.buffer_info()[0], reals.buffer_info()[0], allocator
-            )
-            if problem is not None:
-                raise _running.error or ConvpackError(f"{name}: {problem.decode()}")
-        finally:
-            _running.__dict__.clear()
+        head: list[Any] = [
+            self._placed.device,
+            stream,
+            0,
+            0,
+            bool(self._tf32),
+            len(others),
+            *others,
+        ]
+        call = name.encode(), array.array("q", head + self.words), array.array("d", self.reals)
+        has_cache = first.stream == stream and arrays.is_tensor(first.source)
+        scratch_bytes = launch(*call, first.source if has_cache else None)
+        addresses = [(len(head) + word, view) for word, view in self._addresses]
+        repeats.note(repeats.Finished(*call, addresses, self._outputs, scratch_bytes))

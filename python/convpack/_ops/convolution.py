@@ -7,8 +7,10 @@ from convpack._errors import ArgumentError
 from convpack._ops.arrays import View
 from convpack._ops.call import FLOATS, Call
 from convpack._ops.images import Images, Padding, Sizes, Window, per_axis, put_result, whole
+from convpack._ops.repeats import repeatable
 
 
+@repeatable
 def conv(
     x: Any,
     weights: Any,
@@ -50,6 +52,7 @@ def conv(
     return y
 
 
+@repeatable
 def conv_input_gradient(
     dy: Any,
     weights: Any,
@@ -82,6 +85,7 @@ def conv_input_gradient(
     return dx
 
 
+@repeatable
 def conv_weight_gradient(
     x: Any,
     dy: Any,

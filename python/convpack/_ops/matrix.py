@@ -9,8 +9,10 @@ from convpack._ops.arrays import TYPES, View
 from convpack._ops.call import NUMBERS, Call
 from convpack._ops.convolution import gradient_types
 from convpack._ops.images import Window, put_result, whole
+from convpack._ops.repeats import repeatable
 
 
+@repeatable
 def matmul(
     a: Any,
     b: Any,
@@ -47,6 +49,7 @@ def matmul(
     return product
 
 
+@repeatable
 def add(
     x: Any, addend: Any, *, alpha: float = 1, beta: float = 1, out: Any = None, stream: Any = None
 ) -> Any:
@@ -76,6 +79,7 @@ def add(
     return total
 
 
+@repeatable
 def embedding(table: Any, indices: Any, *, out: Any = None, stream: Any = None) -> Any:
     """The rows of `table` at `indices`. An index outside the table gives zeros."""
     call = Call(stream)
@@ -88,6 +92,7 @@ def embedding(table: Any, indices: Any, *, out: Any = None, stream: Any = None) 
     return result
 
 
+@repeatable
 def embedding_gradient(
     dy: Any,
     indices: Any,

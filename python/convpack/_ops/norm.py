@@ -7,11 +7,13 @@ from convpack._ops.arrays import View
 from convpack._ops.call import FLOATS, Call, choice, real
 from convpack._ops.convolution import per_channel
 from convpack._ops.images import Images
+from convpack._ops.repeats import repeatable
 
 ACTIVATIONS = ("identity", "relu", "hard_swish")
 _RANKS = (2, 3, 4, 5)
 
 
+@repeatable
 def channel_sums(x: Any, *, layout: str = "NCHW", out: Any = None, stream: Any = None) -> Any:
     """An fp64 array of [2, channels]: the sums of each channel, and those of its squares."""
     source = Images(call := Call(stream), layout, "x", x, FLOATS, _RANKS).first
@@ -22,6 +24,7 @@ def channel_sums(x: Any, *, layout: str = "NCHW", out: Any = None, stream: Any =
     return sums.source
 
 
+@repeatable
 def batch_norm(
     x: Any,
     gamma: Any,
@@ -50,6 +53,7 @@ def batch_norm(
     return y.source, mean.source, variance.source
 
 
+@repeatable
 def batch_norm_gradient(
     x: Any,
     dy: Any,

@@ -5,8 +5,10 @@ from typing import Any
 from convpack._errors import ArgumentError
 from convpack._ops.call import FLOATS, Call, choice
 from convpack._ops.images import Images, Padding, Sizes, Window, per_axis
+from convpack._ops.repeats import repeatable
 
 
+@repeatable
 def pool(
     x: Any,
     size: Sizes,
@@ -28,6 +30,7 @@ def pool(
     return y
 
 
+@repeatable
 def pool_gradient(
     x: Any,
     dy: Any,

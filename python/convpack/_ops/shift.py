@@ -9,11 +9,12 @@ from convpack._ops.arrays import View
 from convpack._ops.call import FLOATS, Call, choice
 from convpack._ops.convolution import gradient_types, per_channel
 from convpack._ops.images import Images, Sizes, per_axis, whole
+from convpack._ops.repeats import Unchanging, repeatable
 
 BORDERS = ("zero", "keep", "wrap", "ring")
 
 
-class Shift:
+class Shift(Unchanging):
     """How far away each channel reads.
 
     `runs` holds (channels, dt, dy, dx) for one run of channels after another, and dt stays within
@@ -68,6 +69,7 @@ def output_size(size: Sequence[int], strides: Sequence[int], border: str) -> tup
     )
 
 
+@repeatable
 def shift_conv(
     x: Any,
     weights: Any,
@@ -92,6 +94,7 @@ def shift_conv(
     )
 
 
+@repeatable
 def shift_conv_input_gradient(
     dy: Any,
     weights: Any,
@@ -115,6 +118,7 @@ def shift_conv_input_gradient(
     return _finish(call, "shift_conv_input_gradient", images.output(out, shape), shift)
 
 
+@repeatable
 def shift_conv_weight_gradient(
     x: Any,
     dy: Any,

@@ -104,7 +104,7 @@ class Fuser:
             try:
                 match = rules[node.op_type](node, self._is_allowed)
                 if match is not None:
-                    self._require_wanted(node, match)
+                    self._require_wanted(match)
                     self._replace(node if node in match.nodes else match.nodes[-1], match)
             except Unsupported as reason:
                 self._leave(node, str(reason))
@@ -112,8 +112,8 @@ class Fuser:
     def _is_allowed(self, node: ir.Node) -> bool:
         return not any(_matches(node, pattern) for pattern in self._skip)
 
-    def _require_wanted(self, node: ir.Node, match: Match) -> None:
-        if node in match.nodes and not self._is_allowed(node):
+    def _require_wanted(self, match: Match) -> None:
+        if not all(map(self._is_allowed, match.nodes)):
             raise Unsupported(_SKIPPED)
         if self._for_tensorrt and match.x.dtype in _NOT_IN_TENSORRT:
             raise Unsupported("TensorRT passes no such integers to a plugin")

@@ -63,6 +63,11 @@ def _is_one_pixel(value: ir.Value) -> bool:
     return set(_graph.static_dims(value)[2:]) == {1}
 
 
+def _is_packed(value: ir.Value) -> bool:
+    """Kernels write such pairs channels-last, and no Transpose takes them on a GPU."""
+    return value.dtype in (ir.DataType.INT4, ir.DataType.UINT4)
+
+
 class _Regions:
     def __init__(
         self,
@@ -108,7 +113,9 @@ class _Regions:
             value = node.inputs[index]
             assert value is not None
             if value not in self._turned:
-                is_worth_it = attribute in needed and not _is_one_pixel(value)
+                is_worth_it = attribute in needed and not (
+                    _is_one_pixel(value) or _is_packed(value)
+                )
                 if not (is_worth_it or _graph.transposes(value.producer(), _to_first(rank))):
                     continue
                 node.replace_input_with(index, self._twin(value, rank, node))
@@ -120,9 +127,8 @@ class _Regions:
             for use in output.uses()
         ]
         is_wanted = any(wanted) and (all(wanted) or not self._for_tensorrt)
-        is_packed = output.dtype is not None and output.dtype.bitwidth == 4  # In pairs of channels.
         if can_turn_channels_last(operator.y_layout) and (
-            is_wanted or is_packed or "y_layout" in needed
+            is_wanted or _is_packed(output) or "y_layout" in needed
         ):
             _graph.set_attribute(node, "y_layout", channels_last(rank))
             self._turn_output(output, rank)

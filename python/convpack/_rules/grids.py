@@ -7,6 +7,7 @@ import numpy as np
 import onnx_ir as ir
 
 from convpack import _graph
+from convpack._operators import is_fused
 from convpack._operators.integers import RANGES
 from convpack._rules.activation import find_activation
 from convpack._rules.match import Allowed, image_input, next_node
@@ -43,9 +44,21 @@ class Grid:
     def fields(self, prefix: str) -> dict[str, Any]:
         return {f"{prefix}_scale": self.scale, f"{prefix}_zero_point": self.zero}
 
-    def can_hold(self, channels: int | None) -> bool:
-        """Whether a kernel can write so many. Two of four bits share a byte."""
-        return self.dtype.bitwidth > 4 or (channels is not None and channels % 2 == 0)
+
+def can_write(node: ir.Node, channels: int | None, allowed: Allowed) -> bool:
+    """Whether a kernel can write the result of this Q.
+
+    Two channels of four bits share a byte, so it is channels-last. ONNX Runtime can neither
+    transpose such a tensor on a GPU nor fetch it from there, so its readers must become ours too.
+    """
+    y = node.outputs[0]
+    if y.dtype is None or y.dtype.bitwidth > 4:
+        return True
+    readers = (n for n in y.consumers() if not is_fused(n))
+    stays = all(
+        n.graph is node.graph and allowed(n) and Grid.of(n, "DequantizeLinear") for n in readers
+    )
+    return stays and not y.is_graph_output() and channels is not None and channels % 2 == 0
 
 
 def integers_of(value: ir.Value) -> tuple[ir.Node, ir.Value]:

@@ -31,7 +31,7 @@ from convpack._operators.quantized import (
 from convpack._operators.shifts import Shift
 from convpack._rules.activation import find_activation
 from convpack._rules.conv import filter_fields, too_many_phases, transposed_fields
-from convpack._rules.grids import Grid, Tail, integer_epilogue, integers_of
+from convpack._rules.grids import Grid, Tail, can_write, integer_epilogue, integers_of
 from convpack._rules.match import Allowed, Match, Unsupported, image_input, require_rank
 from convpack._rules.shift import pointwise_strides, strided
 
@@ -170,11 +170,8 @@ def match_conv(node: ir.Node, allowed: Allowed) -> Match | None:
     whole = np.where(abs(bias) < room, np.rint(bias), 0)
 
     kind: type[Requantized] = QuantizedConv
-    tail = (
-        integer_epilogue(node.outputs[0], grid.dtype, rank, allowed)
-        if grid.can_hold(count)
-        else None
-    )
+    tail = integer_epilogue(node.outputs[0], grid.dtype, rank, allowed)
+    tail = tail if tail and can_write(tail.nodes[-1], count, allowed) else None
     dtype = grid.dtype if tail else ir.DataType.FLOAT
     if tail is None and (is_transposed or shift is not None):
         raise Unsupported(

@@ -27,7 +27,7 @@ from convpack._passes.carriers import follows_fused_node
 from convpack._rules import pools
 from convpack._rules.activation import activation_of
 from convpack._rules.conv import zero_padding
-from convpack._rules.grids import Grid, activated_tail, integers_of, is_operand
+from convpack._rules.grids import Grid, activated_tail, can_write, integers_of, is_operand
 from convpack._rules.match import Allowed, Match, image_input, next_node
 
 
@@ -48,7 +48,7 @@ def match_pool(node: ir.Node, allowed: Allowed) -> Match | None:
         or before is None
         or after is None
         or before.dtype != after.dtype
-        or not after.can_hold(_channels(x))
+        or not can_write(last, _channels(x), allowed)
     ):
         return None
     is_global = node.op_type.startswith("Global")
@@ -81,12 +81,7 @@ def match_elementwise(node: ir.Node, allowed: Allowed) -> Match | None:
     is_binary = node.op_type in ("Add", "Mul")
     for x, other in (inputs, inputs[::-1]) if is_binary else [(inputs[0], inputs[0])]:
         grid, second = Grid.before(x), Grid.before(other)
-        if (
-            grid is None
-            or second is None
-            or not _is_worth_it(x, grid)
-            or not grid.can_hold(_channels(x))
-        ):
+        if grid is None or second is None or not _is_worth_it(x, grid):
             continue
         if not (is_operand(x, x, grid.dtype, rank) and is_operand(other, x, grid.dtype, rank)):
             continue
@@ -100,7 +95,11 @@ def match_elementwise(node: ir.Node, allowed: Allowed) -> Match | None:
             own = found.fields()
         else:
             return None
-        if tail is None or (x is other and is_binary):
+        if (
+            tail is None
+            or (x is other and is_binary)
+            or not can_write(tail.nodes[-1], _channels(x), allowed)
+        ):
             return None
         layouts: dict[str, Any] = dict.fromkeys(
             ("x_layout", "y_layout", "residual_layout"), channels_first(rank)
@@ -124,7 +123,7 @@ def match_quantize(node: ir.Node, allowed: Allowed) -> Match | None:
         or rank is None
         or rank not in (2, 3, 4)
         or _graph.is_constant(x)
-        or not grid.can_hold(_channels(x))
+        or not can_write(node, _channels(x), allowed)
     ):
         return None
     if not (_is_worth_it(x, grid) or any(map(is_fused, y.consumers()))):

@@ -1,17 +1,6 @@
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import torch
-
-LIBRARY = torch.library.Library("convpack", "FRAGMENT")
-
-
-def define(schema: str, compute: Callable[..., Any], allocate: Callable[..., Any]) -> Any:
-    """An operator whose `allocate` gives its outputs, and so also serves for tracing."""
-    name = LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
-    LIBRARY.impl(name, compute, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"convpack::{name}", allocate, lib=LIBRARY)
-    return getattr(torch.ops.convpack, name).default
 
 
 def new_image(like: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from convpack import ops
-from convpack._torch.common import LIBRARY, allows_tf32, define, new_image
+from convpack._torch.common import allows_tf32, new_image
+from convpack._torch.library import define, define_with_gradient
 
 _SETTINGS = "int[] stride, int[] padding, int[] dilation, int groups, float epsilon, str activation"
 _Four = tuple[Tensor, Tensor, Tensor, Tensor]
@@ -87,12 +88,6 @@ def _backward(dy: Tensor, saved: list[Tensor], needed: list[bool], *settings: An
     return gradients
 
 
-conv_norm_act = define(
-    f"conv_norm_act(Tensor x, Tensor weight, Tensor gamma, Tensor beta, {_SETTINGS})"
-    " -> (Tensor, Tensor, Tensor, Tensor)",
-    _forward,
-    _new_outputs,
-)
 _conv_norm_act_backward = define(
     f"conv_norm_act_backward(Tensor dy, Tensor[] saved, bool[] needed, {_SETTINGS})"
     " -> (Tensor, Tensor, Tensor, Tensor)",
@@ -108,7 +103,6 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: _Four) -> None:
     ctx.settings = inputs[4:]
 
 
-@torch.autograd.function.once_differentiable
 def _differentiate(ctx: Any, dy: Tensor | None, *unused: Any) -> tuple[Tensor | None, ...]:
     rest = [None] * len(ctx.settings)
     if dy is None:
@@ -120,4 +114,11 @@ def _differentiate(ctx: Any, dy: Tensor | None, *unused: Any) -> tuple[Tensor | 
     return dx if needed[0] else None, dw if needed[1] else None, dgamma, dbeta, *rest
 
 
-torch.library.register_autograd(conv_norm_act, _differentiate, setup_context=_save, lib=LIBRARY)
+conv_norm_act = define_with_gradient(
+    f"conv_norm_act(Tensor x, Tensor weight, Tensor gamma, Tensor beta, {_SETTINGS})"
+    " -> (Tensor, Tensor, Tensor, Tensor)",
+    _forward,
+    _new_outputs,
+    _save,
+    _differentiate,
+)

@@ -9,7 +9,8 @@ from torch import Tensor
 
 from convpack import ops
 from convpack._ops.shift import output_size
-from convpack._torch.common import LIBRARY, allows_tf32, define, new_image
+from convpack._torch.common import allows_tf32, new_image
+from convpack._torch.library import define, define_with_gradient
 
 _SHIFT = "int[] runs, int[] stride, str border, int frames"
 
@@ -79,9 +80,6 @@ def _backward(
     return gradients
 
 
-shift_conv = define(
-    f"shift_conv(Tensor x, Tensor weight, Tensor? bias, {_SHIFT}) -> Tensor", _forward, _new_output
-)
 _shift_conv_backward = define(
     f"shift_conv_backward(Tensor dy, Tensor x, Tensor weight, bool[] needed, {_SHIFT})"
     " -> (Tensor, Tensor, Tensor)",
@@ -95,7 +93,6 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     ctx.shift = inputs[3:]
 
 
-@torch.autograd.function.once_differentiable
 def _differentiate(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
     needed = [bool(wanted) for wanted in ctx.needs_input_grad[:3]]
     dx, dw, sums = _shift_conv_backward(dy, *ctx.saved_tensors, needed, *ctx.shift)
@@ -107,4 +104,10 @@ def _differentiate(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
     )
 
 
-torch.library.register_autograd(shift_conv, _differentiate, setup_context=_save, lib=LIBRARY)
+shift_conv = define_with_gradient(
+    f"shift_conv(Tensor x, Tensor weight, Tensor? bias, {_SHIFT}) -> Tensor",
+    _forward,
+    _new_output,
+    _save,
+    _differentiate,
+)
