@@ -22,10 +22,13 @@ from convpack._rewrite import Options, rewrite_model
 from convpack._verify.compare import relative_error
 
 BATCH, SIZE = 64, 224
+# The format, the activations' type and the weights'.
 FORMS = {
     "fp16": None,
-    "QDQ, int8": (quantization.QuantFormat.QDQ, quantization.QuantType.QInt8),
-    "QOperator, uint8": (quantization.QuantFormat.QOperator, quantization.QuantType.QUInt8),
+    "QDQ, int8": ("QDQ", "QInt8", "QInt8"),
+    "QOperator, uint8": ("QOperator", "QUInt8", "QInt8"),
+    "QDQ, int8 by int4": ("QDQ", "QInt8", "QInt4"),
+    "QDQ, int16": ("QDQ", "QInt16", "QInt16"),
 }
 
 
@@ -44,12 +47,19 @@ class Calibration:
 def prepare(name: str, form: str, folder: Path) -> Path:
     import benchmark_models
 
-    path, settings = folder / f"{name}.{form.split(',')[0]}.onnx", FORMS[form]
+    path, settings = folder / f"{name}.{list(FORMS).index(form)}.onnx", FORMS[form]
     benchmark_models.export(name, 4 if settings else BATCH, SIZE, settings is None, path)
     if settings:
         logging.disable(logging.WARNING)
+        activations, weights = (quantization.QuantType[kind] for kind in settings[1:])
         quantization.quantize_static(
-            path, path, Calibration(), settings[0], per_channel=True, activation_type=settings[1]
+            path,
+            path,
+            Calibration(),
+            quantization.QuantFormat[settings[0]],
+            per_channel=True,
+            activation_type=activations,
+            weight_type=weights,
         )
         model = onnx.load(path)
         del model.graph.value_info[:]

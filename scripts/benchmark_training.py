@@ -20,7 +20,7 @@ from convpack.torch import ShiftConv2d, TemporalShiftConv2d
 
 BATCH, LAYERS, CALLS, ROUNDS = 64, 4, 5, 5
 Layer = tuple[Callable[..., Tensor], Sequence[Tensor]]
-Step = Callable[[], object]
+Step = Callable[[], Any]
 
 
 def resnet50_layers() -> list[tuple[int, int, int, int, int]]:
@@ -115,7 +115,7 @@ def gradient_times(channels: int, size: int, filters: int, window: int, stride: 
         1,
     )
     settings: dict[str, Any] = options
-    steps = [
+    steps: list[Step] = [
         lambda: cudnn([True, False, False])[0],
         lambda: ops.conv_input_gradient(dy, weights, size, **settings),
         lambda: cudnn([False, True, False])[1],

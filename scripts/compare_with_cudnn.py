@@ -11,8 +11,10 @@ from convpack._bench import contest
 from convpack._rewrite import Options
 
 # The input's shape, the filters and the groups of a layer with three taps on each axis, in fp16.
-LAYERS = [((32, 96, 56, 56), 96, 32), ((32, 58, 28, 28), 58, 58), ((32, 111, 28, 28), 111, 1)]
-LAYERS += [
+LAYERS = [
+    ((32, 96, 56, 56), 96, 32),
+    ((32, 58, 28, 28), 58, 58),
+    ((32, 111, 28, 28), 111, 1),
     ((8, 64, 16, 56, 56), 64, 1),
     ((8, 256, 4, 14, 14), 256, 1),
     ((8, 112, 16, 28, 28), 112, 112),

@@ -13,6 +13,7 @@ Use = tuple[ir.Node, int]
 """A node, and the index of one of its inputs."""
 
 HALF_TYPES = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
+PACKED_TYPES = (ir.DataType.INT4, ir.DataType.UINT4)
 FLOAT_TYPES = (ir.DataType.FLOAT, *HALF_TYPES)
 
 

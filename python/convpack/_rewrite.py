@@ -31,8 +31,7 @@ Target = Literal["onnxruntime", "tensorrt"]
 Progress = Callable[[str], None]
 
 _TYPES = {"keep": None, "fp16": ir.DataType.FLOAT16, "bf16": ir.DataType.BFLOAT16}
-_RECENT_OPSET = 13
-"""The first with bf16, and with a scale for each filter."""
+_FIRST_OPSET_WITH_BF16 = 13
 
 
 @dataclass(frozen=True)
@@ -125,9 +124,9 @@ def _transform(
 ) -> ir.Model:
     progress("Folding constants")
     dtype, for_tensorrt = _TYPES[options.precision], options.target == "tensorrt"
-    is_bf16 = dtype == ir.DataType.BFLOAT16
-    needs_recent = is_bf16 or quantization.has_quantized_nodes(original)
-    model = prepare.with_opset(original, _RECENT_OPSET if needs_recent else prepare.OLDEST_OPSET)
+    opset = _FIRST_OPSET_WITH_BF16 if dtype == ir.DataType.BFLOAT16 else prepare.OLDEST_OPSET
+    model = prepare.with_opset(original, max(opset, quantization.least_opset(original)))
+    quantization.standardize_roundings(model)
     with prepare.interface_kept(model):
         prepare.simplify(model)
         progress("Fusing")

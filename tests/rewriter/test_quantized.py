@@ -78,18 +78,23 @@ WIDTHS = {
 
 
 def assert_steps_close(model, result, device, activations, **shapes):
-    """A tipped tie moves a value by a step, and 16 bits have ties enough to add up."""
-    tolerance = 1.1 / 15 if "4" in activations else 2.5 / 255 if "8" in activations else 16 / 65535
+    """A tipped tie moves a value by a step, and finer steps have ties enough to add up."""
+    steps = 1 if "4" in activations else 2 if "8" in activations else 8
+    last = next(node for node in model.graph.node if node.output[0] == model.graph.output[0].name)
+    scale = next(
+        onnx.numpy_helper.to_array(t) for t in model.graph.initializer if t.name == last.input[1]
+    )
     feeds = random_feeds(model, 9, **shapes)
+    (want,) = exact_result(model, feeds)
     for session in (stock_session(result), exposed_session(result, device, use_tf32=0)):
-        assert_close(session.run(None, feeds), exact_result(model, feeds), tolerance)
+        assert np.rint(abs(session.run(None, feeds)[0] - want) / scale).max() <= steps
 
 
 @pytest.mark.parametrize("classifies", [False, True])
 @pytest.mark.parametrize("width", WIDTHS)
 def test_four_and_sixteen_bits(device, width, classifies):
     activations, weights = WIDTHS[width]
-    model = example(21, classifies, activations=activations, weights=weights)
+    model = example(17 if classifies else 21, classifies, activations=activations, weights=weights)
     result, report = convpack.rewrite(model)
     onnx.checker.check_model(result)
     counts = op_counts(result)

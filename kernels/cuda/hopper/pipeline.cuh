@@ -15,7 +15,6 @@ struct WarpgroupArguments {
   int first_joined_slice;
   Window joined_window;
   Common gemm;
-  int experiment;
 };
 
 // Has the copy engine bring one tap of the windows of the pixels from `first` on.

@@ -41,10 +41,11 @@ __device__ void load_by_tensor_maps(const typename G::Arguments& a, Pipeline pip
 template <class G>
 __device__ void load_shifted(const typename G::Arguments& a, Pipeline pipeline, int warp) {
   // With no stride, other pixels want the rest of a line. With one, a narrow pixel's pieces are so
-  // short that DRAM serves a whole line as fast.
+  // short that DRAM serves a whole line as fast. A pixel of one line is fetched whole anyway.
   constexpr int kNarrowPixelBytes = 512;
+  const int pixel_bytes = a.gemm.depth * sizeof(typename G::Element);
   const bool fetches_lines =
-      a.maps.pixels.is_rows || a.gemm.depth * sizeof(typename G::Element) <= kNarrowPixelBytes;
+      a.maps.pixels.is_rows ? pixel_bytes > kSliceBytes : pixel_bytes <= kNarrowPixelBytes;
   for (int tile = blockIdx.x; tile < a.layout.tiles; tile += gridDim.x) {
     const BlockPlace place = tile_place<G>(a.gemm, tile);
     typename G::ShiftedPixels pixels(a.gemm, place);
@@ -66,9 +67,7 @@ __device__ void load_shifted(const typename G::Arguments& a, Pipeline pipeline, 
       }
       if (!by_threads) {
         pixels.skip(slice);
-      } else if (a.experiment & 2) {
-        pixels.template load<Fetch::kViaL1>(stage, slice);
-      } else if (fetches_lines && !(a.experiment & 1)) {
+      } else if (fetches_lines) {
         pixels.template load<Fetch::kLines>(stage, slice);
       } else {
         pixels.load(stage, slice);

@@ -153,8 +153,7 @@ void launch_warpgroup_gemm(const Convolution& conv, int splits, const Queue& que
       Divisor(layout.slices_per_tap),
       conv.join != nullptr ? conv.join->inputs[0].c / G::kSliceChannels : layout.slices,
       conv.join != nullptr ? conv.join->last_window : Window{},
-      Common(gemm_arguments<G>(conv, layout.slices_per_split, layout.blocks * splits)),
-      std::getenv("EXPERIMENT") ? std::atoi(std::getenv("EXPERIMENT")) : 0};
+      Common(gemm_arguments<G>(conv, layout.slices_per_split, layout.blocks * splits))};
   launch<warpgroup_gemm_kernel<G>>(
       {dim3(layout.blocks, splits), dim3(G::kThreads), layout.bytes, splits}, queue, arguments);
 }

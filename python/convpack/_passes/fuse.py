@@ -25,7 +25,7 @@ _WITHOUT_RULE = {
     "QLinearConv": "its weights are not symmetric constants, or its input and output types differ",
     "DeformConv": "there is no kernel for it",
 }
-_NOT_IN_TENSORRT = (ir.DataType.INT4, ir.DataType.UINT4, ir.DataType.INT16, ir.DataType.UINT16)
+_NOT_IN_TENSORRT = (*_graph.PACKED_TYPES, ir.DataType.INT16, ir.DataType.UINT16)
 _SKIPPED = "it matches --skip"
 
 

@@ -65,7 +65,7 @@ def _is_one_pixel(value: ir.Value) -> bool:
 
 def _is_packed(value: ir.Value) -> bool:
     """Kernels write such pairs channels-last, and no Transpose takes them on a GPU."""
-    return value.dtype in (ir.DataType.INT4, ir.DataType.UINT4)
+    return value.dtype in _graph.PACKED_TYPES
 
 
 class _Regions:

@@ -17,11 +17,22 @@ _POOLS = ("QLinearGlobalAveragePool", "QLinearAveragePool")
 Inputs = Sequence[ir.Value | None]
 
 
-def has_quantized_nodes(model: ir.Model) -> bool:
-    return any(
-        _graph.is_standard(node, "QuantizeLinear", "QLinearConv")
-        for node in model.graph.all_nodes()
-    )
+def least_opset(model: ir.Model) -> int:
+    """13 has a scale for each filter. Before 21, 4 and 16 bits need Microsoft's Q and DQ."""
+    nodes = list(model.graph.all_nodes())
+    if any(map(_is_microsofts_rounding, nodes)):
+        return 21
+    return 13 * any(_graph.is_standard(node, "QuantizeLinear", "QLinearConv") for node in nodes)
+
+
+def _is_microsofts_rounding(node: ir.Node) -> bool:
+    return node.domain == _MICROSOFT and node.op_type in ("QuantizeLinear", "DequantizeLinear")
+
+
+def standardize_roundings(model: ir.Model) -> None:
+    """For a model that has its `least_opset`."""
+    for node in filter(_is_microsofts_rounding, model.graph.all_nodes()):
+        node.domain, node.version = "", None
 
 
 def expand_operators(model: ir.Model, allowed: Allowed) -> bool:

@@ -33,11 +33,13 @@ def define_with_gradient(
     schema: str, compute: Function, allocate: Function, save: Function, differentiate: Function
 ) -> Function:
     operator = _define(schema, compute, allocate)
-    differentiate = torch.autograd.function.once_differentiable(differentiate)
-    torch.library.register_autograd(operator, differentiate, setup_context=save, lib=_LIBRARY)
+    once = torch.autograd.function.once_differentiable(differentiate)
+    torch.library.register_autograd(operator, once, setup_context=save, lib=_LIBRARY)
 
     class Convpack(torch.autograd.Function):
-        backward = staticmethod(differentiate)
+        @staticmethod
+        def backward(ctx: Any, *gradients: Any) -> Any:
+            return (once if torch.is_grad_enabled() else differentiate)(ctx, *gradients)
 
         @staticmethod
         def forward(ctx: Any, *inputs: Any) -> Any:

@@ -1,6 +1,7 @@
 """`torch.ops.convpack.shift_conv`, with its gradient. `runs` is flat, four numbers to a run."""
 
 import functools
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -44,45 +45,46 @@ def _new_output(
     return new_image(x, (x.shape[0], weight.shape[0], *output_size(x.shape[2:], stride, border)))
 
 
+def _is_channels_last(x: Tensor) -> bool:
+    """Then so is a result that `ops` allocates, which takes less time than checking an `out`."""
+    return bool(x.dim() == 4 and x.stride(1) == 1 and x.size(1) > 1)
+
+
 def _forward(x: Tensor, weight: Tensor, bias: Tensor | None, *shift: Any) -> Tensor:
-    return ops.shift_conv(
-        x,
-        weight,
-        as_shift(*shift),
-        bias,
-        tf32=allows_tf32(),
-        out=_new_output(x, weight, bias, *shift),
-    )
+    out = None if _is_channels_last(x) else _new_output(x, weight, bias, *shift)
+    return ops.shift_conv(x, weight, as_shift(*shift), bias, tf32=allows_tf32(), out=out)
 
 
 def _new_gradients(
     dy: Tensor, x: Tensor, weight: Tensor, needed: list[bool], *shift: Any
-) -> tuple[Tensor, Tensor, Tensor]:
-    """Those that are not needed are empty."""
-    return (
-        new_image(x, x.shape) if needed[0] else x.new_empty(0),
-        weight.new_empty(weight.shape if needed[1] else 0),
-        x.new_empty((2, weight.shape[0] if needed[2] else 0), dtype=torch.float64),
+) -> list[Tensor]:
+    gradients = (
+        new_image(x, x.shape),
+        weight.new_empty(weight.shape),
+        x.new_empty((2, weight.shape[0]), dtype=torch.float64),
     )
+    return list(itertools.compress(gradients, needed))
 
 
 def _backward(
     dy: Tensor, x: Tensor, weight: Tensor, needed: list[bool], *settings: Any
-) -> tuple[Tensor, Tensor, Tensor]:
-    dx, dw, sums = gradients = _new_gradients(dy, x, weight, needed)
-    shift, tf32 = as_shift(*settings), allows_tf32()
+) -> list[Tensor]:
+    """Those of x, the weight and the bias that are needed. The bias's is the first row of sums."""
+    gradients, shift, tf32 = [], as_shift(*settings), allows_tf32()
     if needed[0]:
-        ops.shift_conv_input_gradient(dy, weight, shift, x.shape[2:], tf32=tf32, out=dx)
+        out = None if _is_channels_last(dy) else new_image(x, x.shape)
+        gradients.append(
+            ops.shift_conv_input_gradient(dy, weight, shift, x.shape[2:], tf32=tf32, out=out)
+        )
     if needed[1]:
-        ops.shift_conv_weight_gradient(x, dy, shift, tf32=tf32, out=dw)
+        gradients.append(ops.shift_conv_weight_gradient(x, dy, shift, tf32=tf32))
     if needed[2]:
-        ops.channel_sums(dy, out=sums)
+        gradients.append(ops.channel_sums(dy))
     return gradients
 
 
 _shift_conv_backward = define(
-    f"shift_conv_backward(Tensor dy, Tensor x, Tensor weight, bool[] needed, {_SHIFT})"
-    " -> (Tensor, Tensor, Tensor)",
+    f"shift_conv_backward(Tensor dy, Tensor x, Tensor weight, bool[] needed, {_SHIFT}) -> Tensor[]",
     _backward,
     _new_gradients,
 )
@@ -95,13 +97,9 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 def _differentiate(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
     needed = [bool(wanted) for wanted in ctx.needs_input_grad[:3]]
-    dx, dw, sums = _shift_conv_backward(dy, *ctx.saved_tensors, needed, *ctx.shift)
-    return (
-        dx if needed[0] else None,
-        dw if needed[1] else None,
-        sums[0] if needed[2] else None,
-        *[None] * len(ctx.shift),
-    )
+    gradients = iter(_shift_conv_backward(dy, *ctx.saved_tensors, needed, *ctx.shift))
+    dx, dw, sums = [next(gradients) if wanted else None for wanted in needed]
+    return dx, dw, None if sums is None else sums[0], *[None] * len(ctx.shift)
 
 
 shift_conv = define_with_gradient(

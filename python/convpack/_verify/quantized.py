@@ -72,7 +72,8 @@ def find_mismatch(
         for feeds, spread in zip(runs, _SPREADS, strict=True):
             feeds[name] = around("residual_zero_point", spread, shape)
 
-    expected, actual = np.array(evaluate(before, runs)), np.array(evaluate(after, runs))
+    expected: Array = np.array(evaluate(before, runs))
+    actual: Array = np.array(evaluate(after, runs))
     if expected.shape != actual.shape:
         return "its result has another shape"
     if result_type not in RANGES:

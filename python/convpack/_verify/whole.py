@@ -27,6 +27,9 @@ TOLERANCE = 1e-3
 # A tie that tips the other way moves a value by one step in 255, and later layers spread that.
 QUANTIZED_TOLERANCE = 5e-2
 
+# Here one step can be a seventh of the largest value.
+FOUR_BIT_TOLERANCE = 0.3
+
 _OPEN_SIZES = (64, 224, 48)
 
 # Past these, two correct models may differ by any amount.
@@ -43,6 +46,8 @@ class WholeModelCheck:
         fused = list(filter(is_fused, rewritten.graph.all_nodes()))
         in_integers = any(map(is_quantized, fused))
         self._tolerance = QUANTIZED_TOLERANCE if in_integers else TOLERANCE
+        if any(node.outputs[0].dtype in _graph.PACKED_TYPES for node in fused):
+            self._tolerance = FOUR_BIT_TOLERANCE
         self._names = [name for name in _comparable(rewritten.graph, in_integers) if name in known]
         self._outputs = {value.name for value in original.graph.outputs}
         if not self._names:
