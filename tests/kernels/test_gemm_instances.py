@@ -81,11 +81,18 @@ def warpgroup_cases(instance, split):
             (4, 456, 5, 7), filters, lambda c: ((1, -1, 0)[min(c // 40, 2)], 0, 0), frames=2
         )
         many = shift_conv((images, 72, 31, 33), filters, directions, **after)
+        # More tiles of one slice than all blocks have stages, so that the loaders fence.
+        thin = shift_conv(
+            (tile["pixels"] * 5 // 4 * tile["resident_blocks"], 16, 31, 33),
+            8,
+            directions_in_runs(8),
+            frames=2,
+        )
         return [
             shift_conv((4, 456, 9, 7), filters, directions, frames=2, **FULL_EPILOGUE),
             shift_conv((3, 512, 5, 7), 8, directions, frames=3, border="keep", strides=(2, 1)),
             tsm,
-            *([] if split else [many]),
+            *([] if split else [many, thin]),
         ]
     joined = concat_conv((3, 9, 7), (128, 72), filters, last_strides=(2, 3))
     cases = [

@@ -93,6 +93,7 @@ WarpgroupLayout::WarpgroupLayout(const WarpgroupTile& tile, int splits, const Co
   blocks = splits > 1 ? tiles : std::min(tiles, tile.resident_blocks * device.multiprocessors);
   const int room = std::min(tile.stages, (budget - rest) / tile.stage_bytes());
   stages = std::min<int64_t>(room, int64_t{slices_per_split} * ceil_div(tiles, blocks));
+  loaders_fence = slices == 1 && stages > kHandOverDelay && tiles > blocks * stages;
   patches_at = stages * tile.stage_bytes();
   inbox_at = patches_at + patch_bytes;
   table_at = inbox_at + inbox_bytes;

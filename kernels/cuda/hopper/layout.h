@@ -23,6 +23,11 @@ struct WarpgroupLayout {
   int slices_per_tap, slices, slices_per_split;
   int filter_tiles, pixel_tiles, tiles, blocks;
   int stages, patches_at, inbox_at, table_at, barriers_at, bytes;
+
+  // What threads load needs a fence before it is multiplied. In a long run of tiles of one slice,
+  // the loaders have time for it and the others have none. They then hand over each stage late.
+  static constexpr int kHandOverDelay = 2;
+  bool loaders_fence;
 };
 
 // Whether the copy engine can read the windows of x.

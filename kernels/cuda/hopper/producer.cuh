@@ -36,6 +36,30 @@ __device__ void load_by_tensor_maps(const typename G::Arguments& a, Pipeline pip
   }
 }
 
+// Hands stages over once their copies have landed and are fenced, with later ones in flight.
+class FencedHandOver {
+ public:
+  __device__ explicit FencedHandOver(const Pipeline& pipeline) : oldest_(pipeline) {}
+
+  __device__ void add_stage() {
+    commit_copies();
+    if (++held_ > WarpgroupLayout::kHandOverDelay) keep<WarpgroupLayout::kHandOverDelay>();
+  }
+
+  template <int Stages>
+  __device__ void keep() {
+    wait_for_copies<Stages>();
+    for (; held_ > Stages; --held_, oldest_.advance()) {
+      fence_for_engines();
+      oldest_.filled[oldest_.stage].arrive();
+    }
+  }
+
+ private:
+  Pipeline oldest_;
+  int held_ = 0;
+};
+
 // A shift changes every few channels, and so is too fine for the engine: all threads load pixels,
 // but for the slices in which nothing moves.
 template <class G>
@@ -46,6 +70,7 @@ __device__ void load_shifted(const typename G::Arguments& a, Pipeline pipeline, 
   const int pixel_bytes = a.gemm.depth * sizeof(typename G::Element);
   const bool fetches_lines =
       a.maps.pixels.is_rows ? pixel_bytes > kSliceBytes : pixel_bytes <= kNarrowPixelBytes;
+  FencedHandOver hand_over(pipeline);
   for (int tile = blockIdx.x; tile < a.layout.tiles; tile += gridDim.x) {
     const BlockPlace place = tile_place<G>(a.gemm, tile);
     typename G::ShiftedPixels pixels(a.gemm, place);
@@ -72,11 +97,15 @@ __device__ void load_shifted(const typename G::Arguments& a, Pipeline pipeline, 
       } else {
         pixels.load(stage, slice);
       }
-      filled.arrive_after_copies();
+      if (a.layout.loaders_fence) {
+        hand_over.add_stage();
+      } else {
+        filled.arrive_after_copies();
+      }
     }
   }
   commit_copies();
-  wait_for_copies<0>();
+  hand_over.keep<0>();
 }
 
 }  // namespace convpack::cuda

@@ -66,7 +66,8 @@ __device__ void multiply_tiles(const typename G::Arguments& a, Pipeline pipeline
     for (int slice = 0; slice < slices; ++slice, pipeline.advance()) {
       pipeline.filled[pipeline.stage].wait(pipeline.parity);
       if constexpr (G::kShifts) {
-        if (is_loaded_by_threads(a, first_slice + slice)) fence_for_engines();
+        if (!a.layout.loaders_fence && is_loaded_by_threads(a, first_slice + slice))
+          fence_for_engines();
       }
       begin_products();
 #pragma unroll

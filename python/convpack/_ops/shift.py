@@ -81,7 +81,7 @@ def shift_conv(
     out: Any = None,
     stream: Any = None,
 ) -> Any:
-    """A 1x1 convolution of the shifted x. `weights` is [filters, channels]."""
+    """A 1x1 convolution of the shifted x. `weights` is [filters, channels], or a Conv2d's."""
     images = Images(call := Call(stream, tf32), layout, "x", x, FLOATS, [4])
     size = _checked_size(shift, "x", images.first.shape)
     matrix = _weights(images, weights, 1)
@@ -159,6 +159,8 @@ def _checked_size(shift: Shift, name: str, x: Sequence[int]) -> tuple[int, ...]:
 
 def _weights(images: Images, weights: Any, shared_axis: int) -> View:
     view, channels = images.call.input("weights", weights, images.types), images.first.shape[1]
+    if view.shape[2:] == (1, 1):
+        view = view.restrided(view.shape[:2], view.strides[:2])
     if len(view.shape) != 2 or view.shape[shared_axis] != channels or 0 in view.shape:
         raise ArgumentError(
             "weights",

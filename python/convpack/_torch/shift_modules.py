@@ -40,7 +40,7 @@ class _ShiftConv(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         if is_exporting():
             return self._standard(x)
-        x, weight = autocast(x, self.weight.flatten(1))
+        x, weight = autocast(x, self.weight)
         return shift_conv(x, weight, self.bias, *self._shift)
 
     def _standard(self, x: Tensor) -> Tensor:

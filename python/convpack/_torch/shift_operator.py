@@ -77,7 +77,7 @@ def _backward(
             ops.shift_conv_input_gradient(dy, weight, shift, x.shape[2:], tf32=tf32, out=out)
         )
     if needed[1]:
-        gradients.append(ops.shift_conv_weight_gradient(x, dy, shift, tf32=tf32))
+        gradients.append(ops.shift_conv_weight_gradient(x, dy, shift, tf32=tf32).view_as(weight))
     if needed[2]:
         gradients.append(ops.channel_sums(dy))
     return gradients
