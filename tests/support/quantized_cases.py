@@ -131,7 +131,7 @@ def _laid_out(array, layout):
     return np.ascontiguousarray(array.transpose(permutation(channels_first(len(layout)), layout)))
 
 
-def _exact_sums(operator, x, weights):
+def exact_sums(operator, x, weights):
     x, weights = (torch.from_numpy(a.astype(np.float64)) for a in (x, weights))
     if isinstance(operator, operators.IntegerShiftConv):
         runs = np.reshape(operator.shifts, (-1, 4)).tolist()
@@ -179,7 +179,7 @@ def _convolved(case, x, generator):
     weights = np.full(shape, case.fill[1]) if case.fill else generator.integers(-half, half, shape)
     if operator.bits == 4:
         weights = weights + 8 - zeros.reshape(-1, *[1] * (len(shape) - 1))
-    sums = _exact_sums(operator, x - operator.x_zero_point, weights)
+    sums = exact_sums(operator, x - operator.x_zero_point, weights)
     by_filter = np.moveaxis(sums, 1, 0).reshape(operator.filters, sums.size // operator.filters)
     bias = generator.integers(0, 4, operator.filters) - (by_filter[:, 0] if sums.size else 0)
     spread = 2.0 ** -math.ceil(math.log2(1.5 * half * math.sqrt(weights.size / operator.filters)))
