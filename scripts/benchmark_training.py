@@ -97,10 +97,7 @@ def report(label: str, rows: dict[str, list[float]]) -> None:
 
 def gradient_times(channels: int, size: int, filters: int, window: int, stride: int) -> list[float]:
     x, weights = normal(BATCH, channels, size, size), normal(filters, channels, window, window) / 16
-    dy, options = (
-        normal(BATCH, filters, size // stride, size // stride) / 16,
-        {"stride": stride, "padding": window // 2},
-    )
+    dy = normal(BATCH, filters, size // stride, size // stride) / 16
     cudnn = functools.partial(
         torch.ops.aten.convolution_backward,
         dy,
@@ -114,7 +111,7 @@ def gradient_times(channels: int, size: int, filters: int, window: int, stride: 
         [0, 0],
         1,
     )
-    settings: dict[str, Any] = options
+    settings: dict[str, Any] = {"stride": stride, "padding": window // 2}
     steps: list[Step] = [
         lambda: cudnn([True, False, False])[0],
         lambda: ops.conv_input_gradient(dy, weights, size, **settings),

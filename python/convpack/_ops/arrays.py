@@ -23,8 +23,9 @@ TYPES = {
     "bfloat16": (2, 2),
     "float64": (3, 8),
     "int16": (6, 2),
+    "int32": (-1, 4),
+    "int64": (-1, 8),
 }
-TYPES |= {"int32": (-1, 4), "int64": (-1, 8)}
 
 
 @dataclass(slots=True)

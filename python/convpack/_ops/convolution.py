@@ -6,7 +6,7 @@ from typing import Any
 from convpack._errors import ArgumentError
 from convpack._ops.arrays import View
 from convpack._ops.call import FLOATS, Call
-from convpack._ops.images import Images, Padding, Sizes, Window, per_axis, put_result, whole
+from convpack._ops.images import Images, Padding, Sizes, Window, array_result, per_axis, whole
 from convpack._ops.repeats import repeatable
 
 
@@ -77,7 +77,7 @@ def conv_input_gradient(
     source, kernel = images.first, _weights(images, weights, groups)
     window = Window(kernel.shape[2:], stride, padding, dilation, upsampling)
     inputs = per_axis("size", size, len(window.size), highest=2**30)
-    _require_output(source, (source.shape[0], kernel.shape[0], *window.output_size("size", inputs)))
+    require_output(source, (source.shape[0], kernel.shape[0], *window.output_size("size", inputs)))
     call.put(source, kernel)
     shape = (source.shape[0], kernel.shape[1] * groups, *inputs)
     dx = images.result(out, shape, alpha, source.scale * kernel.scale, beta, addend)
@@ -116,13 +116,12 @@ def conv_weight_gradient(
     window = Window(
         per_axis("kernel_size", kernel_size, len(inputs)), stride, padding, dilation, upsampling
     )
-    _require_output(incoming, (batch, filters, *window.output_size("x", inputs)))
+    require_output(incoming, (batch, filters, *window.output_size("x", inputs)))
     call.put(source, incoming)
     shape, types = (filters, channels // groups, *window.size), gradient_types(source)
-    added = None if addend is None else call.input("addend", addend, types, shape)
     order = [0, *range(2, len(shape)), 1] if images.is_channels_last else None
-    view = call.output("out", out, types, shape, order, ["addend"])
-    dw = put_result(call, out, view, alpha, source.scale * incoming.scale, beta, added)
+    scale = source.scale * incoming.scale
+    dw = array_result(call, out, types, shape, alpha, scale, beta, addend, order)
     window.put(call)
     call.words.append(groups)
     call.run("conv_weight_gradient")
@@ -150,7 +149,7 @@ def _weights(images: Images, weights: Any, groups: int) -> View:
     return view
 
 
-def _require_output(dy: View, shape: Sequence[int]) -> None:
+def require_output(dy: View, shape: Sequence[int]) -> None:
     if dy.shape != shape:
         raise ArgumentError(
             "dy", f"has the images, channels and size {dy.shape}, but the output has {shape}"

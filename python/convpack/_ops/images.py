@@ -153,6 +153,23 @@ class Images:
         )
 
 
+def array_result(
+    call: Call,
+    out: Any,
+    types: Sequence[str],
+    shape: Sequence[int],
+    alpha: float,
+    scale: float,
+    beta: float,
+    addend: Any,
+    order: Sequence[int] | None = None,
+) -> Any:
+    """As `Images.result`, for an array that has no layout."""
+    added = None if addend is None else call.input("addend", addend, types, shape)
+    view = call.output("out", out, types, shape, order, ["addend"])
+    return put_result(call, out, view, alpha, scale, beta, added)
+
+
 def put_result(
     call: Call, out: Any, view: View, alpha: float, scale: float, beta: float, addend: View | None
 ) -> Any:

@@ -8,7 +8,7 @@ from convpack._errors import ArgumentError
 from convpack._ops.arrays import TYPES, View
 from convpack._ops.call import NUMBERS, Call
 from convpack._ops.convolution import gradient_types
-from convpack._ops.images import Window, put_result, whole
+from convpack._ops.images import Window, array_result, put_result, whole
 from convpack._ops.repeats import repeatable
 
 
@@ -39,7 +39,7 @@ def matmul(
         call.put(right, left.reordered((1, 0)))
     else:
         call.put(left, right.reordered((1, 0)), None)
-    product = _result(
+    product = array_result(
         call, out, [left.dtype], (rows, columns), alpha, left.scale * right.scale, beta, addend
     )
     Window((), 1, 0).put(call)
@@ -115,7 +115,9 @@ def embedding_gradient(
         )
     call.put(_as_rows(incoming))
     shape = (whole("rows", rows, 1, 2**30), incoming.shape[-1])
-    table = _result(call, out, gradient_types(incoming), shape, alpha, incoming.scale, beta, addend)
+    table = array_result(
+        call, out, gradient_types(incoming), shape, alpha, incoming.scale, beta, addend
+    )
     _finish(call, "embedding_gradient", positions, shape[1])
     return table
 
@@ -146,28 +148,6 @@ def _as_rows(view: View) -> View:
         )
     return view.restrided(
         (math.prod(view.shape[:-1]), view.shape[-1]), (axes[-1][1] if axes else 0, view.strides[-1])
-    )
-
-
-def _result(
-    call: Call,
-    out: Any,
-    types: Any,
-    shape: tuple[int, int],
-    alpha: float,
-    scale: float,
-    beta: float,
-    addend: Any,
-) -> Any:
-    added = None if addend is None else call.input("addend", addend, types, shape)
-    return put_result(
-        call,
-        out,
-        call.output("out", out, types, shape, may_be=["addend"]),
-        alpha,
-        scale,
-        beta,
-        added,
     )
 
 

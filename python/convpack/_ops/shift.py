@@ -7,7 +7,7 @@ from convpack._errors import ArgumentError
 from convpack._operators import shifts
 from convpack._ops.arrays import View
 from convpack._ops.call import FLOATS, Call, choice
-from convpack._ops.convolution import gradient_types, per_channel
+from convpack._ops.convolution import gradient_types, per_channel, require_output
 from convpack._ops.images import Images, Sizes, per_axis, whole
 from convpack._ops.repeats import Unchanging, repeatable
 
@@ -133,10 +133,7 @@ def shift_conv_weight_gradient(
     images = Images(call := Call(stream, tf32), layout, "x", x, FLOATS, [4])
     source, incoming = images.first, images.input("dy", dy)
     shape = (source.shape[0], incoming.shape[1] or 1, *_checked_size(shift, "x", source.shape))
-    if incoming.shape != shape:
-        raise ArgumentError(
-            "dy", f"has the images, channels and size {incoming.shape}, but the output has {shape}"
-        )
+    require_output(incoming, shape)
     call.put(source, incoming)
     dw = call.output("out", out, gradient_types(source), (shape[1], source.shape[1]))
     return _finish(call, "shift_conv_weight_gradient", dw, shift)

@@ -30,6 +30,8 @@ _SKIPPED = "it matches --skip"
 
 
 class Fuser:
+    _editor: _graph.Editor  # `run` makes it, after the passes that add names with their own.
+
     def __init__(
         self,
         model: ir.Model,
@@ -40,7 +42,6 @@ class Fuser:
     ) -> None:
         self._model, self._report = model, report
         self._skip, self._rewrite_all, self._for_tensorrt = skip, rewrite_all, for_tensorrt
-        self._editor = _graph.Editor(model)
         self._left: dict[ir.Node, LeftNode] = {}  # Several rules may turn one node down.
         self.new_nodes: dict[ir.Node, FusedNode] = {}
         self.replacements: list[Replacement] = []

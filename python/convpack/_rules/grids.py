@@ -78,13 +78,18 @@ class Tail:
     residual: ir.Value | None = None
 
 
+def activation_after(
+    value: ir.Value, rank: int, allowed: Allowed
+) -> tuple[list[ir.Node], dict[str, Any]]:
+    """Its nodes and its fields, or none. The integer epilogue has no affine after it."""
+    found = find_activation(value, rank, allowed)
+    return (found[1], found[0].fields()) if found and found[0].after.is_identity() else ([], {})
+
+
 def activated_tail(value: ir.Value, dtype: ir.DataType, rank: int, allowed: Allowed) -> Tail | None:
     """[activation] -> Q"""
-    nodes: list[ir.Node] = []
-    fields: dict[str, Any] = {}
-    if (found := find_activation(value, rank, allowed)) and found[0].after.is_identity():
-        nodes, fields, value = found[1], found[0].fields(), found[1][-1].outputs[0]
-    last = next_node(value, allowed)
+    nodes, fields = activation_after(value, rank, allowed)
+    last = next_node(nodes[-1].outputs[0] if nodes else value, allowed)
     grid = Grid.of(last, "QuantizeLinear")
     if last is None or grid is None or grid.dtype != dtype:
         return None

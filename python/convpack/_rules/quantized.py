@@ -29,9 +29,15 @@ from convpack._operators.quantized import (
     Requantized,
 )
 from convpack._operators.shifts import Shift
-from convpack._rules.activation import find_activation
 from convpack._rules.conv import filter_fields, too_many_phases, transposed_fields
-from convpack._rules.grids import Grid, Tail, can_write, integer_epilogue, integers_of
+from convpack._rules.grids import (
+    Grid,
+    Tail,
+    activation_after,
+    can_write,
+    integer_epilogue,
+    integers_of,
+)
 from convpack._rules.match import Allowed, Match, Unsupported, image_input, require_rank
 from convpack._rules.shift import pointwise_strides, strided
 
@@ -127,12 +133,10 @@ def shift_before(node: ir.Node) -> Shift | None:
     if source is None or not is_fused(source) or not _graph.sole_consumer(x) or strides is None:
         return None
     shift = operator_of(source)
-    is_usable = isinstance(shift, Shift) and (shift.x_layout, shift.y_layout, shift.ceil_mode) == (
-        "NCHW",
-        "NCHW",
-        1,
-    )
-    return strided(shift, strides) if is_usable and isinstance(shift, Shift) else None
+    if not isinstance(shift, Shift):
+        return None
+    is_usable = (shift.x_layout, shift.y_layout, shift.ceil_mode) == ("NCHW", "NCHW", 1)
+    return strided(shift, strides) if is_usable else None
 
 
 def match_conv(node: ir.Node, allowed: Allowed) -> Match | None:
@@ -183,7 +187,7 @@ def match_conv(node: ir.Node, allowed: Allowed) -> Match | None:
         kind, fields = IntegerConvTranspose, transposed_fields(node, fields) | {"weight_bits": bits}
     elif tail is None or bits != 8 or grid.dtype.bitwidth != 8:
         kind, fields = IntegerConv if tail else IntegerConvToFloat, fields | {"weight_bits": bits}
-    tail = tail or _float_tail(node, grid, rank, allowed)
+    tail = tail or Tail(*activation_after(node.outputs[0], rank, allowed), grid)
     epilogue, step = _with_unit_scale(tail.fields)
     fields |= dict.fromkeys(("x_layout", "y_layout", "residual_layout"), layout)
     operator = kind(x_zero_point=grid.zero, **fields, **epilogue)
@@ -201,13 +205,4 @@ def match_conv(node: ir.Node, allowed: Allowed) -> Match | None:
         tail.residual,
         no_gain,
         dtype=dtype,
-    )
-
-
-def _float_tail(node: ir.Node, grid: Grid, rank: int, allowed: Allowed) -> Tail:
-    found = find_activation(node.outputs[0], rank, allowed)
-    return (
-        Tail(found[1], found[0].fields(), grid)
-        if found and found[0].after.is_identity()
-        else Tail([], {}, grid)
     )
