@@ -80,6 +80,10 @@ def warpgroup_cases(instance, split):
         tsm = shift_conv(
             (4, 456, 5, 7), filters, lambda c: ((1, -1, 0)[min(c // 40, 2)], 0, 0), frames=2
         )
+        # Most of its slices have one direction, and so come from the copy engine.
+        wide = shift_conv(
+            (6, 584, 9, 7), filters, directions_in_runs(104), frames=3, strides=(1, 2), **after
+        )
         many = shift_conv((images, 72, 31, 33), filters, directions, **after)
         # More tiles of one slice than all blocks have stages, so that the loaders fence.
         thin = shift_conv(
@@ -92,6 +96,7 @@ def warpgroup_cases(instance, split):
             shift_conv((4, 456, 9, 7), filters, directions, frames=2, **FULL_EPILOGUE),
             shift_conv((3, 512, 5, 7), 8, directions, frames=3, border="keep", strides=(2, 1)),
             tsm,
+            wide,
             *([] if split else [many, thin]),
         ]
     joined = concat_conv((3, 9, 7), (128, 72), filters, last_strides=(2, 3))
@@ -170,6 +175,8 @@ def split_counts(instance):
     shape = instance.shape
     if instance.family == "warp":
         return () if "int16" in instance.type or instance.path == "unpack" else (2, 4, 8)
+    if shape["pixels"] < 64:
+        return ()
     area = shape["pixels"] * shape["filters"] * shape["resident_blocks"]
     area *= 2 if instance.type == "tf32" else 1  # Its results take more of that room.
     return () if shape["teams"] == 2 or area > 128 * 128 else (2,) if area == 128 * 128 else (2, 4)

@@ -3,6 +3,7 @@ import itertools
 import numpy as np
 import pytest
 
+from convpack import _library
 from support.cases import check, feeds_of, make_operands, model_of, shift, shift_conv
 from support.sessions import library_session, stock_session
 
@@ -91,3 +92,30 @@ def test_awkward_sizes_in_every_layout(device, arithmetic, border):
     )
     cases.append(shift_conv((17, 16, 2, 2), 8, lambda c: (15 - c // 8 * 30, 0, 0), **reach))
     check(cases, device, arithmetic)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("border", BORDERS)
+def test_directions_that_fill_whole_slices(check_kernel, border):
+    """Up to the copy engine's reach and past it, and at strides that it can and cannot take."""
+    if _library.describe()["gpus"][0]["capability"] != 90:
+        pytest.skip("it needs compute capability 9.0")
+    steps = [0, 1, -1, 7, -7, 8, -8]
+    variants = [{}, {"strides": (2, 3)}, {"strides": (2, 2), "ceil_mode": 0}, {"strides": (9, 8)}]
+    cases = [
+        shift_conv(
+            (images, 424, *size),
+            8,
+            lambda c, axis=axis: tuple(steps[c // 64] * (i == axis) for i in range(3)),
+            frames=frames,
+            border=border,
+            ring=(8, 8),
+            **variant,
+        )
+        for axis, (images, frames, size) in enumerate(
+            [(18, 9, (3, 2)), (2, 1, (19, 3)), (3, 3, (2, 19))]
+        )
+        for variant in variants
+        if axis > 0 or border != "ring"  # With a ring, only `anyshift` moves in time.
+    ]
+    check_kernel("tmashift_64x64", cases, "fp16")

@@ -78,7 +78,7 @@ double warpgroup_gemm_microseconds(const ConvPlan& plan, const Convolution& conv
   const int tiles = ceil_div(layout.tiles * plan.splits, usable);
   const int together = std::min(tiles, tile.teams * tile.resident_blocks);
 
-  const double area = tile.pixels * tile.filters / (64.0 * 64.0);
+  const double area = tile.rows() * tile.filters / (64.0 * 64.0);
   const double pixels = conv.shift != nullptr ? kLoadShifted
                         : conv.taps() > 1     ? kLoadWindows
                                               : kLoadPixels;
@@ -93,7 +93,7 @@ double warpgroup_gemm_microseconds(const ConvPlan& plan, const Convolution& conv
   const double products =
       layout.slices_per_split * overlapped(overlapped(kMultiply * area, load), round_trip);
   const bool has_residual = conv.epilogue.residual_place != Residual::kNone;
-  const double patches = 1.0 * tile.pixels / (64 * tile.warpgroups) *
+  const double patches = 1.0 * tile.rows() / (64 * tile.warpgroups) *
                          std::min(tile.filters, conv.group_filters()) / 64;
   const double finish = kTileSetup +
                         patches * (kFinishPatch + has_residual * kFinishResidual +

@@ -35,21 +35,26 @@ class ShiftLoader {
   // Slices must come in order. There is no branch here, so these loads mix with the products.
   template <Fetch How = Fetch::kSectors>
   __device__ void load(char* stage, int slice) {
-    const int channel = Share::depth(slice);
-    const bool exists = channel < a_.depth, exists_at_border = exists & !a_.shift.border_is_zero;
-    const T* start = static_cast<const T*>(a_.conv.x.data) + channel;
+    const T* x = static_cast<const T*>(a_.conv.x.data);
+    const int channel = slice * int{kSliceBytes / sizeof(T)} + Share::depth(0);
+    const bool exists_at_border = direction_.flags & ShiftRuns::kExistsAtBorder;
 #pragma unroll
     for (int i = 0; i < Share::kCopies; ++i) {
       const bool inside = Margins::suffice(rooms_[i], direction_.needed);
-      Share::template copy_or_pad<How>(
-          stage, i,
-          start + (offsets_[i] + (inside ? direction_.offset : direction_.offset_at_border)),
-          inside ? exists : exists_at_border, a_.conv);
+      const int step = inside ? direction_.offset : direction_.offset_at_border;
+      Share::template copy_or_pad<How>(stage, i, x + unsigned(offsets_[i] + step + channel),
+                                       inside | exists_at_border, a_.conv);
     }
     skip(slice);
   }
 
   __device__ void skip(int slice) { look_ahead(slice + 2); }
+
+  // Of the next slice, unless that is a mixed one.
+  __device__ Voxel tap() const {
+    const int bytes = direction_.flags;
+    return {0, bytes & 0xff, bytes >> 8 & 0xff, bytes >> 16 & 0xff};
+  }
 
  private:
   // Each of the two lookups runs a slice before its result is needed.

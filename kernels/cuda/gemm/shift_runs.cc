@@ -1,6 +1,7 @@
 #include "kernels/cuda/gemm/shift_runs.h"
 
 #include <cstdlib>
+#include <utility>
 
 namespace convpack::cuda {
 namespace {
@@ -13,12 +14,14 @@ std::optional<ShiftRuns::Entry> entry_for(Direction direction, const ShiftMap& m
   const int lengths[] = {map.frames.value(), x.h, x.w};
   const int strides[] = {x.stride_n, x.stride_h, x.stride_w};
   ShiftRuns::Entry entry{};
+  if (map.border != Border::kZero) entry.flags = ShiftRuns::kExistsAtBorder;
   int moving_axes = 0;
   for (int axis = 0; axis < 3; ++axis) {
     const int step = steps[axis], reach = is_ring ? ring[axis] : std::abs(step);
     if (reach > Margins::kLargest || std::abs(step) > reach) return std::nullopt;
     entry.needed |=
         Margins::along(axis, is_ring || step < 0 ? reach : 0, is_ring || step > 0 ? reach : 0);
+    entry.flags |= static_cast<uint8_t>(step + ShiftRuns::kReach) << 8 * axis;
     if (step == 0 || std::abs(step) >= lengths[axis]) continue;  // The second is never taken.
     entry.offset += step * strides[axis];
     if (map.border == Border::kWrap) {
@@ -30,25 +33,32 @@ std::optional<ShiftRuns::Entry> entry_for(Direction direction, const ShiftMap& m
   return entry;
 }
 
+bool is_tap(Direction direction, Border border) {
+  const int reach = std::max({std::abs(direction.t), std::abs(direction.y), std::abs(direction.x)});
+  return reach <= (border == Border::kZero ? ShiftRuns::kReach : 0);
+}
+
 }  // namespace
 
 std::optional<ShiftRuns> ShiftRuns::of(const Convolution& conv) {
   const ShiftMap& map = *conv.shift;
   if (!map.allows_vectors(conv.x, conv.type)) return std::nullopt;
-  ShiftRuns table{map.border == Border::kZero, map.frames};
-  const int width = kVectorBytes / size_of(conv.type);
-  uint64_t filled = 0;
-  for (int chunk = 0; chunk < conv.x.c / width; ++chunk) {
-    const uint64_t index = map.direction_index[chunk * width];
+  ShiftRuns table{map.frames};
+  const int width = kVectorBytes / size_of(conv.type), chunks = conv.x.c / width;
+  table.directions[0].needed = Margins::kGuards;
+  for (int chunk = 0, previous = -1; chunk < chunks; ++chunk) {
+    const int index = map.direction_index[chunk * width], slice = chunk / kChunksPerSlice,
+              lane = chunk % kChunksPerSlice;
     if (index >= kMaxDirections) return std::nullopt;
-    table.slices[chunk / kChunksPerSlice] |= index << 8 * (chunk % kChunksPerSlice);
-    const auto [t, y, x] = map.directions[index];
-    if (t | y | x) table.moved_slices |= uint64_t{1} << std::min(chunk / kChunksPerSlice, 63);
-    if (filled >> index & 1) continue;
+    table.slices[slice] |= uint64_t(1 + index) << 8 * lane;
+    const bool is_new = index != std::exchange(previous, index),
+               is_full = chunks >= (slice + 1) * kChunksPerSlice;
+    if ((is_new && lane > 0) || !is_full || !is_tap(map.directions[index], map.border))
+      table.mixed_slices |= uint64_t{1} << std::min(slice, 63);
+    if (!is_new) continue;
     const auto entry = entry_for(map.directions[index], map, conv.x);
     if (!entry) return std::nullopt;
-    table.directions[index] = *entry;
-    filled |= uint64_t{1} << index;
+    table.directions[1 + index] = *entry;
   }
   return table;
 }

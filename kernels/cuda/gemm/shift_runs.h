@@ -23,7 +23,7 @@ struct Margins {
 
   // `room` must have all its guards set.
   static CONVPACK_PORTABLE bool suffice(uint32_t room, uint32_t needed) {
-    return ((room - needed) & kGuards) == kGuards;
+    return (~(room - needed) & kGuards) == 0;
   }
 };
 
@@ -38,16 +38,22 @@ struct ShiftRuns {
   // few, short, and have one source inside the border and one at it.
   static std::optional<ShiftRuns> of(const Convolution& conv);
 
+  // A direction is a tap of a window that reaches so far, along every axis, over a padding of
+  // zeros. That holds for a short one at a zero border, and for standing still at any.
+  static constexpr int kReach = 7;
+
   struct alignas(16) Entry {
     uint32_t needed;
     int offset, offset_at_border;
+    uint32_t flags;  // A byte each for its tap's frame, row and column, and then kExistsAtBorder.
   };
 
-  bool border_is_zero;
+  static constexpr uint32_t kExistsAtBorder = 1u << 31;
+
   Divisor frames;
-  uint64_t moved_slices;  // A bit for each of the first 64: whether any of its channels moves.
-  Entry directions[kMaxDirections];
-  uint64_t slices[kMaxSlices];  // A byte for each chunk, which indexes `directions`.
+  uint64_t mixed_slices;  // A bit for each of the first 64: set unless one tap fills it.
+  Entry directions[1 + kMaxDirections];  // The first is for chunks past the end, and has no source.
+  uint64_t slices[kMaxSlices];           // A byte for each chunk, which indexes `directions`.
 };
 
 }  // namespace convpack::cuda

@@ -13,9 +13,6 @@ namespace convpack::cuda {
 // Each pipeline stage holds this much of the depth of every pixel and filter of a tile.
 constexpr int kSliceBytes = 128;
 
-// The largest cluster that every GPU with clusters supports.
-constexpr int kMaxSplits = 8;
-
 struct WarpTile {
   constexpr int threads() const { return 32 * (pixels / warp_pixels) * (filters / warp_filters); }
   constexpr int stage_bytes() const { return (pixels + filters) * kSliceBytes; }
@@ -35,6 +32,9 @@ struct WarpTile {
 struct WarpgroupTile {
   constexpr int threads() const { return 128 * (1 + warpgroups * teams); }  // One only loads.
   constexpr int stage_bytes() const { return (pixels + filters) * kSliceBytes; }
+
+  // A product has 64. With fewer pixels it reads on into the filters, and those sums are dropped.
+  constexpr int rows() const { return round_up(pixels, 64); }
 
   const char* name;
   int pixels, filters;

@@ -1,5 +1,7 @@
 #include "kernels/cuda/hopper/layout.h"
 
+#include "kernels/cuda/gemm/shift_runs.h"
+
 namespace convpack::cuda {
 namespace {
 
@@ -51,6 +53,14 @@ bool suits_window_map(const Convolution& conv) {
          planes.stride * size_of(conv.type) % kVectorBytes == 0 &&
          gives_size(conv.window.h, x.h, planes.output_rows.value()) &&
          gives_size(conv.window.w, x.w, y.w);
+}
+
+bool suits_shift_map(const Convolution& conv) {
+  const auto suits = [](const WindowAxis& axis, int input, int output) {
+    return suits_im2col(axis, kVolumeLimit) && gives_size(axis, input, output);
+  };
+  const Image &x = conv.x, &y = conv.epilogue.y;
+  return is_matrix(x) && suits(conv.window.h, x.h, y.h) && suits(conv.window.w, x.w, y.w);
 }
 
 bool is_matrix(const Image& image) {
@@ -105,8 +115,22 @@ WarpgroupLayout::WarpgroupLayout(const WarpgroupTile& tile, int splits, const Co
                          ? tile.filters % slice_channels(conv.type) == 0 || filter_tiles == 1
                          : tile.filters % slice_channels(conv.type) == 0 &&
                                conv.group_filters() % tile.filters == 0;
-  const bool can_split = tile.teams == 1 && (splits - 1) * slices_per_split < slices;
+  const bool can_split =
+      tile.teams == 1 && tile.pixels == tile.rows() && (splits - 1) * slices_per_split < slices;
   fits = room >= 3 && clips && (splits == 1 || can_split);
+}
+
+ShiftLoads ShiftLoads::of(const Convolution& conv, const ShiftRuns& shift,
+                          const WarpgroupLayout& layout) {
+  const uint64_t by_threads =
+      suits_shift_map(conv) && !layout.loaders_fence ? shift.mixed_slices : ~uint64_t{0};
+  // With no stride, other pixels want the rest of a line. With one, a narrow pixel's pieces are so
+  // short that DRAM serves a whole line as fast. A pixel of one line is fetched whole anyway.
+  constexpr int kNarrowPixelBytes = 512;
+  const int pixel_bytes = conv.x.c * size_of(conv.type);
+  const bool has_stride = conv.window.h.stride > 1 || conv.window.w.stride > 1;
+  return {by_threads, layout.loaders_fence ? 0 : by_threads,
+          has_stride ? pixel_bytes <= kNarrowPixelBytes : pixel_bytes > kSliceBytes};
 }
 
 }  // namespace convpack::cuda

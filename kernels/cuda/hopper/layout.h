@@ -30,8 +30,23 @@ struct WarpgroupLayout {
   bool loaders_fence;
 };
 
+struct ShiftRuns;
+
+// How the slices of a shift are loaded. Each mask has a bit for each slice.
+struct ShiftLoads {
+  static ShiftLoads of(const Convolution& conv, const ShiftRuns& shift,
+                       const WarpgroupLayout& layout);
+
+  uint64_t by_threads;  // The copy engine loads the others.
+  uint64_t unfenced;    // Those that the multiplying warps must fence.
+  bool fetches_lines;
+};
+
 // Whether the copy engine can read the windows of x.
 bool suits_window_map(const Convolution& conv);
+
+// The same for the windows of which a shift's directions are taps.
+bool suits_shift_map(const Convolution& conv);
 
 // Whether the copy engine can read the operands and write the result.
 bool suits_tensor_maps(const Convolution& conv);

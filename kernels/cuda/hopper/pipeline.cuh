@@ -14,6 +14,7 @@ struct WarpgroupArguments {
   Divisor slices_per_tap;
   int first_joined_slice;
   Window joined_window;
+  ShiftLoads shift_loads;
   Common gemm;
 };
 
@@ -44,11 +45,6 @@ class WindowFetcher {
   int first_;
   Voxel origin_;
 };
-
-template <class Arguments>
-__device__ bool is_loaded_by_threads(const Arguments& a, int slice) {
-  return !a.maps.pixels.is_rows || a.gemm.shift.moved_slices >> slice & 1;
-}
 
 struct Pipeline {
   static constexpr int kMaxStages = WarpgroupLayout::kMaxStages, kMaxWarps = 12;

@@ -60,44 +60,44 @@ class FencedHandOver {
   int held_ = 0;
 };
 
-// A shift changes every few channels, and so is too fine for the engine: all threads load pixels,
-// but for the slices in which nothing moves.
-template <class G>
+// Where a shift changes within a slice, it is too fine for the engine, and all threads load pixels.
+template <class G, bool Fences>
 __device__ void load_shifted(const typename G::Arguments& a, Pipeline pipeline, int warp) {
-  // With no stride, other pixels want the rest of a line. With one, a narrow pixel's pieces are so
-  // short that DRAM serves a whole line as fast. A pixel of one line is fetched whole anyway.
-  constexpr int kNarrowPixelBytes = 512;
-  const int pixel_bytes = a.gemm.depth * sizeof(typename G::Element);
-  const bool fetches_lines =
-      a.maps.pixels.is_rows ? pixel_bytes > kSliceBytes : pixel_bytes <= kNarrowPixelBytes;
   FencedHandOver hand_over(pipeline);
   for (int tile = blockIdx.x; tile < a.layout.tiles; tile += gridDim.x) {
     const BlockPlace place = tile_place<G>(a.gemm, tile);
     typename G::ShiftedPixels pixels(a.gemm, place);
+    const Pixel first = a.maps.pixels.window.origin(a.gemm.indexer(place.first_pixel));
+    const auto [clip, frame] = a.gemm.shift.frames.divide(first.n);
+    const Voxel origin{clip, frame - ShiftRuns::kReach, first.h, first.w};
     const int end_slice = min(place.first_slice + a.layout.slices_per_split, a.layout.slices);
+    uint64_t threads_slices = a.shift_loads.by_threads >> place.first_slice;
     if (tile == blockIdx.x) wait_for_previous_kernel();
     for (int slice = place.first_slice; slice < end_slice; ++slice, pipeline.advance()) {
       char* stage = pipeline.memory + pipeline.stage * G::kStageBytes;
       const Barrier filled = pipeline.filled[pipeline.stage];
-      const bool by_threads = is_loaded_by_threads(a, slice);
+      const bool by_threads = Fences || threads_slices & 1;
+      threads_slices >>= 1;
       pipeline.drained[pipeline.stage].wait(pipeline.parity ^ 1);
       __syncwarp();
-      if (warp == slice % 4 && elect_one()) {  // The warps take turns.
+      if (warp == (slice & 3) && elect_one()) {  // The warps take turns.
         const int channel = slice * G::kSliceChannels;
         filled.arrive_expecting(by_threads ? G::kFilters * kSliceBytes : G::kStageBytes);
-        if (!by_threads)
-          load_box(shared_address(stage), a.maps.pixels.map, filled, channel, place.first_pixel);
+        if (!by_threads) {
+          load_volume_taps(shared_address(stage), a.maps.pixels.map, filled, channel, origin,
+                           pixels.tap());
+        }
         load_box(shared_address(stage) + G::kPixels * kSliceBytes, a.maps.filters, filled, channel,
                  0, place.first_filter);
       }
       if (!by_threads) {
         pixels.skip(slice);
-      } else if (fetches_lines) {
+      } else if (a.shift_loads.fetches_lines) {
         pixels.template load<Fetch::kLines>(stage, slice);
       } else {
         pixels.load(stage, slice);
       }
-      if (a.layout.loaders_fence) {
+      if constexpr (Fences) {
         hand_over.add_stage();
       } else {
         filled.arrive_after_copies();

@@ -1,5 +1,6 @@
 #include "kernels/cuda/hopper/tensor_maps.h"
 
+#include "kernels/cuda/gemm/shift_runs.h"
 #include "kernels/cuda/support/check.h"
 
 namespace convpack::cuda {
@@ -94,18 +95,35 @@ CUtensorMap filters_of(const Convolution& conv, int filters) {
                   {element.per_slice, 1, cuuint32_t(filters)});
 }
 
+WindowAxis around_shift(int stride) {
+  return {2 * ShiftRuns::kReach + 1, stride, 1, ShiftRuns::kReach, ShiftRuns::kReach};
+}
+
+// The frames of a clip are the planes of a volume.
+CUtensorMap clips_of(const Convolution& conv, const Window& window, int pixels) {
+  const Planes frames{around_shift(1), conv.shift->frames.value(), conv.x.stride_n};
+  Image clips = conv.x;
+  clips.n /= frames.count;
+  if (clips.n > 1) clips.stride_n *= frames.count;
+  return windows_of(Element(conv.type), clips, window, pixels, &frames);
+}
+
 }  // namespace
 
 PixelMap::PixelMap(const Convolution& conv, int pixels)
     : window(conv.window), planes(conv.planes_or_one()), has_planes(conv.planes != nullptr) {
   const Element element(conv.type);
   const Image& x = conv.join != nullptr ? conv.join->inputs[0] : conv.x;
+  if (conv.shift != nullptr)
+    window = {around_shift(window.h.stride), around_shift(window.w.stride)};
   is_rows = window.is_pointwise() && window.h.stride == 1 && window.w.stride == 1 && is_matrix(x) &&
             !has_planes;
   if (is_rows) {
     map = rows_of(element, x, pixels);
   } else if (conv.shift == nullptr) {
     map = windows_of(element, x, window, pixels, conv.planes);
+  } else if (suits_shift_map(conv)) {
+    map = clips_of(conv, window, pixels);
   }
   window_rows = Divisor(window.h.size), window_columns = Divisor(window.w.size);
 }

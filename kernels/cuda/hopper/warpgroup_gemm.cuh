@@ -23,7 +23,8 @@ struct WarpgroupGemm {
   static constexpr int kWarpgroups = kTile.warpgroups, kTeams = kTile.teams;
   static constexpr int kThreads = kTile.threads(), kResidentBlocks = kTile.resident_blocks;
   static constexpr int kStageBytes = kTile.stage_bytes();
-  static constexpr int kProducts = kPixels / kWarpgroups / 64;  // Of 64 pixels, in a warpgroup.
+  static constexpr int kProducts =
+      kTile.rows() / kWarpgroups / 64;  // Of 64 pixels, in a warpgroup.
 
   // So many sums need the registers that the loading warpgroup can spare.
   static constexpr bool kTradesRegisters = kProducts * kFilters / 2 >= 128;
@@ -33,7 +34,8 @@ struct WarpgroupGemm {
   using Arguments = WarpgroupArguments<
       std::conditional_t<kShifts, typename ShiftedPixels::Arguments, GemmArguments>>;
 
-  static_assert(Kind != Arithmetic::kFp32 && kPixels % (64 * kWarpgroups) == 0);
+  static_assert(Kind != Arithmetic::kFp32 && kTile.rows() % (64 * kWarpgroups) == 0);
+  static_assert(kPixels % kPatchRows == 0 && kPixels + kFilters >= kTile.rows());
   static_assert(kTeams <= 2 && kTile.stages <= Pipeline::kMaxStages);
   static_assert(4 * kWarpgroups * kTeams <= Pipeline::kMaxWarps);
   static_assert(!kTradesRegisters || (kThreads == 384 && kResidentBlocks == 1));
@@ -66,8 +68,7 @@ __device__ void multiply_tiles(const typename G::Arguments& a, Pipeline pipeline
     for (int slice = 0; slice < slices; ++slice, pipeline.advance()) {
       pipeline.filled[pipeline.stage].wait(pipeline.parity);
       if constexpr (G::kShifts) {
-        if (!a.layout.loaders_fence && is_loaded_by_threads(a, first_slice + slice))
-          fence_for_engines();
+        if (a.shift_loads.unfenced >> (first_slice + slice) & 1) fence_for_engines();
       }
       begin_products();
 #pragma unroll
@@ -123,7 +124,7 @@ __global__ void __launch_bounds__(G::kThreads, G::kResidentBlocks)
   // The shuffle tells the compiler that a warp agrees on this.
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
   if (threadIdx.x == 32) {
-    if (!G::kShifts || a.maps.pixels.is_rows) prefetch_map(a.maps.pixels.map);
+    if (!G::kShifts || ~a.shift_loads.by_threads) prefetch_map(a.maps.pixels.map);
     prefetch_map(a.maps.filters);
     prefetch_map(a.maps.y);
   }
@@ -133,7 +134,8 @@ __global__ void __launch_bounds__(G::kThreads, G::kResidentBlocks)
   if (warp < 4) {
     if constexpr (G::kTradesRegisters) shrink_registers<G::kLoadingRegisters>();
     if constexpr (G::kShifts) {
-      load_shifted<G>(a, pipeline, warp);
+      a.layout.loaders_fence ? load_shifted<G, true>(a, pipeline, warp)
+                             : load_shifted<G, false>(a, pipeline, warp);
     } else if (threadIdx.x == 0) {
       load_by_tensor_maps<G>(a, pipeline);
     }
@@ -148,13 +150,17 @@ void launch_warpgroup_gemm(const Convolution& conv, int splits, const Queue& que
   using G = WarpgroupGemm<Kind, Path, Tile>;
   using Common = decltype(G::Arguments::gemm);
   const WarpgroupLayout layout(G::kTile, splits, conv, queue.device);
+  const Common gemm(gemm_arguments<G>(conv, layout.slices_per_split, layout.blocks * splits));
+  ShiftLoads shift_loads{};
+  if constexpr (G::kShifts) shift_loads = ShiftLoads::of(conv, gemm.shift, layout);
   const typename G::Arguments arguments{
       TensorMaps(G::kTile, conv),
       layout,
       Divisor(layout.slices_per_tap),
       conv.join != nullptr ? conv.join->inputs[0].c / G::kSliceChannels : layout.slices,
       conv.join != nullptr ? conv.join->last_window : Window{},
-      Common(gemm_arguments<G>(conv, layout.slices_per_split, layout.blocks * splits))};
+      shift_loads,
+      gemm};
   launch<warpgroup_gemm_kernel<G>>(
       {dim3(layout.blocks, splits), dim3(G::kThreads), layout.bytes, splits}, queue, arguments);
 }

@@ -6,6 +6,9 @@ namespace convpack::cuda {
 // The depth of one tensor core product.
 constexpr int kStepBytes = 32;
 
+// The largest cluster that every GPU with clusters supports.
+constexpr int kMaxSplits = 8;
+
 // With this padding of each row, a StagedTile has no bank conflicts.
 constexpr int kStagedPadding = 8;
 
