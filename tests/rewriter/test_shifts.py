@@ -3,6 +3,8 @@ import onnx
 import pytest
 
 import convpack
+from convpack._operators.shifts import ShiftConv, encode_runs
+from convpack._passes.align_shifts import align
 from support.graphs import Graph, attributes_of, ints, op_counts, rewritten
 
 END = 2**63 - 1
@@ -218,6 +220,16 @@ def test_interleaved_directions_are_sorted_in_the_producer(device, precision):
     result = rewritten(model, device=device, precision=precision, tolerance=tolerance)
     (node,) = (node for node in result.graph.node if node.op_type == "ShiftConv")
     assert attributes_of(node)["shifts"][::4] == [8] * 8 + [16]
+
+
+def test_strided_phases_of_whole_lines_go_first():
+    directions = [(0, 0, 0)] * 27 + [(0, 0, 1)] * 61 + [(0, 1, 0)] * 32
+    shift = ShiftConv(
+        x_layout="NHWC", y_layout="NHWC", filters=1, shifts=encode_runs(directions), strides=(2, 2)
+    )
+    aligned, order = align(shift)
+    assert aligned.shifts == (64, 0, 0, 1, 32, 0, 0, 0, 32, 0, 1, 0)
+    assert list(order) == [*range(27, 88), *[-1] * 3, *range(27), *[-1] * 5, *range(88, 120)]
 
 
 def test_the_report_names_the_shift_and_skip_leaves_it():

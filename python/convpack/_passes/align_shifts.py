@@ -20,8 +20,8 @@ from convpack._operators.shifts import Direction, ShiftConv, encode_runs
 from convpack._verify.nodes import Replacement
 from convpack._verify.snippet import isolate
 
-# L2 is read in sectors of 32 bytes, and DRAM in bursts of 64.
-_SECTOR_CHANNELS, _BURST_CHANNELS = 16, 32
+# L2 is read in sectors of 32 bytes, DRAM in bursts of 64, and both in lines of 128.
+_SECTOR_CHANNELS, _BURST_CHANNELS, _LINE_CHANNELS = 16, 32, 64
 _MOST_GROWTH_FOR_BURSTS = 1.05
 
 
@@ -68,24 +68,23 @@ def align(shift: ShiftConv) -> tuple[ShiftConv, Array]:
 
 
 def _padded(shift: ShiftConv, phase_multiple: int) -> tuple[ShiftConv, Array]:
-    order: list[int] = []
-    directions: list[Direction] = []
     groups, (down, across) = shift.channel_groups(), shift.strides
 
     def phase(direction: Direction) -> tuple[int, int]:
         return direction[1] % down, direction[2] % across
 
-    def pad(direction: Direction, multiple: int) -> None:
-        order.extend([-1] * (-len(order) % multiple))
-        directions.extend([direction] * (len(order) - len(directions)))
-
     # With a stride, each input pixel serves only the directions of one phase. Those go together
     # and fill whole sectors, so that little is fetched that is not used.
+    phases = []
     for _, together in itertools.groupby(sorted(groups, key=phase), phase):
+        channels: list[tuple[int, Direction]] = []
         for direction in together:
-            order += groups[direction]
-            pad(direction, FILTER_ALIGNMENT)
-        pad(direction, phase_multiple)
+            channels += [(old, direction) for old in groups[direction]]
+            channels += [(-1, direction)] * (-len(channels) % FILTER_ALIGNMENT)
+        phases.append(channels + [(-1, direction)] * (-len(channels) % phase_multiple))
+    # Half a line costs DRAM nearly as much as a whole one, so phases of whole lines go first.
+    phases.sort(key=lambda channels: len(channels) % _LINE_CHANNELS > 0)
+    order, directions = zip(*itertools.chain(*phases), strict=True)
     return dataclasses.replace(shift, shifts=encode_runs(directions)), np.array(order)
 
 
