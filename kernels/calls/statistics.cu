@@ -8,61 +8,70 @@ namespace convpack::calls {
 namespace {
 
 struct LastPatch {
-  int offset, rows;
+  unsigned offset;
+  int rows;
 };
 
-template <class T, int Width>
+template <class Kind>
 struct PatchSums {
   static constexpr int kInputs = 1;
-  static constexpr bool kSums = true;
 
   CONVPACK_PORTABLE PatchSums(LastPatch last, Start) : last(last) {}
 
-  CONVPACK_PORTABLE void take(const Run<Moments, Width> (&patches)[1], int offset) {
-    const double rows = offset >= last.offset ? last.rows : kPatchRows;
-    CONVPACK_UNROLL
-    for (int i = 0; i < Width; ++i) {
-      const double mean = patches[0].element[i].mean;
-      sums[0][i] += rows * mean, sums[1][i] += rows * mean * mean + patches[0].element[i].spread;
-    }
+  template <class Items>
+  CONVPACK_PORTABLE void add(const Items& items) {
+    items.for_each([&](const auto& patches, unsigned offset) {
+      const double rows = offset >= last.offset ? last.rows : kPatchRows;
+      CONVPACK_UNROLL
+      for (int i = 0; i < Kind::kWidth; ++i) {
+        const double mean = patches[0].element[i].mean;
+        add_to(sums[i % Kind::kChannels],
+               {rows * mean, rows * mean * mean + patches[0].element[i].spread});
+      }
+    });
   }
 
-  CONVPACK_PORTABLE double total(int which, int i) const { return sums[which][i]; }
+  CONVPACK_PORTABLE double2 totals(int channel) const { return sums[channel]; }
 
   LastPatch last;
-  double sums[2][Width] = {};
+  double2 sums[Kind::kChannels] = {};
 };
 
 struct SplitAdder {
-  CONVPACK_PORTABLE double sum(int which, int channel, int first_split, int step) const {
-    double total = 0;
-    for (int split = first_split; split < partial.splits; split += step)
-      total += partial.data[(2 * split + which) * totals.channels + channel];
+  CONVPACK_PORTABLE double2 sums(int channel, int first_split, int step) const {
+    constexpr int kInFlight = 10;
+    double2 total{};
+    for (int first = first_split; first < partial.splits; first += kInFlight * step) {
+      double2 parts[kInFlight];
+      CONVPACK_UNROLL
+      for (int i = 0, split = first; i < kInFlight; ++i, split += step)
+        parts[i] =
+            split < partial.splits ? partial.load(split, channel, totals.channels) : double2{};
+      CONVPACK_UNROLL
+      for (const double2& part : parts) add_to(total, part);
+    }
     return total;
+  }
+
+  CONVPACK_PORTABLE void store(int channel, double2 sums) const {
+    const double2 own = totals.finished(sums);
+    totals.type == DataType::kFloat64 ? totals.store<double>(channel, own.x, own.y)
+                                      : totals.store<float>(channel, own.x, own.y);
   }
 
   PartialSums partial;
   ChannelTotals totals;
 };
 
-constexpr int kAdderThreads = 128;
+constexpr int kAdderWarps = 2;
 
-// A block for each channel if the splits are many, and otherwise a warp.
+// A warp for each channel.
 __global__ void add_splits_kernel(const __grid_constant__ SplitAdder adder) {
-  __shared__ double2 of_warps[kAdderThreads / 32];
-  const int channel = min(blockIdx.x * blockDim.y + threadIdx.y, adder.totals.channels - 1);
+  const int channel = blockIdx.x * kAdderWarps + threadIdx.y;
   cuda::wait_for_previous_kernel();
-  double2 sum{adder.sum(0, channel, threadIdx.x, blockDim.x),
-              adder.sum(1, channel, threadIdx.x, blockDim.x)};
-  for (int lanes = 16; lanes > 0; lanes /= 2)
-    sum.x += __shfl_xor_sync(~0u, sum.x, lanes), sum.y += __shfl_xor_sync(~0u, sum.y, lanes);
-  if (blockDim.x > 32) {
-    if (threadIdx.x % 32 == 0) of_warps[threadIdx.x / 32] = sum;
-    __syncthreads();
-    for (int warp = 1; warp < kAdderThreads / 32; ++warp)
-      sum.x += of_warps[warp].x, sum.y += of_warps[warp].y;
-  }
-  if (threadIdx.x == 0) adder.totals.store(channel, sum.x, sum.y);
+  if (channel >= adder.totals.channels) return;
+  const double2 sums = add_in_warp(adder.sums(channel, threadIdx.x, 32));
+  if (threadIdx.x == 0) adder.store(channel, sums);
 }
 
 struct FoldedEntry {
@@ -90,8 +99,8 @@ PartialSums sum_moments(Context& context, const Array& x) {
   if (x.n == 0) return partial;
   with_real_type(x.type, [&](auto element) {
     using T = decltype(element);
-    with_walk<T>(context, x, {x.data}, [&](const Walk& walk, auto width) {
-      partial = walk_once<MomentSums, T, width()>(context, walk, Summed{x.data});
+    with_walk<T>(context, x, {x.data}, [&](const Walk& walk, auto kind) {
+      partial = walk_once<Pass::kSum, MomentSums>(context, walk, kind, Summed{x.data});
     });
   });
   return partial;
@@ -106,14 +115,11 @@ ChannelTotals plain_totals(int channels, double* sums) {
 void add_splits(const Context& context, PartialSums partial, const ChannelTotals& totals) {
   const SplitAdder adder{partial, totals};
   if (context.queue == nullptr) {
-    for (int c = 0; c < totals.channels; ++c)
-      adder.totals.store(c, adder.sum(0, c, 0, 1), adder.sum(1, c, 0, 1));
+    for (int c = 0; c < totals.channels; ++c) adder.store(c, adder.sums(c, 0, 1));
     return;
   }
-  const int rows = partial.splits > 32 ? 1 : kAdderThreads / 32;
   cuda::launch<add_splits_kernel>(
-      {dim3(ceil_div(totals.channels, rows)), dim3(kAdderThreads / rows, rows)}, *context.queue,
-      adder);
+      {dim3(ceil_div(totals.channels, kAdderWarps)), dim3(32, kAdderWarps)}, *context.queue, adder);
 }
 
 Array made_dense(Context& context, const Array& x) {
@@ -128,9 +134,9 @@ void channel_sums(Context& context, const Moments* patches, int pixels, int chan
                   double* sums) {
   const int count = ceil_div(pixels, kPatchRows);
   const Volume shape{{nullptr, count, channels, 1, 1, channels, 1}};
-  const LastPatch last{(count - 1) * channels, pixels - (count - 1) * kPatchRows};
-  with_walk<Moments>(context, shape, {patches}, [&](const Walk& walk, auto width) {
-    add_splits(context, walk_once<PatchSums, Moments, width()>(context, walk, last),
+  const LastPatch last{unsigned(count - 1) * channels, pixels - (count - 1) * kPatchRows};
+  with_walk<Moments>(context, shape, {patches}, [&](const Walk& walk, auto kind) {
+    add_splits(context, walk_once<Pass::kSum, PatchSums>(context, walk, kind, last),
                plain_totals(channels, sums));
   });
 }

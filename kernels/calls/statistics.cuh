@@ -6,35 +6,38 @@ namespace convpack::calls {
 
 // A thread sums distances from a value of its own, and the threads' sums meet in fp64. So a
 // variance keeps its digits where the mean is far larger than the spread.
-template <class T, int Width>
+template <class Kind>
 struct MomentSums {
+  using T = typename Kind::Element;
   using Real = RealOf<T>;
-  static constexpr int kInputs = 1;
-  static constexpr bool kSums = true;
+  static constexpr int kInputs = 1, kWidth = Kind::kWidth, kChannels = Kind::kChannels;
 
   template <class Problem>
   CONVPACK_PORTABLE MomentSums(const Problem& problem, Start start) {
-    const auto run = Run<T, Width>::load(static_cast<const T*>(problem.x) + start.offset);
+    const auto run = Run<T, kChannels>::load(static_cast<const T*>(problem.x) + start.offset);
     CONVPACK_UNROLL
-    for (int i = 0; i < Width; ++i)
+    for (int i = 0; i < kChannels; ++i)
       pivot[i] = isfinite(Real(run.element[i])) ? Real(run.element[i]) : 0;
   }
 
-  CONVPACK_PORTABLE void take(const Run<T, Width> (&x)[1], int) {
-    ++count;
-    CONVPACK_UNROLL
-    for (int i = 0; i < Width; ++i) {
-      const Real distance = Real(x[0].element[i]) - pivot[i];
-      sum[i] += distance, squares[i] += distance * distance;
-    }
+  template <class Items>
+  CONVPACK_PORTABLE void add(const Items& items) {
+    items.for_each([&](const auto& x, unsigned) {
+      count += kWidth / kChannels;
+      CONVPACK_UNROLL
+      for (int i = 0; i < kWidth; ++i) {
+        const Real distance = Real(x[0].element[i]) - pivot[i % kChannels];
+        sums[i] += distance, squares[i] += distance * distance;
+      }
+    });
   }
 
-  CONVPACK_PORTABLE double total(int which, int i) const {
-    const double all = double(pivot[i]) * count + sum[i];
-    return which == 0 ? all : squares[i] + pivot[i] * (all + sum[i]);
+  CONVPACK_PORTABLE double2 totals(int channel) const {
+    const double sum = Kind::total(sums, channel), all = double(pivot[channel]) * count + sum;
+    return {all, Kind::total(squares, channel) + pivot[channel] * (all + sum)};
   }
 
-  Real pivot[Width], sum[Width] = {}, squares[Width] = {};
+  Real pivot[kChannels], sums[kWidth] = {}, squares[kWidth] = {};
   int count = 0;
 };
 

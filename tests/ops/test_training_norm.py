@@ -87,8 +87,20 @@ def test_operands_with_gaps_and_other_layouts(bench):
 
 
 @pytest.mark.gpu
-def test_many_blocks(layout):
-    check(Bench("cuda", "fp16", layout), (32, 40, 56, 56), "relu", mean=3)
+@pytest.mark.parametrize(
+    "shape",
+    [
+        (32, 40, 56, 56),
+        (61, 200, 7, 7),
+        (50, 268, 14, 14),
+        (90, 35, 13, 13),
+        (7, 8, 300, 300),
+        (2, 50, 131, 131),
+    ],
+)
+def test_many_blocks(layout, shape):
+    """Blocks alone and in clusters, with one round of loads and with several."""
+    check(Bench("cuda", "fp16", layout), shape, "relu", mean=3)
 
 
 def test_given_sums_replace_the_statistics(device):
