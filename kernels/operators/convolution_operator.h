@@ -3,14 +3,9 @@
 #include <functional>
 
 #include "kernels/contract/image_operator.h"
-#include "kernels/cpu/kernels.h"
-#include "kernels/cuda/kernels.h"
+#include "kernels/convolve_on.h"
 
 namespace convpack {
-
-inline void convolve_on(const cuda::Queue* queue, const Convolution& conv) {
-  queue ? cuda::convolve(conv, *queue) : cpu::convolve(conv);
-}
 
 // An operator that is one Convolution.
 class ConvolutionOperator : public ImageOperator {

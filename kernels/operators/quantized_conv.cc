@@ -1,8 +1,8 @@
 // The convolutions on integers.
 #include "kernels/contract/requantization_attributes.h"
-#include "kernels/contract/shift_attributes.h"
 #include "kernels/contract/transposed_attributes.h"
 #include "kernels/operators/operators.h"
+#include "kernels/operators/shift_conv_operator.h"
 
 namespace convpack {
 namespace {
@@ -113,34 +113,11 @@ class IntegerConvTranspose final : public ImageOperator {
   WeightBits bits_;
 };
 
-class IntegerShiftConv final : public ConvolutionOperator {
-  void visit_own_attributes(AttributeVisitor& visit) override {
-    visit_each(visit, filters_);
-    shift_.visit(visit);
-    requantization_.visit(visit);
+class IntegerShiftConv final
+    : public ShiftConvOperator<RequantizationAttributes, kByteFilterAlignment> {
+  void check_finish(int spatial_rank, int filters, ImageSignature& signature) override {
+    finish_.check(spatial_rank, filters, 1, signature);
   }
-
-  ImageSignature check_attributes(int spatial_rank) override {
-    ImageSignature signature;
-    shift_.check(spatial_rank, signature);
-    const int filters = checked(filters_, 1);
-    signature.extents[kC] = Extent::constant(filters);
-    signature.constants = {
-        {"weights", {filters, round_up<int64_t>(*signature.channels, kByteFilterAlignment)}}};
-    requantization_.check(spatial_rank, filters, 1, signature);
-    return signature;
-  }
-
-  void describe(const Operands& operands, const Use& use) const override {
-    const ShiftMap map = shift_.bind(operands.x);
-    use({operands.type, operands.x, operands.constant(0),
-         round_up(operands.x.c, kByteFilterAlignment), shift_.window(), /*groups=*/1,
-         requantization_.bind(operands), &map});
-  }
-
-  IntAttribute filters_{"filters"};
-  ShiftAttributes shift_;
-  RequantizationAttributes requantization_;
 };
 
 std::vector<InputSlot> integer_inputs() {

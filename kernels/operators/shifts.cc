@@ -3,6 +3,7 @@
 #include "kernels/cpu/kernels.h"
 #include "kernels/cuda/kernels.h"
 #include "kernels/operators/operators.h"
+#include "kernels/operators/shift_conv_operator.h"
 
 namespace convpack {
 namespace {
@@ -25,33 +26,10 @@ class Shift final : public ImageOperator {
   ShiftAttributes shift_;
 };
 
-class ShiftConv final : public ConvolutionOperator {
-  void visit_own_attributes(AttributeVisitor& visit) override {
-    visit_each(visit, filters_);
-    shift_.visit(visit);
-    epilogue_.visit(visit);
+class ShiftConv final : public ShiftConvOperator<EpilogueAttributes, kFilterAlignment> {
+  void check_finish(int spatial_rank, int filters, ImageSignature& signature) override {
+    finish_.check(spatial_rank, filters, signature);
   }
-
-  ImageSignature check_attributes(int spatial_rank) override {
-    ImageSignature signature;
-    shift_.check(spatial_rank, signature);
-    const int filters = checked(filters_, 1);
-    signature.extents[kC] = Extent::constant(filters);
-    signature.constants.push_back(
-        {"weights", {filters, round_up<int64_t>(*signature.channels, kFilterAlignment)}});
-    epilogue_.check(spatial_rank, filters, signature);
-    return signature;
-  }
-
-  void describe(const Operands& operands, const Use& use) const override {
-    const ShiftMap map = shift_.bind(operands.x);
-    use({operands.type, operands.x, operands.constant(0), round_up(operands.x.c, kFilterAlignment),
-         shift_.window(), /*groups=*/1, epilogue_.bind(operands), &map});
-  }
-
-  IntAttribute filters_{"filters"};
-  ShiftAttributes shift_;
-  EpilogueAttributes epilogue_;
 };
 
 }  // namespace

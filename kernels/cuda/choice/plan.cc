@@ -101,9 +101,10 @@ uint64_t fingerprint(const std::vector<ConvPlan>& plans, const Convolution& conv
   };
   for (const ConvPlan& plan : plans) mix(plan.tactic());
   for (const Image& image : {conv.x, conv.epilogue.y}) mix(image.n, image.c, image.h, image.w);
-  for (const WindowAxis& axis : {conv.window.h, conv.window.w})
-    mix(axis.size, axis.stride, axis.dilation);
-  mix(device.id, conv.type, conv.groups, conv.taps(), conv.epilogue.is_lean(),
+  const Planes planes = conv.planes_or_one();
+  for (const WindowAxis& axis : {planes.window, conv.window.h, conv.window.w})
+    mix(axis.size, axis.stride, axis.dilation, axis.pad_before, axis.pad_after);
+  mix(device.id, conv.type, conv.groups, planes.count, conv.epilogue.is_lean(),
       conv.epilogue.residual_place, conv.epilogue.post_affine);
   if (conv.join != nullptr) mix(1, conv.join->norm != nullptr);
   if (conv.block != nullptr)
