@@ -3,9 +3,9 @@
 
 #include "kernels/calls/describe.h"
 #include "kernels/calls/each_element.cuh"
+#include "kernels/calls/table.h"
 #include "kernels/compute/phase.h"
-#include "kernels/cpu/kernels.h"
-#include "kernels/cuda/kernels.h"
+#include "kernels/convolve_on.h"
 
 namespace convpack::calls {
 namespace {
@@ -36,25 +36,6 @@ struct Filters {
   Taps taps[3];
 };
 
-struct TableEntry {
-  CONVPACK_PORTABLE void operator()(Voxel row, int index) const {
-    const auto [group, filter] = padded.divide(index);
-    const bool has_bias = bias.data != nullptr && filter < filters;
-    const double value = row.n == 0   ? alpha
-                         : row.n == 2 ? beta
-                         : has_bias   ? bias.read<double>({}, group * filters + filter)
-                                      : 0;
-    store_any<double, 1>(type, table, row.n * length + index, {value});
-  }
-
-  void* table;
-  DataType type;
-  Array bias;
-  Divisor padded;
-  int filters, length;
-  double alpha, beta;
-};
-
 // What the empty phases of a transposed convolution hold.
 struct AddendAlone {
   CONVPACK_PORTABLE void operator()(Voxel voxel, int channel) const {
@@ -83,7 +64,7 @@ class Convolver {
     result_.y = outputs.room_for(context, result.y);
     if (result.beta != 0) result_.addend = outputs.filled(context, result.addend);
     if (is_depthwise_) layer_.groups = x_.c;
-    fill_table(bias);
+    table_ = table_for(context, x_.type, result_, bias, groups_, filters_);
   }
 
   // `sums` may be null.
@@ -97,7 +78,7 @@ class Convolver {
       conv.epilogue.patch_moments = static_cast<Moments*>(
           context_.take(sizeof(Moments) * ceil_div(y.pixels(), kPatchRows) * y.c));
     }
-    launch(conv);
+    convolve_on(context_.queue, conv);
     if (conv.epilogue.patch_moments != nullptr)
       channel_sums(context_, conv.epilogue.patch_moments, y.pixels(), y.c,
                    std::exchange(sums, nullptr));
@@ -135,16 +116,7 @@ class Convolver {
                       layer_.groups};
     Described described(layer, x_, part.y);
     complete(described.conv, filters, part.addend);
-    launch(described.conv);
-  }
-
-  void fill_table(const Array& bias) {
-    const DataType type = Convolution{x_.type}.is_wide() ? DataType::kFloat64 : DataType::kFloat32;
-    const int length = result_.y.c;
-    table_ = context_.take(int64_t{3} * length * size_of(type));
-    for_each_element(context_, Volume{{nullptr, 3, length}},
-                     TableEntry{table_, type, bias, Divisor(length / groups_), filters_, length,
-                                result_.alpha, result_.beta});
+    convolve_on(context_.queue, described.conv);
   }
 
   void complete(Convolution& conv, const Filters& filters, const Image& addend) {
@@ -184,10 +156,6 @@ class Convolver {
     return weights;
   }
 
-  void launch(const Convolution& conv) const {
-    context_.queue ? cuda::convolve(conv, *context_.queue) : cpu::convolve(conv);
-  }
-
   void finish(double* sums) {
     copy(context_, result_.y, wanted_, groups_);
     if (sums != nullptr) channel_sums(context_, wanted_, sums);
@@ -199,7 +167,7 @@ class Convolver {
   Result result_;
   bool is_depthwise_;  // Then its channels are padded as one group.
   int groups_, channels_, filters_;
-  void* table_;
+  const void* table_;
 };
 
 // A stride becomes zeros between the inputs, and such zeros become a stride.

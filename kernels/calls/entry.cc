@@ -146,7 +146,7 @@ void run(std::string_view name, Reader in, Context::Allocator* allocator) {
   if (!obstacle.empty()) throw std::runtime_error(obstacle);
   const cuda::DeviceScope scope(device);
   for (int64_t other : other_streams) wait_for(reinterpret_cast<cudaStream_t>(other), stream);
-  const cuda::KernelChoice choice = cuda::KernelChoice::from_environment();
+  const auto choice = cuda::KernelChoice::from_environment(cuda::KernelChoice::kRecent);
   const cuda::Queue queue{cuda::device_with_id(device), stream, allow_tf32, choice};
   Context context(&queue, allocator);
   context.lend(lent, lent_bytes);

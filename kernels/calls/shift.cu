@@ -111,9 +111,7 @@ ChannelsLast in_runs(const Array& x) { return {1, round_up(x.c, kRunChannels)}; 
 
 // Channels-last scratch memory, with the channels of x and the pixels of y.
 Array room_for_shifted(Context& context, const Array& x, const Array& y) {
-  Array shifted{{{nullptr, y.n, x.c, y.h, y.w}}, x.type};
-  shifted = in_runs(x).room_for(context, shifted);
-  return shifted;
+  return in_runs(x).room_for(context, {{{nullptr, y.n, x.c, y.h, y.w}}, x.type});
 }
 
 Array without_padding(Array array, int channels) {

@@ -1,9 +1,23 @@
+#include <chrono>
 #include <cstdlib>
 #include <string_view>
 
 #include "kernels/cuda/choice/tuning.h"
 
 namespace convpack::cuda {
+namespace {
+
+std::shared_ptr<const Tuning> recent_tuning(const std::string& path) {
+  using Clock = std::chrono::steady_clock;
+  thread_local std::string seen_path;
+  thread_local Clock::time_point stale_at;
+  thread_local std::shared_ptr<const Tuning> seen;
+  if (const auto now = Clock::now(); now >= stale_at || path != seen_path)
+    seen = Tuning::load(path), seen_path = path, stale_at = now + std::chrono::seconds(1);
+  return seen;
+}
+
+}  // namespace
 
 bool environment_allows_tf32() {
   static const char* const setting = std::getenv("NVIDIA_TF32_OVERRIDE");
@@ -11,14 +25,14 @@ bool environment_allows_tf32() {
   return allowed;
 }
 
-KernelChoice KernelChoice::from_environment() {
+KernelChoice KernelChoice::from_environment(Age tuning_age) {
   const auto variable = [](const char* name) {
     const char* value = std::getenv(name);
     return value != nullptr ? value : "";
   };
   return {/*tactic=*/0,
           variable("CONVPACK_PREFER_KERNEL"),
-          Tuning::load(tuning_path()),
+          tuning_age == kFresh ? Tuning::load(tuning_path()) : recent_tuning(tuning_path()),
           std::getenv("CONVPACK_LOG_KERNELS") != nullptr,
           variable("CONVPACK_SURVEY"),
           std::atoi(variable("CONVPACK_SURVEY_CANDIDATES"))};

@@ -38,7 +38,10 @@ struct ChoiceRecord;
 
 // What overrides the cost model. docs/development.md describes the variables.
 struct KernelChoice {
-  static KernelChoice from_environment();
+  // A look at the tuning file can take longer than a launch. So a caller that asks for each launch
+  // may have what its thread saw within the last second.
+  enum Age { kFresh, kRecent };
+  static KernelChoice from_environment(Age tuning_age = kFresh);
 
   // Each is ignored where it names no kernel that applies.
   int tactic = 0;

@@ -44,6 +44,13 @@ def test_pools(bench, reduction, count_padding):
         bench.expect(bench.oracle(got), dx, magnitude, f"dx of {shape}")
 
 
+@pytest.mark.parametrize("columns", [8, 8192, 8200])
+def test_a_product_with_no_factor_at_any_width(device, columns):
+    """The GPU keeps a table ready for those up to a limit."""
+    a, b = (torch.randint(-9, 9, shape).float() for shape in ((3, 8), (8, columns)))
+    assert torch.equal(ops.matmul(a.to(device), b.to(device)).cpu(), a @ b)
+
+
 def test_matrix_products(device, arithmetic):
     bench = Bench(device, arithmetic)
     sizes = [(1, 1, 1), (19, 111, 5), (72, 40, 136), (5, 3, 4), (3, 0, 2), (0, 4, 2), (2, 4, 0)]

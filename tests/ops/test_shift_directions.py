@@ -1,7 +1,9 @@
 """Shift-conv and its gradients."""
 
 import pytest
+import torch
 
+from convpack import ops
 from support.direct import check_shift_conv
 
 
@@ -14,3 +16,11 @@ def test_borders(bench, border):
         check_shift_conv(bench, (4, 19, 9, 7), 5, ragged, stride=stride, border=border, frames=2)
     check_shift_conv(bench, (1, 8, 2, 1), 8, [(3, 2, 5, -3), (5, 0, -2, 0)], border=border)
     check_shift_conv(bench, (0, 40, 3, 3), 8, aligned, border=border)
+
+
+@pytest.mark.parametrize("taps", [(), (1, 1)])
+def test_the_weight_gradient_takes_either_shape(device, taps):
+    x, dy = torch.randn(2, 8, 3, 3, device=device), torch.randn(2, 5, 3, 3, device=device)
+    dw = torch.empty(5, 8, *taps, device=device)
+    ops.shift_conv_weight_gradient(x, dy, ops.Shift([(8, 0, 0, 0)]), out=dw)
+    torch.testing.assert_close(dw.view(5, 8), torch.einsum("nfhw,nchw->fc", dy, x))

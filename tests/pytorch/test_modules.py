@@ -11,6 +11,7 @@ from torch import nn
 from torch.nn import functional
 
 import convpack
+from convpack._ops import repeats
 from convpack.torch import ConvNormAct2d, ShiftConv2d, TemporalShiftConv2d
 from support.direct import reference_shift
 from support.graphs import op_counts
@@ -99,6 +100,15 @@ def test_the_fused_layer_trains_as_its_parts_do(device, activation, momentum, gr
         x = torch.randn(3, 8, 7, 6, device=device, dtype=torch.float64)
         torch.testing.assert_close(step(fused.train(training), x), step(parts.train(training), x))
     torch.testing.assert_close(fused.norm.state_dict(), parts[1].state_dict())
+
+
+def test_a_repeated_step_equals_a_checked_one(device, monkeypatch):
+    model = network().to(device)
+    inputs = [torch.randn(2, 3, 6, 5, device=device) for _ in range(3)]
+    inputs.append(inputs[0].contiguous(memory_format=torch.channels_last))
+    repeated = [step(model, x) for x in inputs * 2]
+    monkeypatch.setattr(repeats._Record, "repeat", lambda *_: None)
+    torch.testing.assert_close(repeated, [step(model, x) for x in inputs * 2], rtol=0, atol=0)
 
 
 def test_frozen_inputs_get_no_gradient(device):

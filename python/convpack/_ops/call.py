@@ -13,7 +13,7 @@ from convpack._errors import ArgumentError
 from convpack._ops import arrays, repeats
 from convpack._ops.arrays import CPU, LEGACY_STREAM, TYPES, View
 from convpack._ops.fixed import LARGEST_SCALE, SMALLEST_SCALE, Fixed
-from convpack._ops.launch import launch
+from convpack._ops.launch import launch, launch_beside
 
 FLOATS = ("float16", "bfloat16", "float32", "float64")
 NUMBERS = (*FLOATS, "int16")
@@ -195,7 +195,10 @@ class Call:
             *others,
         ]
         call = name.encode(), array.array("q", head + self.words), array.array("d", self.reals)
-        has_cache = first.stream == stream and arrays.is_tensor(first.source)
-        scratch_bytes = launch(*call, first.source if has_cache else None)
+        scratch_bytes = 0
+        if first.stream == stream and arrays.is_tensor(first.source):
+            scratch_bytes = launch_beside(first.source, *call)
+        else:
+            launch(*call)
         addresses = [(len(head) + word, view) for word, view in self._addresses]
         repeats.note(repeats.Finished(*call, addresses, self._outputs, scratch_bytes))

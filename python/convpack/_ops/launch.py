@@ -5,13 +5,16 @@ import ctypes
 import functools
 import sys
 import threading
-from typing import Any
+from typing import Any, TypeAlias
 
 from convpack import _library
 from convpack._errors import ConvpackError
 
 # Where the first words of every call are: kernels/calls/entry.cc reads them.
 DEVICE, STREAM, SCRATCH, SCRATCH_BYTES = range(4)
+
+Words: TypeAlias = "array.array[int]"
+Reals: TypeAlias = "array.array[float]"
 
 _running = threading.local()
 
@@ -38,19 +41,21 @@ def _entry() -> Any:
     return _library.function("call", ctypes.c_char_p, ctypes.c_char_p, *[ctypes.c_void_p] * 3)
 
 
-def launch(name: bytes, words: "array.array[int]", reals: "array.array[float]", tensor: Any) -> int:
-    """`tensor`, if there is one, is on the call's stream. Gives the bytes of its scratch."""
+def launch(name: bytes, words: Words, reals: Reals, allocator: Any = None) -> None:
+    """With no allocator, scratch beyond what the words lend comes from a pool of CUDA's."""
+    problem = _entry()(name, words.buffer_info()[0], reals.buffer_info()[0], allocator)
+    if problem is not None:
+        raise ConvpackError(f"{name.decode()}: {problem.decode()}")
+
+
+def launch_beside(tensor: Any, name: bytes, words: Words, reals: Reals) -> int:
+    """Takes scratch from PyTorch, for a tensor on the call's stream, and gives its bytes."""
     state = _running.__dict__
     state.update(tensor=tensor, scratch=[])
     try:
-        problem = _entry()(
-            name,
-            words.buffer_info()[0],
-            reals.buffer_info()[0],
-            None if tensor is None else _ALLOCATOR,
-        )
-        if problem is not None:
-            raise state.get("error") or ConvpackError(f"{name.decode()}: {problem.decode()}")
+        launch(name, words, reals, _ALLOCATOR)
         return sum(map(len, state["scratch"]))
+    except ConvpackError as error:
+        raise state.get("error", error) from None
     finally:
         state.clear()

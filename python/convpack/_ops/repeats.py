@@ -1,10 +1,10 @@
 """A training loop repeats its calls, and checking one takes longer than most kernels do.
 
 So a call on PyTorch's tensors leaves a record. One whose arguments differ only in their addresses
-takes the record's words, and is checked for nothing but overlaps.
+takes the record's words, and is checked for nothing but overlaps. A repeatable function may
+allocate tensors and call others of its kind, but it must not compute with PyTorch or take views.
 """
 
-import array
 import functools
 import sys
 import threading
@@ -13,14 +13,13 @@ from dataclasses import dataclass
 from typing import Any, ParamSpec, TypeVar, cast
 
 from convpack._ops import launch
-from convpack._ops.arrays import TYPES, View, current_stream
+from convpack._ops.arrays import CPU, TYPES, View, current_stream
 
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
 
 _MOST_RECORDS = 1024
 _PLAIN = {type(None), bool, int, float, str}
-_latest = threading.local()
 
 
 class Unchanging:
@@ -30,65 +29,83 @@ class Unchanging:
 @dataclass
 class Finished:
     name: bytes
-    words: "array.array[int]"
-    reals: "array.array[float]"
+    words: launch.Words
+    reals: launch.Reals
     addresses: list[tuple[int, View]]
     """The words that hold an array's address."""
     outputs: list[View]
     scratch_bytes: int
 
 
+class _Recording(threading.local):
+    calls: list[Finished] | None = None
+
+
+_recording = _Recording()
+
+
 def note(call: Finished) -> None:
-    if hasattr(_latest, "calls"):
-        _latest.calls.append(call)
+    if _recording.calls is not None:
+        _recording.calls.append(call)
 
 
 class _Record:
     """Tensors count as the arguments' do, and then as the new ones."""
 
-    def __init__(self, call: Finished, given: list[Any], result: Any) -> None:
-        self._name, self._words, self._reals = call.name, call.words, call.reals
-        self._scratch_bytes = call.scratch_bytes
-        index = {id(tensor): i for i, tensor in enumerate(given)}
-        new = [view.source for view in call.outputs if id(view.source) not in index]
-        self._new = [(tensor.shape, tensor.stride(), tensor.dtype) for tensor in new]
-        written = [index[id(view.source)] for view in call.outputs if id(view.source) in index]
-        index |= {id(tensor): len(given) + i for i, tensor in enumerate(new)}
-        self._addresses = [(word, index[id(view.source)]) for word, view in call.addresses]
+    def __init__(self, calls: list[Finished], given: list[Any], result: Any) -> None:
+        self._is_single = not isinstance(result, tuple)
+        results = [result] if self._is_single else result
+        outputs = [view.source for call in calls for view in call.outputs]
+        tensors = {id(tensor): tensor for tensor in (*given, *outputs, *results)}
+        index = {identity: i for i, identity in enumerate(tensors)}
+        self._new = [(t.shape, t.stride(), t.dtype) for t in list(tensors.values())[len(given) :]]
+        self._results = [index[id(tensor)] for tensor in results]
+        self._calls = [
+            (
+                call.name,
+                call.words,
+                call.reals,
+                [(i, index[id(v.source)]) for i, v in call.addresses],
+            )
+            for call in calls
+        ]
+        self._device = calls[0].words[launch.DEVICE]
+        self._scratch_bytes = max(call.scratch_bytes for call in calls)
         sizes = {
             index[id(view.source)]: view.reach() * TYPES[view.dtype][1]
+            for call in calls
             for _, view in call.addresses
         }
         self._apart = [
-            (i, sizes[i], j, sizes[j]) for i in written for j in sizes if i != j and j < len(given)
-        ]
-        self._result = [
-            index[id(tensor)] for tensor in (result if isinstance(result, tuple) else [result])
+            (i, sizes[i], j, sizes[j])
+            for i in {index[id(tensor)] for tensor in outputs}
+            for j in sizes
+            if i != j and max(i, j) < len(given)
         ]
 
     def repeat(self, tensors: list[Any]) -> Any | None:
         """None if the call must be checked after all."""
-        starts, first = [tensor.data_ptr() for tensor in tensors], tensors[0]
+        first = tensors[0]
         for i, size, j, other_size in self._apart:
-            if -size < starts[i] - starts[j] < other_size:
+            if -size < tensors[i].data_ptr() - tensors[j].data_ptr() < other_size:
                 return None
         for shape, strides, dtype in self._new:
             tensors.append(first.new_empty_strided(shape, strides, dtype=dtype))
-            starts.append(tensors[-1].data_ptr())
-        words = self._words[:]
-        for word, index in self._addresses:
-            words[word] = starts[index]
-        if on_gpu := words[launch.DEVICE] >= 0:
-            words[launch.STREAM] = current_stream(words[launch.DEVICE])
-        if self._scratch_bytes:
-            scratch = launch.new_scratch(first, self._scratch_bytes)
-            words[launch.SCRATCH], words[launch.SCRATCH_BYTES] = (
-                scratch.data_ptr(),
-                self._scratch_bytes,
-            )
-        launch.launch(self._name, words, self._reals, first if on_gpu else None)
-        results = [tensors[index] for index in self._result]
-        return tuple(results) if len(results) > 1 else results[0]
+        stream = current_stream(self._device) if self._device != CPU else 0
+        # The calls run in the stream's order, and so can share it.
+        scratch = launch.new_scratch(first, self._scratch_bytes) if self._scratch_bytes else None
+        for name, recorded, reals, addresses in self._calls:
+            words = recorded[:]
+            for word, index in addresses:
+                words[word] = tensors[index].data_ptr()
+            words[launch.STREAM] = stream
+            if scratch is not None:
+                words[launch.SCRATCH] = scratch.data_ptr()
+                words[launch.SCRATCH_BYTES] = self._scratch_bytes
+            launch.launch(name, words, reals)
+        if self._is_single:
+            return tensors[self._results[0]]
+        return tuple([tensors[index] for index in self._results])
 
 
 def _describe(values: Any, key: list[Any], tensors: list[Any], torch: Any) -> bool:
@@ -118,9 +135,12 @@ def repeatable(function: Callable[Parameters, Result]) -> Callable[Parameters, R
 
     @functools.wraps(function)
     def call(*arguments: Parameters.args, **keywords: Parameters.kwargs) -> Result:
-        torch, parts, tensors = sys.modules.get("torch"), list[Any](keywords), list[Any]()
+        parts: list[Any] = [*keywords]
+        tensors: list[Any] = []
+        torch = sys.modules.get("torch")
         if (
             not torch
+            or _recording.calls is not None
             or keywords.get("stream") is not None
             or not _describe((*arguments, *keywords.values()), parts, tensors, torch)
         ):
@@ -128,16 +148,16 @@ def repeatable(function: Callable[Parameters, Result]) -> Callable[Parameters, R
         record = records.get(key := tuple(parts))
         if record and (result := record.repeat(tensors)) is not None:
             return cast(Result, result)
-        _latest.calls = calls = list[Finished]()
+        _recording.calls = calls = list[Finished]()
         try:
             checked = function(*arguments, **keywords)
         finally:
-            del _latest.calls
+            _recording.calls = None
         # With one tensor in two places, a word could be either's.
-        if len(calls) == 1 and len(set(map(id, tensors))) == len(tensors):
+        if calls and len(set(map(id, tensors))) == len(tensors):
             if len(records) >= _MOST_RECORDS:
                 records.clear()
-            records[key] = _Record(calls[0], tensors, checked)
+            records[key] = _Record(calls, tensors, checked)
         return checked
 
     return call

@@ -129,13 +129,17 @@ def shift_conv_weight_gradient(
     out: Any = None,
     stream: Any = None,
 ) -> Any:
-    """The gradient of `shift_conv` for its weights. It repeats bit for bit. `out` may be fp32."""
+    """The gradient of `shift_conv` for its weights. It repeats bit for bit.
+
+    `out` may be fp32, and may have a Conv2d's shape.
+    """
     images = Images(call := Call(stream, tf32), layout, "x", x, FLOATS, [4])
     source, incoming = images.first, images.input("dy", dy)
     shape = (source.shape[0], incoming.shape[1] or 1, *_checked_size(shift, "x", source.shape))
     require_output(incoming, shape)
     call.put(source, incoming)
-    dw = call.output("out", out, gradient_types(source), (shape[1], source.shape[1]))
+    taps = (1, 1) if len(getattr(out, "shape", ())) == 4 else ()
+    dw = call.output("out", out, gradient_types(source), (shape[1], source.shape[1], *taps))
     return _finish(call, "shift_conv_weight_gradient", dw, shift)
 
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from convpack import ops
+from convpack._ops.repeats import repeatable
 from convpack._torch.common import allows_tf32, new_image
 from convpack._torch.library import define, define_with_gradient
 
@@ -18,6 +19,7 @@ _Four = tuple[Tensor, Tensor, Tensor, Tensor]
 
 
 def _split(
+    tf32: bool,
     stride: list[int],
     padding: list[int],
     dilation: list[int],
@@ -26,7 +28,7 @@ def _split(
     activation: str,
 ) -> tuple[dict[str, Any], dict[str, Any]]:
     window = {"stride": stride, "padding": padding, "dilation": dilation, "groups": groups}
-    return window | {"tf32": allows_tf32()}, {"epsilon": epsilon, "activation": activation}
+    return window | {"tf32": tf32}, {"epsilon": epsilon, "activation": activation}
 
 
 def _new_statistics(x: Tensor, channels: int) -> tuple[Tensor, Tensor]:
@@ -56,9 +58,12 @@ def _new_outputs(
     return new_image(x, shape), new_image(x, shape), *_new_statistics(x, weight.shape[0])
 
 
-def _forward(x: Tensor, weight: Tensor, gamma: Tensor, beta: Tensor, *settings: Any) -> _Four:
+@repeatable
+def _forward(
+    tf32: bool, x: Tensor, weight: Tensor, gamma: Tensor, beta: Tensor, *settings: Any
+) -> _Four:
     y, inner, mean, variance = outputs = _new_outputs(x, weight, gamma, beta, *settings)
-    (conv, norm), sums = _split(*settings), x.new_empty((2, len(mean)), dtype=torch.float64)
+    (conv, norm), sums = _split(tf32, *settings), x.new_empty((2, len(mean)), dtype=torch.float64)
     ops.conv(x, weight, sums=sums, out=inner, **conv)
     ops.batch_norm(inner, gamma, beta, sums=sums, out=(y, mean, variance), **norm)
     return outputs
@@ -75,9 +80,12 @@ def _new_gradients(dy: Tensor, saved: list[Tensor], needed: list[bool], *setting
     )
 
 
-def _backward(dy: Tensor, saved: list[Tensor], needed: list[bool], *settings: Any) -> _Four:
+@repeatable
+def _backward(
+    tf32: bool, dy: Tensor, saved: list[Tensor], needed: list[bool], *settings: Any
+) -> _Four:
     dx, dw, dgamma, dbeta = gradients = _new_gradients(dy, saved, needed)
-    (x, weight, gamma, beta, inner, mean, variance), (conv, norm) = saved, _split(*settings)
+    (x, weight, gamma, beta, inner, mean, variance), (conv, norm) = saved, _split(tf32, *settings)
     dinner = ops.batch_norm_gradient(
         inner, dy, gamma, beta, mean, variance, out=(None, dgamma, dbeta), **norm
     )[0]
@@ -91,7 +99,7 @@ def _backward(dy: Tensor, saved: list[Tensor], needed: list[bool], *settings: An
 _conv_norm_act_backward = define(
     f"conv_norm_act_backward(Tensor dy, Tensor[] saved, bool[] needed, {_SETTINGS})"
     " -> (Tensor, Tensor, Tensor, Tensor)",
-    _backward,
+    lambda *arguments: _backward(allows_tf32(), *arguments),
     _new_gradients,
 )
 
@@ -117,7 +125,7 @@ def _differentiate(ctx: Any, dy: Tensor | None, *unused: Any) -> tuple[Tensor | 
 conv_norm_act = define_with_gradient(
     f"conv_norm_act(Tensor x, Tensor weight, Tensor gamma, Tensor beta, {_SETTINGS})"
     " -> (Tensor, Tensor, Tensor, Tensor)",
-    _forward,
+    lambda *arguments: _forward(allows_tf32(), *arguments),
     _new_outputs,
     _save,
     _differentiate,

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from convpack import ops
+from convpack._ops.repeats import repeatable
 from convpack._ops.shift import output_size
 from convpack._torch.common import allows_tf32, new_image
 from convpack._torch.library import define, define_with_gradient
@@ -32,27 +33,26 @@ def as_shift(runs: Sequence[int], stride: Sequence[int], border: str, frames: in
     return _cached_shift(tuple(runs), tuple(stride), border, frames)
 
 
-def _new_output(
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    runs: list[int],
-    stride: list[int],
-    border: str,
-    frames: int,
-) -> Tensor:
+def _new_image(x: Tensor, weight: Tensor, stride: Sequence[int], border: str) -> Tensor:
     torch._check_value(x.dim() == 4, lambda: f"argument 'x' has {x.dim()} axes, but must have 4")
     return new_image(x, (x.shape[0], weight.shape[0], *output_size(x.shape[2:], stride, border)))
 
 
-def _is_channels_last(x: Tensor) -> bool:
-    """Then so is a result that `ops` allocates, which takes less time than checking an `out`."""
-    return bool(x.dim() == 4 and x.stride(1) == 1 and x.size(1) > 1)
+def _new_output(x: Tensor, weight: Tensor, bias: Tensor | None, *shift: Any) -> Tensor:
+    _, stride, border, _ = shift
+    return _new_image(x, weight, stride, border)
+
+
+@repeatable
+def _compute(
+    x: Tensor, weight: Tensor, bias: Tensor | None, shift: ops.Shift, tf32: bool
+) -> Tensor:
+    y = _new_image(x, weight, shift._operator.strides, shift._operator.border)
+    return ops.shift_conv(x, weight, shift, bias, tf32=tf32, out=y)
 
 
 def _forward(x: Tensor, weight: Tensor, bias: Tensor | None, *shift: Any) -> Tensor:
-    out = None if _is_channels_last(x) else _new_output(x, weight, bias, *shift)
-    return ops.shift_conv(x, weight, as_shift(*shift), bias, tf32=allows_tf32(), out=out)
+    return _compute(x, weight, bias, as_shift(*shift), allows_tf32())
 
 
 def _new_gradients(
@@ -66,21 +66,26 @@ def _new_gradients(
     return list(itertools.compress(gradients, needed))
 
 
+@repeatable
+def _compute_gradients(
+    dy: Tensor, x: Tensor, weight: Tensor, needed: list[bool], shift: ops.Shift, tf32: bool
+) -> tuple[Tensor, ...]:
+    gradients = _new_gradients(dy, x, weight, needed)
+    outputs = iter(gradients)
+    if needed[0]:
+        ops.shift_conv_input_gradient(dy, weight, shift, x.shape[2:], tf32=tf32, out=next(outputs))
+    if needed[1]:
+        ops.shift_conv_weight_gradient(x, dy, shift, tf32=tf32, out=next(outputs))
+    if needed[2]:
+        ops.channel_sums(dy, out=next(outputs))
+    return tuple(gradients)
+
+
 def _backward(
-    dy: Tensor, x: Tensor, weight: Tensor, needed: list[bool], *settings: Any
+    dy: Tensor, x: Tensor, weight: Tensor, needed: list[bool], *shift: Any
 ) -> list[Tensor]:
     """Those of x, the weight and the bias that are needed. The bias's is the first row of sums."""
-    gradients, shift, tf32 = [], as_shift(*settings), allows_tf32()
-    if needed[0]:
-        out = None if _is_channels_last(dy) else new_image(x, x.shape)
-        gradients.append(
-            ops.shift_conv_input_gradient(dy, weight, shift, x.shape[2:], tf32=tf32, out=out)
-        )
-    if needed[1]:
-        gradients.append(ops.shift_conv_weight_gradient(x, dy, shift, tf32=tf32).view_as(weight))
-    if needed[2]:
-        gradients.append(ops.channel_sums(dy))
-    return gradients
+    return list(_compute_gradients(dy, x, weight, needed, as_shift(*shift), allows_tf32()))
 
 
 _shift_conv_backward = define(
@@ -96,7 +101,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 
 def _differentiate(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-    needed = [bool(wanted) for wanted in ctx.needs_input_grad[:3]]
+    needed = list(ctx.needs_input_grad[:3])
     gradients = iter(_shift_conv_backward(dy, *ctx.saved_tensors, needed, *ctx.shift))
     dx, dw, sums = [next(gradients) if wanted else None for wanted in needed]
     return dx, dw, None if sums is None else sums[0], *[None] * len(ctx.shift)
