@@ -67,7 +67,7 @@ double warpgroup_gemm_microseconds(const ConvPlan& plan, const Convolution& conv
   constexpr double kBytesAlone = 0.05;
   // A strided shift of an input beyond L2 gets its short pieces from DRAM, and a block has nothing
   // else to do while it waits for those of its first tile.
-  constexpr double kColdShift = 0.9;
+  constexpr double kColdShift = 0.6;
   constexpr int64_t kL2Bytes = 50 << 20;
   constexpr double kTmaShiftRefetch = 0.0245;
 
