@@ -3,12 +3,12 @@
 Each works on the caller's stream and does not wait for it. docs/training.md is the reference.
 """
 
-from convpack._ops.convolution import conv, conv_input_gradient, conv_weight_gradient
-from convpack._ops.fixed import Fixed, next_scale
-from convpack._ops.matrix import add, embedding, embedding_gradient, matmul
-from convpack._ops.norm import batch_norm, batch_norm_gradient, channel_sums
-from convpack._ops.pool import pool, pool_gradient
-from convpack._ops.shift import (
+from convpack._arrays.convolution import conv, conv_input_gradient, conv_weight_gradient
+from convpack._arrays.fixed import Fixed, next_scale
+from convpack._arrays.matrix import add, embedding, embedding_gradient, matmul
+from convpack._arrays.norm import batch_norm, batch_norm_gradient, channel_sums
+from convpack._arrays.pool import pool, pool_gradient
+from convpack._arrays.shift import (
     Shift,
     shift_conv,
     shift_conv_input_gradient,

@@ -11,7 +11,7 @@ from torch import nn
 from torch.nn import functional
 
 import convpack
-from convpack._ops import repeats
+from convpack._arrays import repeats
 from convpack.torch import ConvNormAct2d, ShiftConv2d, TemporalShiftConv2d
 from support.direct import reference_shift
 from support.graphs import op_counts

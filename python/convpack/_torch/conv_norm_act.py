@@ -3,10 +3,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from convpack._arrays.call import choice
+from convpack._arrays.images import Sizes, per_axis
+from convpack._arrays.norm import ACTIVATIONS
 from convpack._errors import ArgumentError
-from convpack._ops.call import choice
-from convpack._ops.images import Sizes, per_axis
-from convpack._ops.norm import ACTIVATIONS
 from convpack._torch.common import autocast, is_exporting
 from convpack._torch.conv_norm_operator import conv_norm_act
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from convpack import ops
-from convpack._ops.repeats import repeatable
+from convpack._arrays.repeats import repeatable
 from convpack._torch.common import allows_tf32, new_image
 from convpack._torch.library import define, define_with_gradient
 

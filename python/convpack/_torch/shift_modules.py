@@ -8,10 +8,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from convpack._arrays.images import Sizes, per_axis, whole
 from convpack._errors import ArgumentError
 from convpack._operators.conv import FILTER_ALIGNMENT
 from convpack._operators.shifts import Direction, encode_runs
-from convpack._ops.images import Sizes, per_axis, whole
 from convpack._torch.common import autocast, is_exporting
 from convpack._torch.shift_operator import as_shift, shift_conv
 from convpack._torch.standard_shift import shifted

@@ -4,10 +4,10 @@ import operator
 from collections.abc import Collection, Sequence
 from typing import Any
 
+from convpack._arrays.arrays import View
+from convpack._arrays.call import NUMBERS, Call, choice, real
+from convpack._arrays.fixed import Fixed
 from convpack._errors import ArgumentError
-from convpack._ops.arrays import View
-from convpack._ops.call import NUMBERS, Call, choice, real
-from convpack._ops.fixed import Fixed
 
 Sizes = int | Sequence[int]
 Padding = int | Sequence[int | Sequence[int]]

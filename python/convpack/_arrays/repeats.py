@@ -12,8 +12,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, ParamSpec, TypeVar, cast
 
-from convpack._ops import launch
-from convpack._ops.arrays import CPU, TYPES, View, current_stream
+from convpack._arrays import launch
+from convpack._arrays.arrays import CPU, TYPES, View, current_stream
 
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")

@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from typing import Any
 
+from convpack._arrays.arrays import View
+from convpack._arrays.call import FLOATS, Call
+from convpack._arrays.images import Images, Padding, Sizes, Window, array_result, per_axis, whole
+from convpack._arrays.repeats import repeatable
 from convpack._errors import ArgumentError
-from convpack._ops.arrays import View
-from convpack._ops.call import FLOATS, Call
-from convpack._ops.images import Images, Padding, Sizes, Window, array_result, per_axis, whole
-from convpack._ops.repeats import repeatable
 
 
 @repeatable

@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from typing import Any
 
+from convpack._arrays.arrays import View
+from convpack._arrays.call import FLOATS, Call, choice
+from convpack._arrays.convolution import gradient_types, per_channel, require_output
+from convpack._arrays.images import Images, Sizes, per_axis, whole
+from convpack._arrays.repeats import Unchanging, repeatable
 from convpack._errors import ArgumentError
 from convpack._operators import shifts
-from convpack._ops.arrays import View
-from convpack._ops.call import FLOATS, Call, choice
-from convpack._ops.convolution import gradient_types, per_channel, require_output
-from convpack._ops.images import Images, Sizes, per_axis, whole
-from convpack._ops.repeats import Unchanging, repeatable
 
 BORDERS = ("zero", "keep", "wrap", "ring")
 

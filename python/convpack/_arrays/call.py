@@ -9,11 +9,11 @@ import numbers
 from collections.abc import Collection, Sequence
 from typing import Any
 
+from convpack._arrays import arrays, repeats
+from convpack._arrays.arrays import CPU, LEGACY_STREAM, TYPES, View
+from convpack._arrays.fixed import LARGEST_SCALE, SMALLEST_SCALE, Fixed
+from convpack._arrays.launch import launch, launch_beside
 from convpack._errors import ArgumentError
-from convpack._ops import arrays, repeats
-from convpack._ops.arrays import CPU, LEGACY_STREAM, TYPES, View
-from convpack._ops.fixed import LARGEST_SCALE, SMALLEST_SCALE, Fixed
-from convpack._ops.launch import launch, launch_beside
 
 FLOATS = ("float16", "bfloat16", "float32", "float64")
 NUMBERS = (*FLOATS, "int16")

@@ -4,12 +4,12 @@ import itertools
 import math
 from typing import Any
 
+from convpack._arrays.arrays import TYPES, View
+from convpack._arrays.call import NUMBERS, Call
+from convpack._arrays.convolution import gradient_types
+from convpack._arrays.images import Window, array_result, put_result, whole
+from convpack._arrays.repeats import repeatable
 from convpack._errors import ArgumentError
-from convpack._ops.arrays import TYPES, View
-from convpack._ops.call import NUMBERS, Call
-from convpack._ops.convolution import gradient_types
-from convpack._ops.images import Window, array_result, put_result, whole
-from convpack._ops.repeats import repeatable
 
 
 @repeatable

@@ -2,12 +2,12 @@
 
 from typing import Any
 
+from convpack._arrays.arrays import View
+from convpack._arrays.call import FLOATS, Call, choice, real
+from convpack._arrays.convolution import per_channel
+from convpack._arrays.images import Images
+from convpack._arrays.repeats import repeatable
 from convpack._errors import ArgumentError
-from convpack._ops.arrays import View
-from convpack._ops.call import FLOATS, Call, choice, real
-from convpack._ops.convolution import per_channel
-from convpack._ops.images import Images
-from convpack._ops.repeats import repeatable
 
 ACTIVATIONS = ("identity", "relu", "hard_swish")
 _RANKS = (2, 3, 4, 5)

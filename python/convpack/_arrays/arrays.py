@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from convpack import _library
+from convpack._arrays import dlpack
 from convpack._errors import ArgumentError
-from convpack._ops import dlpack
 
 CPU = -1
 LEGACY_STREAM = 1

@@ -2,10 +2,10 @@
 
 from typing import Any
 
+from convpack._arrays.call import FLOATS, Call, choice
+from convpack._arrays.images import Images, Padding, Sizes, Window, per_axis
+from convpack._arrays.repeats import repeatable
 from convpack._errors import ArgumentError
-from convpack._ops.call import FLOATS, Call, choice
-from convpack._ops.images import Images, Padding, Sizes, Window, per_axis
-from convpack._ops.repeats import repeatable
 
 
 @repeatable
