@@ -7,8 +7,8 @@ import onnx
 import pytest
 
 import convpack
-from convpack._operators import OPERATORS
 from support.graphs import assert_close, op_counts
+from support.opset1 import OPERATORS
 from support.sessions import library_session, stock_session
 
 MODELS = sorted(Path(__file__).with_name("released").glob("*.onnx"))

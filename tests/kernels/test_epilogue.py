@@ -3,8 +3,8 @@ import itertools
 import numpy as np
 import pytest
 
-from convpack._operators.epilogue import ACTIVATIONS
 from support.cases import check, conv, depthwise, feeds_of, model_of, norm
+from support.opset1.epilogue import ACTIVATIONS
 from support.sessions import library_session
 
 PARAMETERS = {

@@ -4,8 +4,8 @@ import itertools
 
 import pytest
 
-from convpack._operators.integers import RANGES
 from support.cases import LAYOUTS
+from support.opset1.integers import RANGES
 from support.quantized_cases import (
     EPILOGUE,
     INTEGER_TYPES,

@@ -4,9 +4,9 @@ import itertools
 
 import pytest
 
-from convpack._operators.integers import RANGES
-from convpack._operators.quantized import MOST_DEPTH
 from support.cases import LAYOUTS
+from support.opset1.integers import RANGES
+from support.opset1.quantized import MOST_DEPTH
 from support.quantized_cases import (
     BYTE_TYPES,
     EPILOGUE,

@@ -8,7 +8,6 @@ import onnx_ir as ir
 import pytest
 
 from convpack import _library
-from convpack._operators import OPERATORS
 from support import quantized_cases
 from support.cases import (
     conv,
@@ -26,6 +25,7 @@ from support.cases import (
     training_norm,
 )
 from support.merged_cases import concat_conv, norm_conv, one_of_each
+from support.opset1 import OPERATORS
 from support.quantized_cases import (
     expectation,
     integer_model,

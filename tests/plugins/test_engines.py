@@ -11,8 +11,6 @@ from typer.testing import CliRunner
 
 import convpack
 from convpack._cli.convpack import app
-from convpack._operators import OPERATORS
-from convpack._operators.integers import Quantized
 from convpack._tensorrt import build
 from support.graphs import (
     Graph,
@@ -24,6 +22,8 @@ from support.graphs import (
     small_network,
 )
 from support.networks import MERGED, every_merge, video_network
+from support.opset1 import OPERATORS
+from support.opset1.integers import Quantized
 from support.quantizer import decoder_network, quantized, residual_network
 
 needs_tensorrt = pytest.mark.skipif(

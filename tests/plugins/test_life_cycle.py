@@ -8,8 +8,6 @@ import onnx_ir as ir
 import pytest
 
 import convpack
-from convpack._operators import OPERATORS
-from convpack._operators.base import is_table
 from support import plugin_jobs as jobs
 from support import quantized_cases
 from support.cases import (
@@ -28,6 +26,8 @@ from support.cases import (
     training_norm,
 )
 from support.merged_cases import HALF_TYPES, one_of_each
+from support.opset1 import OPERATORS
+from support.opset1.base import is_table
 from support.quantized_cases import quantized_conv
 
 FIRST = {"x_layout": "NCHW", "y_layout": "NCHW"}

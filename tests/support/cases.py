@@ -10,7 +10,7 @@ import zlib
 import numpy as np
 import onnx_ir as ir
 
-from convpack._operators import (
+from support.opset1 import (
     BatchNormAct,
     ConvBiasAct,
     ConvTransposeBiasAct,
@@ -23,12 +23,12 @@ from convpack._operators import (
     VolumeConv,
     WindowPool,
 )
-from convpack._operators.base import Operator, channels_first, channels_last, is_table, permutation
-from convpack._operators.chains import Chain, fields_of
-from convpack._operators.epilogue import WithEpilogue
-from convpack._operators.functions import embed_functions
-from convpack._operators.pointwise import Pointwise, WithParts
-from convpack._operators.shifts import encode_runs
+from support.opset1.base import Operator, channels_first, channels_last, is_table, permutation
+from support.opset1.chains import Chain, fields_of
+from support.opset1.epilogue import WithEpilogue
+from support.opset1.functions import embed_functions
+from support.opset1.pointwise import Pointwise, WithParts
+from support.opset1.shifts import encode_runs
 from support.sessions import exposed_session, stock_session
 
 # The type, the type whose values the operands take, and the rounding of a result. TF32 has the

@@ -1,6 +1,7 @@
 """Cases of the operators that stand for several layers. They take 16-bit types only."""
 
-from convpack._operators import (
+from support.cases import Case, layouts, per_axis, window
+from support.opset1 import (
     ConcatConv,
     ConvMaxPool,
     ExpandedDepthwise,
@@ -10,7 +11,6 @@ from convpack._operators import (
     SeparableConv,
     SqueezeExcite,
 )
-from support.cases import Case, layouts, per_axis, window
 
 HALF_TYPES = ("fp16", "bf16")
 

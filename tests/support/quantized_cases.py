@@ -8,14 +8,14 @@ import onnx_ir as ir
 import torch
 from torch.nn import functional
 
-from convpack import _operators as operators
-from convpack._operators.base import channels_first, permutation
-from convpack._operators.functions import embed_functions
-from convpack._operators.integers import RANGES
-from convpack._operators.quantized import Requantized
-from convpack._operators.shifts import encode_runs
+from support import opset1 as operators
 from support.cases import feeds_of, layouts, per_axis, window
 from support.direct import reference_conv, reference_shift
+from support.opset1.base import channels_first, permutation
+from support.opset1.functions import embed_functions
+from support.opset1.integers import RANGES
+from support.opset1.quantized import Requantized
+from support.opset1.shifts import encode_runs
 from support.sessions import exposed_session, stock_session
 
 INTEGER_TYPES = {dtype.name.lower(): dtype for dtype in RANGES}
