@@ -246,7 +246,7 @@ def expectation(case, dtype, generator):
     return operands, _laid_out(y, operator.y_layout)
 
 
-def _carried(array):
+def carried(array):
     """ONNX Runtime takes and gives no arrays of four bits."""
     return array.astype(np.float32) if ir.DataType.from_numpy(array.dtype).bitwidth == 4 else array
 
@@ -279,12 +279,12 @@ def integer_model(cases, all_operands, results):
         inputs = []
         for name, array in operands.items():
             graph.inputs.append(
-                ir.val(f"{index}.{name}", ir.DataType.from_numpy(_carried(array).dtype))
+                ir.val(f"{index}.{name}", ir.DataType.from_numpy(carried(array).dtype))
             )
             inputs.append(cast(graph.inputs[-1], array))
         output = ir.val(f"{index}.y", ir.DataType.from_numpy(y.dtype))
         graph.append(case.operator.to_node(inputs, output, f"node{index}"))
-        graph.outputs.append(cast(output, _carried(y)))
+        graph.outputs.append(cast(output, carried(y)))
     model = ir.Model(graph, ir_version=10)
     embed_functions(model)
     return ir.to_proto(model)
@@ -298,6 +298,6 @@ def check_integers(cases, device, arithmetic):
     if device != "function":
         del model.functions[:]
     session = stock_session(model) if device == "function" else exposed_session(model, device)
-    feeds = {name: _carried(array) for name, array in feeds_of(operands).items()}
+    feeds = {name: carried(array) for name, array in feeds_of(operands).items()}
     for case, want, got in zip(cases, results, session.run(None, feeds), strict=True):
-        np.testing.assert_array_equal(got, _carried(want), str(case), strict=True)
+        np.testing.assert_array_equal(got, carried(want), str(case), strict=True)
