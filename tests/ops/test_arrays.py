@@ -26,6 +26,12 @@ class OldDlpack(OnlyDlpack):
         self.__dlpack__ = lambda stream: array.__dlpack__(stream=stream)
 
 
+class CopyingDlpack(OnlyDlpack):
+    def __init__(self, array):
+        super().__init__(array)
+        self.__dlpack__ = lambda **keywords: array.__dlpack__(**(keywords | {"copy": True}))
+
+
 def assert_is_y(got):
     np.testing.assert_allclose(got, Y, atol=1e-4)
 
@@ -54,6 +60,10 @@ def test_dlpack(device, wrap):
     assert not wider[:, :3].any() and not wider[:, 19:].any()
 
 
+def test_an_input_may_be_a_copy():
+    assert_is_y(ops.conv(X, CopyingDlpack(W)))
+
+
 def test_a_repeated_call_takes_its_own_arrays_and_is_still_checked(device):
     """The same tensor in two places, and then others of its shape."""
     tensors = [torch.randn(8, 8, device=device) for _ in range(4)]
@@ -63,6 +73,39 @@ def test_a_repeated_call_takes_its_own_arrays_and_is_still_checked(device):
         torch.testing.assert_close(ops.matmul(a.T, b), a.T @ b)
     with pytest.raises(ConvpackError, match="'out' overlaps 'b'"):
         ops.matmul(tensors[0], tensors[1], alpha=2, out=tensors[1].detach())
+
+
+def test_out_raises_the_version_at_each_call():
+    x, out = torch.ones(4, 4), torch.zeros(4, 4)
+    for _ in range(3):
+        loss = (torch.ones(4, 4, requires_grad=True) * out).sum()
+        ops.matmul(x, x.T, out=out)
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            loss.backward()
+    assert x._version == 0
+    with torch.inference_mode():
+        assert (ops.matmul(x, x.T, out=torch.zeros(4, 4)) == 4).all()
+
+
+def test_lazy_tensors_are_read_as_their_values(device):
+    a, b = torch.ones(4, 4, device=device), torch.ones(4, 4, device=device)
+    zeros = torch._efficientzerotensor((4, 4), device=device)
+    for x, want in [(a, 4), (zeros, 0), (torch._neg_view(a), -4)]:
+        assert (ops.matmul(x, b) == want).all()
+
+
+def test_a_tensor_without_memory_is_refused():
+    a, b, freed = (torch.ones(4, 4) for _ in range(3))
+    ops.matmul(a, b)
+    freed.untyped_storage().resize_(0)
+    for call in (
+        lambda: ops.matmul(freed, b),
+        lambda: ops.matmul(torch._subclasses.FakeTensorMode().from_tensor(a), b),
+        lambda: ops.matmul(a, b, out=torch._efficientzerotensor((4, 4))),
+        lambda: torch.vmap(lambda x: ops.matmul(x, b))(a[None]),
+    ):
+        with pytest.raises(ConvpackError, match="without memory"):
+            call()
 
 
 def test_an_input_may_broadcast():
@@ -129,6 +172,23 @@ def test_work_follows_the_streams_of_its_arrays(named):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("as_handle", [False, True])
+def test_a_temporary_outlives_work_on_another_stream(as_handle):
+    x, weights, y = (torch.from_numpy(array).cuda() for array in (X, W, Y * 0))
+    other = torch.cuda.Stream()
+    ops.conv(x, weights, out=y, stream=other)
+    torch.cuda.synchronize()
+    y.zero_()
+    with torch.cuda.stream(other):
+        torch.cuda._sleep(10**8)
+    ops.conv(x.clone(), weights, out=y, stream=other.cuda_stream if as_handle else other)
+    reusers = [torch.zeros_like(x) for _ in range(4)]
+    torch.cuda.synchronize()
+    assert_is_y(y.cpu())
+    assert not any(tensor.any() for tensor in reusers)
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("wrap", [lambda tensor: tensor, OnlyDlpack], ids=["cache", "pool"])
 def test_a_cuda_graph_captures_a_call_with_its_scratch(wrap):
     x, weights, y = (torch.from_numpy(array).cuda() for array in (X * 0, W, Y * 0))
@@ -185,6 +245,7 @@ WRONG = [
         "'out' has the strides .* overlap",
         lambda: ops.conv(X, W, out=ODD(Y.copy(), strides=(4, 4, 4, 4))),
     ),
+    ("'out' cannot be shared .* copy", lambda: ops.conv(X, W, out=CopyingDlpack(Y))),
     ("'out' overlaps 'x'", lambda: ops.conv(X, W[:8], padding=1, out=X)),
     ("'out' is needed", lambda: ops.conv(OnlyDlpack(X), W)),
     ("'sums' has the strides", lambda: ops.conv(X, W, sums=np.zeros((16, 2)).T)),

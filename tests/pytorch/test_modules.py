@@ -9,6 +9,7 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional
+from torch.nn.utils import parametrizations, prune
 
 import convpack
 from convpack._arrays import repeats
@@ -95,11 +96,122 @@ def test_the_fused_layer_trains_as_its_parts_do(device, activation, momentum, gr
         dtype=torch.float64,
     )
     nn.init.normal_(fused.norm.weight, std=2)
-    parts = copy.deepcopy(nn.Sequential(fused.conv, fused.norm, fused.activation))
+    parts = copy.deepcopy(parts_of(fused))
     for training in (True, True, False):
         x = torch.randn(3, 8, 7, 6, device=device, dtype=torch.float64)
         torch.testing.assert_close(step(fused.train(training), x), step(parts.train(training), x))
     torch.testing.assert_close(fused.norm.state_dict(), parts[1].state_dict())
+
+
+def parts_of(fused):
+    return nn.Sequential(fused.conv, fused.norm, fused.activation)
+
+
+CHANGES = {
+    "spectral norm": lambda m: nn.utils.spectral_norm(m.conv),
+    "parametrization": lambda m: parametrizations.weight_norm(m.conv),
+    "pruned weights": lambda m: prune.l1_unstructured(m.conv, "weight", 0.5),
+    "pruned norm": lambda m: prune.l1_unstructured(m.norm, "weight", 0.5),
+    "forward hook": lambda m: m.activation.register_forward_hook(lambda _, x, y: y * 2),
+    "backward hook": lambda m: m.conv.register_full_backward_pre_hook(lambda _, dy: (dy[0] * 2,)),
+    "activation": lambda m: setattr(m, "activation", nn.Tanh()),
+    "padding": lambda m: setattr(m.conv, "padding_mode", "reflect"),
+    "bias": lambda m: setattr(m, "conv", nn.Conv2d(4, 6, 3).double()),
+    "no affine": lambda m: setattr(m, "norm", nn.BatchNorm2d(6, affine=False).double()),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_changed_or_hooked_part_does_its_own_work(change):
+    def trained(wrap):
+        torch.manual_seed(0)
+        fused = ConvNormAct2d(4, 6, 3, padding=1, dtype=torch.float64)
+        CHANGES[change](fused)
+        model, optimizer = wrap(fused), torch.optim.SGD(fused.parameters(), 0.1)
+        for _ in range(3):
+            optimizer.zero_grad()
+            x = torch.randn(2, 4, 5, 5, dtype=torch.float64, requires_grad=True)
+            model(x).sin().sum().backward()
+            optimizer.step()
+        return fused.state_dict()
+
+    torch.testing.assert_close(trained(lambda fused: fused), trained(parts_of))
+
+
+def test_a_global_hook_sees_the_parts():
+    seen = []
+    with nn.modules.module.register_module_forward_hook(lambda m, *_: seen.append(type(m))):
+        ConvNormAct2d(4, 6, 1)(torch.randn(2, 4, 3, 3))
+    assert seen == [nn.Conv2d, nn.BatchNorm2d, nn.ReLU, ConvNormAct2d]
+
+
+def test_an_empty_batch(device):
+    model = network().to(device)
+    y, dx, *gradients = step(model, torch.zeros(0, 3, 6, 6, device=device))
+    assert (y.shape, dx.shape) == ((0, 8, 3, 3), (0, 3, 6, 6))
+    assert not any(gradient.any() for gradient in gradients)
+    assert (model[0].norm.running_var == 1).all()
+
+
+@pytest.mark.parametrize("make", [lambda: ShiftConv2d(9, 8), lambda: ConvNormAct2d(9, 8, 1)])
+def test_a_gradient_of_lazy_zeros(device, make):
+    module, x = make().to(device), torch.randn(2, 9, 4, 4, device=device, requires_grad=True)
+    torch.autograd.grad(module(x), x, torch.ones(2, 8, 4, 4, device=device))
+    torch.sgn(module(x)).sum().backward()
+    assert not any(value.grad.any() for value in (x, *module.parameters()))
+
+
+def smooth_network():
+    model = nn.Sequential(ConvNormAct2d(2, 9, 1, activation="identity"), ShiftConv2d(9, 2))
+    model[0].norm.track_running_stats = False
+    model[0].norm.running_mean = model[0].norm.running_var = None
+    return model.double(), torch.randn(2, 2, 3, 3, dtype=torch.float64)
+
+
+def test_a_gradient_penalty_reaches_the_weights():
+    model, x = smooth_network()
+    names, parameters = zip(*model.named_parameters(), strict=True)
+
+    def penalized(x, *values):
+        y = torch.func.functional_call(model, dict(zip(names, values, strict=True)), x)
+        (dx,) = torch.autograd.grad(y[0].sum(), x, create_graph=True)
+        return y.square().sum() + dx.square().sum()
+
+    assert torch.autograd.gradcheck(penalized, (x.requires_grad_(), *parameters))
+
+
+@pytest.mark.parametrize("border", BORDERS)
+def test_gradients_are_the_same_with_a_graph(device, border):
+    model = network(border).to(device, torch.float64)
+    x = torch.randn(2, 3, 7, 6, device=device, dtype=torch.float64, requires_grad=True)
+    loss, inputs = model(x).square().sum(), (x, *model.parameters())
+    with_graph = torch.autograd.grad(loss, inputs, create_graph=True)
+    torch.testing.assert_close(with_graph, torch.autograd.grad(loss, inputs))
+
+
+def test_tangents_and_transforms():
+    model, x = smooth_network()
+    tangent = torch.randn_like(x)
+    want = (model(x + 1e-6 * tangent) - model(x - 1e-6 * tangent)) / 2e-6
+    torch.testing.assert_close(torch.func.jvp(model, (x,), (tangent,))[1], want)
+    with torch.autograd.forward_ad.dual_level():
+        y = model(torch.autograd.forward_ad.make_dual(x, tangent))
+        torch.testing.assert_close(torch.autograd.forward_ad.unpack_dual(y).tangent, want)
+    torch.testing.assert_close(torch.vmap(model)(x[None])[0], model(x))
+    dx = torch.func.grad(lambda x: model(x).square().sum())(x)
+    torch.testing.assert_close(
+        dx, torch.autograd.grad(model(x.requires_grad_()).square().sum(), x)[0]
+    )
+
+
+def test_a_bare_operator_refuses_a_tangent():
+    def call(x):
+        return torch.ops.convpack.shift_conv(
+            x, torch.ones(2, 8), None, [8, 0, 1, 0], [1, 1], "zero", 1
+        )
+
+    with pytest.raises(NotImplementedError, match="forward-mode"):
+        torch.func.jvp(call, (torch.ones(1, 8, 3, 3),), (torch.ones(1, 8, 3, 3),))
 
 
 def test_a_repeated_step_equals_a_checked_one(device, monkeypatch):

@@ -93,10 +93,15 @@ def current_stream(device: int) -> int:
     return int(sys.modules["torch"]._C._cuda_getCurrentRawStream(device)) or LEGACY_STREAM
 
 
-def view_of(name: str, array: Any, stream: int | None) -> View:
+def mark_written(tensor: Any) -> None:
+    """Autograd then refuses a gradient that needs the old values."""
+    sys.modules["torch"].autograd.graph.increment_version(tensor)
+
+
+def view_of(name: str, array: Any, stream: int | None, is_output: bool) -> View:
     """`stream` is the call's, if that is known yet."""
     if is_tensor(array):
-        return _of_tensor(name, array)
+        return _of_tensor(name, array if is_output else _materialized(array))
     if isinstance(array, np.ndarray):
         dtype = array.dtype.name if array.dtype.isnative else array.dtype.str
         strides = _in_elements(name, array.shape, array.strides, array.itemsize)
@@ -116,11 +121,27 @@ def view_of(name: str, array: Any, stream: int | None) -> View:
     if interface is not None and not ("V" in interface["typestr"] and hasattr(array, "__dlpack__")):
         return _of_interface(name, array, interface)
     if hasattr(array, "__dlpack__"):
-        return _of_capsule(name, array, stream)
+        return _of_capsule(name, array, stream, is_output)
     raise ArgumentError(
         name,
         f"is a {type(array).__name__}, and not an array with DLPack or __cuda_array_interface__",
     )
+
+
+def _materialized(tensor: Any) -> Any:
+    """Autograd passes zeros that have no memory, and negations that are only a flag."""
+    if tensor._is_zerotensor():
+        return sys.modules["torch"].zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device)
+    return tensor.resolve_neg() if tensor.is_neg() else tensor
+
+
+def _has_memory(tensor: Any) -> bool:
+    """A fake, wrapped or freed tensor has sizes all the same."""
+    if not sys.modules["torch"]._C._has_storage(tensor) or tensor._is_zerotensor():
+        return False
+    if type(tensor).__torch_dispatch__ is not sys.modules["torch"].Tensor.__torch_dispatch__:
+        return False
+    return not tensor.numel() or bool(tensor.untyped_storage().data_ptr())
 
 
 def _of_tensor(name: str, tensor: Any) -> View:
@@ -130,6 +151,8 @@ def _of_tensor(name: str, tensor: Any) -> View:
         raise ArgumentError(name, f"is on the device {tensor.device}, and not on a GPU or the CPU")
     if tensor.layout != torch.strided or tensor.is_neg():
         raise ArgumentError(name, "is not a plain, strided tensor")
+    if not _has_memory(tensor):
+        raise ArgumentError(name, "is a tensor without memory of its own")
     device = tensor.get_device()
     stream = None if device == CPU else current_stream(device)
     return View(
@@ -173,13 +196,16 @@ def _of_interface(name: str, array: Any, interface: dict[str, Any]) -> View:
     )
 
 
-def _of_capsule(name: str, array: Any, stream: int | None) -> View:
+def _of_capsule(name: str, array: Any, stream: int | None, is_output: bool) -> View:
     kind = array.__dlpack_device__()[0]
     if kind not in (dlpack.CPU, dlpack.CUDA_HOST, dlpack.CUDA, dlpack.CUDA_MANAGED):
         raise ArgumentError(name, "is on a device that is neither an NVIDIA GPU nor the CPU")
     on_gpu = kind in (dlpack.CUDA, dlpack.CUDA_MANAGED)
     stream = (stream or LEGACY_STREAM) if on_gpu else None
-    capsule, tensor, writable = dlpack.export(array, stream)
+    try:
+        capsule, tensor, writable = dlpack.export(array, stream, is_output)
+    except BufferError as error:
+        raise ArgumentError(name, f"cannot be shared through DLPack: {error}") from error
     shape = tuple(tensor.shape[: tensor.rank])
     strides = tuple(tensor.strides[: tensor.rank]) if tensor.strides else dense_strides(shape)
     device = tensor.device if on_gpu else CPU

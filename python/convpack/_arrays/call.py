@@ -6,6 +6,7 @@ The library trusts what it gets, so every check is here or in the function that 
 import array
 import math
 import numbers
+import sys
 from collections.abc import Collection, Sequence
 from typing import Any
 
@@ -51,6 +52,7 @@ def choice(name: str, value: Any, choices: Sequence[str]) -> int:
 class Call:
     def __init__(self, stream: Any, tf32: bool = False) -> None:
         self._stream = None if stream is None else _handle_of(stream)
+        self._given_stream = stream
         self._tf32 = tf32
         self._views: list[View] = []
         self._spans: list[tuple[int, int, View]] = []
@@ -86,9 +88,9 @@ class Call:
                     name,
                     f"is needed: convpack cannot make arrays like {self._views[0].name!r}",
                 )
-            self._outputs.append(self._checked(name, given, types, None))
+            self._outputs.append(self._checked(name, given, types, None, is_output=True))
             return self._outputs[-1]
-        self._outputs.append(view := self._checked(name, given, types, shape))
+        self._outputs.append(view := self._checked(name, given, types, shape, is_output=True))
         if not view.writable:
             raise ArgumentError(name, "is read-only")
         reach = 1
@@ -109,10 +111,15 @@ class Call:
         return view
 
     def _checked(
-        self, name: str, given: Any, types: Collection[str], shape: Sequence[int] | None
+        self,
+        name: str,
+        given: Any,
+        types: Collection[str],
+        shape: Sequence[int] | None,
+        is_output: bool = False,
     ) -> View:
         is_fixed = isinstance(given, Fixed)
-        view = arrays.view_of(name, given.values if is_fixed else given, self._stream)
+        view = arrays.view_of(name, given.values if is_fixed else given, self._stream, is_output)
         if view.dtype not in types:
             raise ArgumentError(name, f"is {view.dtype}, but must be {' or '.join(types)}")
         if is_fixed != (view.dtype == "int16"):
@@ -200,5 +207,27 @@ class Call:
             scratch_bytes = launch_beside(first.source, *call)
         else:
             launch(*call)
+        for view in self._outputs:
+            if arrays.is_tensor(view.source):
+                arrays.mark_written(view.source)
+        if others:
+            self._hold_memory(head[0], stream)
         addresses = [(len(head) + word, view) for word, view in self._addresses]
         repeats.note(repeats.Finished(*call, addresses, self._outputs, scratch_bytes))
+
+    def _hold_memory(self, device: int, stream: int) -> None:
+        """An array's library reuses its memory in the order of its own stream, and not of ours."""
+        torch, followers = sys.modules.get("torch"), set()
+        # PyTorch never destroys its own streams, so its allocator may remember one.
+        is_lasting = torch is not None and type(self._given_stream) is torch.cuda.Stream
+        for view in self._views:
+            if view.stream is None or view.stream == stream:
+                continue
+            if is_lasting and arrays.is_tensor(view.source):
+                view.source.record_stream(self._given_stream)
+            else:
+                followers.add(view.stream)
+        for follower in followers:
+            launch(
+                b"wait", array.array("q", [device, follower, 0, 0, 0, 1, stream]), array.array("d")
+            )

@@ -5,7 +5,7 @@ from typing import Any
 
 CPU, CUDA, CUDA_HOST, CUDA_MANAGED = 1, 2, 3, 13
 _KINDS = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex", 6: "bool"}
-_READ_ONLY = 1
+_READ_ONLY, _COPIED = 1, 2
 
 
 class Tensor(ctypes.Structure):
@@ -46,10 +46,15 @@ _name_of = _python_function("PyCapsule_GetName", ctypes.c_char_p)
 _pointer_of = _python_function("PyCapsule_GetPointer", ctypes.c_void_p, ctypes.c_char_p)
 
 
-def export(array: Any, stream: int | None) -> tuple[Any, Tensor, bool]:
-    """The capsule, its tensor, and whether that may be written. `stream` then follows its work."""
+def export(array: Any, stream: int | None, is_output: bool) -> tuple[Any, Tensor, bool]:
+    """The capsule, its tensor, and whether that may be written. `stream` then follows its work.
+
+    Raises BufferError, as the protocol does, if the array cannot be given.
+    """
     try:
-        capsule = array.__dlpack__(stream=stream, max_version=(1, 0))
+        capsule = array.__dlpack__(
+            stream=stream, max_version=(1, 0), **({"copy": False} if is_output else {})
+        )
     except TypeError:
         capsule = array.__dlpack__(stream=stream)
     name = _name_of(capsule)
@@ -57,4 +62,8 @@ def export(array: Any, stream: int | None) -> tuple[Any, Tensor, bool]:
     if name == b"dltensor":
         return capsule, Tensor.from_address(address), True
     versioned = _Versioned.from_address(address)
+    if versioned.version[0] != 1:
+        raise BufferError(f"it uses version {versioned.version[0]} of DLPack, and not 1")
+    if is_output and versioned.flags & _COPIED:
+        raise BufferError("its library gives only a copy, in which the result would be lost")
     return capsule, versioned.tensor, not versioned.flags & _READ_ONLY

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from typing import Any, ParamSpec, TypeVar, cast
 
 from convpack._arrays import launch
-from convpack._arrays.arrays import CPU, TYPES, View, current_stream
+from convpack._arrays.arrays import CPU, TYPES, View, current_stream, mark_written
 
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
@@ -76,11 +76,12 @@ class _Record:
             for call in calls
             for _, view in call.addresses
         }
+        self._overwritten = {index[id(tensor)] for tensor in outputs} & {*range(len(given))}
         self._apart = [
             (i, sizes[i], j, sizes[j])
-            for i in {index[id(tensor)] for tensor in outputs}
+            for i in self._overwritten
             for j in sizes
-            if i != j and max(i, j) < len(given)
+            if i != j and j < len(given)
         ]
 
     def repeat(self, tensors: list[Any]) -> Any | None:
@@ -103,6 +104,8 @@ class _Record:
                 words[launch.SCRATCH] = scratch.data_ptr()
                 words[launch.SCRATCH_BYTES] = self._scratch_bytes
             launch.launch(name, words, reals)
+        for index in self._overwritten:
+            mark_written(tensors[index])
         if self._is_single:
             return tensors[self._results[0]]
         return tuple([tensors[index] for index in self._results])
@@ -115,7 +118,8 @@ def _describe(values: Any, key: list[Any], tensors: list[Any], torch: Any) -> bo
         if kind in _PLAIN:
             key += (kind, value)
         elif kind is torch.Tensor or kind is torch.nn.Parameter:
-            if value.layout is not torch.strided or value.is_neg():
+            # Sparse and wrapped tensors have no storage, and lazy zeros have no address.
+            if not torch._C._has_storage(value) or value.is_neg() or not value.data_ptr():
                 return False
             key += (value.shape, value.stride(), value.dtype, value.device)
             tensors.append(value)

@@ -9,7 +9,6 @@ from convpack._arrays.convolution import gradient_types, per_channel, require_ou
 from convpack._arrays.images import Images, Sizes, per_axis, whole
 from convpack._arrays.repeats import Unchanging, repeatable
 from convpack._errors import ArgumentError
-from convpack._operators import shifts
 
 BORDERS = ("zero", "keep", "wrap", "ring")
 
@@ -38,29 +37,21 @@ class Shift(Unchanging):
             for run in runs
             for i, number in enumerate(run)
         ]
-        self._operator = shift = shifts.Shift(
-            x_layout="NCHW",
-            y_layout="NCHW",
-            shifts=tuple(numbers),
-            frames=whole("frames", frames, 1),
-            border=border,
-            ring=(max(map(abs, numbers[2::4])), max(map(abs, numbers[3::4]))),
-            strides=tuple(per_axis("stride", stride, 2)),
-            ceil_mode=int(border != "ring"),
-        )
-        if not shift.is_within_limits():
+        self._runs = [tuple(numbers[at : at + 4]) for at in range(0, len(numbers), 4)]
+        self._channels, self._frames = sum(numbers[::4]), whole("frames", frames, 1)
+        self._strides, self._border = tuple(per_axis("stride", stride, 2)), border
+        directions = {run[1:] for run in self._runs}
+        reach = [max(map(abs, offsets)) for offsets in zip(*directions, strict=True)]
+        if self._channels > 4096 or len(directions) > 256 or max(reach) > 127:
             raise ArgumentError(
                 "runs", "has more than 4096 channels or 256 directions, or an offset above 127"
             )
-        self._words = (len(numbers), *numbers, shift.frames, len(border), *border.encode())
-        self._words += (2, *shift.ring, 2, *shift.strides, shift.ceil_mode)
+        self._words = (len(numbers), *numbers, self._frames, len(border), *border.encode())
+        self._words += (2, *reach[1:], 2, *self._strides, int(border != "ring"))
 
     def __repr__(self) -> str:
-        shift = self._operator
-        runs = [shift.shifts[at : at + 4] for at in range(0, len(shift.shifts), 4)]
-        return (
-            f"Shift({runs}, stride={shift.strides}, border={shift.border!r}, frames={shift.frames})"
-        )
+        settings = f"stride={self._strides}, border={self._border!r}, frames={self._frames}"
+        return f"Shift({self._runs}, {settings})"
 
 
 def output_size(size: Sequence[int], strides: Sequence[int], border: str) -> tuple[int, ...]:
@@ -146,14 +137,13 @@ def shift_conv_weight_gradient(
 def _checked_size(shift: Shift, name: str, x: Sequence[int]) -> tuple[int, ...]:
     if not isinstance(shift, Shift):
         raise ArgumentError("shift", f"is a {type(shift).__name__}, and not a Shift")
-    operator = shift._operator
-    if x[1] != operator.channels:
-        raise ArgumentError(name, f"has {x[1]} channels, but the shift has {operator.channels}")
-    if x[0] % operator.frames:
+    if x[1] != shift._channels:
+        raise ArgumentError(name, f"has {x[1]} channels, but the shift has {shift._channels}")
+    if x[0] % shift._frames:
         raise ArgumentError(
-            "shift", f"has clips of {operator.frames} frames, which do not divide {x[0]} images"
+            "shift", f"has clips of {shift._frames} frames, which do not divide {x[0]} images"
         )
-    if 0 in (size := output_size(x[2:], operator.strides, operator.border)):
+    if 0 in (size := output_size(x[2:], shift._strides, shift._border)):
         raise ArgumentError("shift", f"has a stride that is larger than the size {tuple(x[2:])}")
     return size
 

@@ -22,6 +22,13 @@ def autocast(x: torch.Tensor, weight: torch.Tensor) -> tuple[torch.Tensor, torch
     return x.to(dtype), weight.to(dtype)
 
 
-def is_exporting() -> bool:
-    """Then the modules use standard operators, which every runtime has."""
-    return bool(torch.jit.is_tracing() or torch.compiler.is_exporting())
+def carries_tangents() -> bool:
+    """Whether forward-mode differentiation is under way, as in `torch.func.jvp`."""
+    return bool(torch.autograd.forward_ad._current_level >= 0)
+
+
+def needs_standard_operators() -> bool:
+    """Every runtime has PyTorch's own operators, and every transform has rules for them."""
+    if torch.jit.is_tracing() or torch.compiler.is_exporting() or carries_tangents():
+        return True
+    return bool(torch._C._are_functorch_transforms_active())

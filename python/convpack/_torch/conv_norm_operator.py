@@ -4,17 +4,21 @@ Its results are y, the convolution's own result, and that one's mean and varianc
 gradient.
 """
 
+import functools
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn import functional
 
 from convpack import ops
 from convpack._arrays.repeats import repeatable
 from convpack._torch.common import allows_tf32, new_image
-from convpack._torch.library import define, define_with_gradient
+from convpack._torch.library import define, define_with_gradient, differentiable_gradients
 
 _SETTINGS = "int[] stride, int[] padding, int[] dilation, int groups, float epsilon, str activation"
+ACTIVATION_MODULES = {"identity": nn.Identity, "relu": nn.ReLU, "hard_swish": nn.Hardswish}
+
 _Four = tuple[Tensor, Tensor, Tensor, Tensor]
 
 
@@ -111,10 +115,21 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: _Four) -> None:
     ctx.settings = inputs[4:]
 
 
+def _standard(settings: tuple[Any, ...], x: Tensor, weight: Tensor, *affine: Tensor) -> Tensor:
+    *window, epsilon, activation = settings
+    gamma, beta = (part.to(torch.promote_types(x.dtype, torch.float32)) for part in affine)
+    inner = functional.conv2d(x, weight, None, *window)
+    y = functional.batch_norm(inner, None, None, gamma, beta, training=True, eps=epsilon)
+    return ACTIVATION_MODULES[activation]()(y)
+
+
 def _differentiate(ctx: Any, dy: Tensor | None, *unused: Any) -> tuple[Tensor | None, ...]:
     rest = [None] * len(ctx.settings)
     if dy is None:
         return None, None, None, None, *rest
+    if torch.is_grad_enabled():
+        standard, inputs = functools.partial(_standard, ctx.settings), ctx.saved_tensors[:4]
+        return *differentiable_gradients(standard, inputs, ctx.needs_input_grad[:4], dy), *rest
     needed = [bool(wanted) for wanted in ctx.needs_input_grad[:2]]
     dx, dw, dgamma, dbeta = _conv_norm_act_backward(
         dy, list(ctx.saved_tensors), needed, *ctx.settings

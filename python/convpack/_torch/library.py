@@ -1,9 +1,11 @@
 """Defines `torch.library` operators, and a faster way to call them when nothing is tracing."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+
+from convpack._torch.common import carries_tangents
 
 _LIBRARY = torch.library.Library("convpack", "FRAGMENT")
 Function = Callable[..., Any]
@@ -18,7 +20,16 @@ def _is_eager(x: torch.Tensor) -> bool:
 
 def _define(schema: str, compute: Function, allocate: Function) -> Any:
     name = _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
-    _LIBRARY.impl(name, compute, "CompositeExplicitAutograd")
+
+    def without_tangents(*arguments: Any) -> Any:
+        # The dispatcher would drop them, and so give a derivative of zero.
+        if carries_tangents():
+            raise NotImplementedError(
+                f"convpack::{name} has no forward-mode derivative: use convpack.torch's modules"
+            )
+        return compute(*arguments)
+
+    _LIBRARY.impl(name, without_tangents, "CompositeExplicitAutograd")
     torch.library.register_fake(f"convpack::{name}", allocate, lib=_LIBRARY)
     return getattr(torch.ops.convpack, name).default
 
@@ -33,13 +44,12 @@ def define_with_gradient(
     schema: str, compute: Function, allocate: Function, save: Function, differentiate: Function
 ) -> Function:
     operator = _define(schema, compute, allocate)
-    once = torch.autograd.function.once_differentiable(differentiate)
-    torch.library.register_autograd(operator, once, setup_context=save, lib=_LIBRARY)
+    torch.library.register_autograd(operator, differentiate, setup_context=save, lib=_LIBRARY)
 
     class Convpack(torch.autograd.Function):
         @staticmethod
         def backward(ctx: Any, *gradients: Any) -> Any:
-            return (once if torch.is_grad_enabled() else differentiate)(ctx, *gradients)
+            return differentiate(ctx, *gradients)
 
         @staticmethod
         def forward(ctx: Any, *inputs: Any) -> Any:
@@ -47,3 +57,15 @@ def define_with_gradient(
             return output
 
     return lambda x, *rest: (Convpack.apply if _is_eager(x) else operator)(x, *rest)
+
+
+def differentiable_gradients(
+    standard: Function, inputs: Sequence[torch.Tensor], needed: Sequence[bool], dy: torch.Tensor
+) -> list[torch.Tensor | None]:
+    """For `create_graph=True`: those of the same computation in PyTorch's own operators."""
+    # Each gets an alias, or an input that depends on another would count twice.
+    aliases = [x.view_as(x) for x in inputs]
+    wanted = [x for x, is_needed in zip(aliases, needed, strict=True) if is_needed]
+    with torch.autocast(dy.device.type, enabled=False):
+        gradients = iter(torch.autograd.grad(standard(*aliases), wanted, dy, create_graph=True))
+    return [next(gradients) if is_needed else None for is_needed in needed]

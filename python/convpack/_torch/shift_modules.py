@@ -6,21 +6,20 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
 from convpack._arrays.images import Sizes, per_axis, whole
 from convpack._errors import ArgumentError
-from convpack._operators.conv import FILTER_ALIGNMENT
-from convpack._operators.shifts import Direction, encode_runs
-from convpack._torch.common import autocast, is_exporting
+from convpack._torch.common import autocast, needs_standard_operators
 from convpack._torch.shift_operator import as_shift, shift_conv
-from convpack._torch.standard_shift import shifted
+from convpack._torch.standard_shift import standard_shift_conv
+
+_FASTEST_RUN = 8
 
 
 class _ShiftConv(nn.Module):
     def __init__(
         self,
-        directions: Sequence[Direction],
+        directions: Sequence[tuple[int, int, int]],
         out_channels: int,
         stride: Sizes,
         border: str,
@@ -29,7 +28,8 @@ class _ShiftConv(nn.Module):
         **factory: Any,
     ) -> None:
         super().__init__()
-        self._shift = (list(encode_runs(directions)), per_axis("stride", stride, 2), border, frames)
+        runs = [n for key, run in itertools.groupby(directions) for n in (len(list(run)), *key)]
+        self._shift = (runs, per_axis("stride", stride, 2), border, frames)
         as_shift(*self._shift)  # Bad settings fail here, and not at the first batch.
         conv = nn.Conv2d(
             len(directions), whole("out_channels", out_channels, 1), 1, bias=bias, **factory
@@ -38,17 +38,10 @@ class _ShiftConv(nn.Module):
         self.register_parameter("bias", conv.bias)
 
     def forward(self, x: Tensor) -> Tensor:
-        if is_exporting():
-            return self._standard(x)
+        if needs_standard_operators():
+            return standard_shift_conv(x, self.weight, self.bias, *self._shift)
         x, weight = autocast(x, self.weight)
         return shift_conv(x, weight, self.bias, *self._shift)
-
-    def _standard(self, x: Tensor) -> Tensor:
-        runs, (rows, columns), border, frames = self._shift
-        y = shifted(x, runs, border, frames)
-        if border == "ring" and max(rows, columns) > 1:
-            y = y[:, :, : 1 - rows or None, : 1 - columns or None]
-        return functional.conv2d(y, self.weight, self.bias, (rows, columns))
 
     def extra_repr(self) -> str:
         return f"{self.weight.shape[1]}, {self.weight.shape[0]}, {as_shift(*self._shift)}"
@@ -122,6 +115,6 @@ def _grid(channels: int, size: Sequence[int]) -> list[tuple[int, ...]]:
     if not all(taps % 2 for taps in size):
         raise ArgumentError("kernel_size", f"is {tuple(size)}, but must be odd")
     taps = list(itertools.product(*(range(-(n // 2), n // 2 + 1) for n in size)))
-    has_runs = channels % FILTER_ALIGNMENT == 0 and channels >= FILTER_ALIGNMENT * len(taps)
-    unit = FILTER_ALIGNMENT if has_runs else 1
+    has_runs = channels % _FASTEST_RUN == 0 and channels >= _FASTEST_RUN * len(taps)
+    unit = _FASTEST_RUN if has_runs else 1
     return [taps[channel // unit * len(taps) // (channels // unit)] for channel in range(channels)]

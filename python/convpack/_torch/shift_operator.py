@@ -12,7 +12,8 @@ from convpack import ops
 from convpack._arrays.repeats import repeatable
 from convpack._arrays.shift import output_size
 from convpack._torch.common import allows_tf32, new_image
-from convpack._torch.library import define, define_with_gradient
+from convpack._torch.library import define, define_with_gradient, differentiable_gradients
+from convpack._torch.standard_shift import standard_shift_conv
 
 _SHIFT = "int[] runs, int[] stride, str border, int frames"
 
@@ -47,7 +48,7 @@ def _new_output(x: Tensor, weight: Tensor, bias: Tensor | None, *shift: Any) -> 
 def _compute(
     x: Tensor, weight: Tensor, bias: Tensor | None, shift: ops.Shift, tf32: bool
 ) -> Tensor:
-    y = _new_image(x, weight, shift._operator.strides, shift._operator.border)
+    y = _new_image(x, weight, shift._strides, shift._border)
     return ops.shift_conv(x, weight, shift, bias, tf32=tf32, out=y)
 
 
@@ -101,10 +102,18 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 
 def _differentiate(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-    needed = list(ctx.needs_input_grad[:3])
+    needed, rest = list(ctx.needs_input_grad[:3]), [None] * len(ctx.shift)
+    if torch.is_grad_enabled():
+        x, weight = ctx.saved_tensors
+        bias = x.new_zeros(len(weight), requires_grad=True)  # No gradient depends on its value.
+
+        def standard(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+            return standard_shift_conv(x, weight, bias, *ctx.shift)
+
+        return *differentiable_gradients(standard, (x, weight, bias), needed, dy), *rest
     gradients = iter(_shift_conv_backward(dy, *ctx.saved_tensors, needed, *ctx.shift))
     dx, dw, sums = [next(gradients) if wanted else None for wanted in needed]
-    return dx, dw, None if sums is None else sums[0], *[None] * len(ctx.shift)
+    return dx, dw, None if sums is None else sums[0], *rest
 
 
 shift_conv = define_with_gradient(

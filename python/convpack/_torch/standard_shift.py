@@ -1,4 +1,4 @@
-"""A shift in PyTorch's own operators, for export."""
+"""Shift-conv in PyTorch's own operators, for export and for higher derivatives."""
 
 from collections.abc import Sequence
 
@@ -7,7 +7,23 @@ from torch import Tensor
 from torch.nn import functional
 
 
-def shifted(x: Tensor, runs: Sequence[int], border: str, frames: int) -> Tensor:
+def standard_shift_conv(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    runs: Sequence[int],
+    stride: Sequence[int],
+    border: str,
+    frames: int,
+) -> Tensor:
+    y, (rows, columns) = _shifted(x, runs, border, frames), stride
+    if border == "ring" and max(rows, columns) > 1:
+        y = y[:, :, : 1 - rows or None, : 1 - columns or None]
+    filters = weight if weight.dim() == 4 else weight[:, :, None, None]
+    return functional.conv2d(y, filters, bias, (rows, columns))
+
+
+def _shifted(x: Tensor, runs: Sequence[int], border: str, frames: int) -> Tensor:
     """Before its stride. `runs` is flat, four numbers to a run."""
     in_time = any(runs[1::4])
     clips = x.reshape(-1, frames, *x.shape[1:]) if in_time else x
