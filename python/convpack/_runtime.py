@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 import onnx
 
 from convpack import _library
-from convpack._errors import ConvpackError, first_line
+from convpack._errors import ConvpackError
 
 if TYPE_CHECKING:
     import onnxruntime
@@ -74,7 +74,9 @@ def missing_cuda_provider() -> str | None:
 @functools.cache
 def preload_cuda_libraries() -> None:
     """Load the CUDA libraries that pip installed, which are on no search path."""
-    import_onnxruntime().preload_dlls()
+    # Before 1.21, ONNX Runtime leaves that to LD_LIBRARY_PATH.
+    if hasattr(runtime := import_onnxruntime(), "preload_dlls"):
+        runtime.preload_dlls()
 
 
 def session(
@@ -90,8 +92,7 @@ def session(
     `providers` defaults to CUDA where there is a GPU. On CUDA the session uses convpack's
     kernels. On the CPU it uses the functions that the model carries, which are faster there.
 
-    With `cuda_graph`, `run` replays a CUDA graph, which saves the host's time for each node. A
-    model that cannot be captured gets a warning and a plain session.
+    `cuda_graph` has no effect: each region replays a CUDA graph of its own in a plain run.
     """
     runtime = import_onnxruntime()
     if providers is None:
@@ -111,31 +112,7 @@ def session(
     if wants_cuda:
         register_library(options)
     source = model.SerializeToString() if isinstance(model, onnx.ModelProto) else model
-    if wants_cuda and cuda_graph:
-        try:
-            return _replaying_session(source, options, providers, arguments)
-        except Exception as error:  # The runtime has no common type for its refusals.
-            plain = runtime.InferenceSession(source, options, providers, **arguments)
-            warnings.warn(f"running without a CUDA graph: {first_line(error)}", stacklevel=2)
-            return plain
     return runtime.InferenceSession(source, options, providers, **arguments)
-
-
-def _replaying_session(
-    source: object,
-    options: onnxruntime.SessionOptions,
-    providers: Sequence[Provider],
-    arguments: dict[str, Any],
-) -> onnxruntime.InferenceSession:
-    from convpack._replay import ReplayingSession
-
-    arguments = arguments | {"enable_fallback": False}
-    given = arguments.pop("provider_options", None) or [{}] * len(providers)
-    pairs = [(p, own) if isinstance(p, str) else p for p, own in zip(providers, given, strict=True)]
-    pairs = [
-        (name, own | {"enable_cuda_graph": "1"} if name == CUDA else own) for name, own in pairs
-    ]
-    return ReplayingSession(source, options, pairs, **arguments)
 
 
 def register_library(options: onnxruntime.SessionOptions) -> None:

@@ -1,4 +1,4 @@
-"""`convpack.session(..., cuda_graph=True)`."""
+"""`convpack.session(..., cuda_graph=True)`, which programs written for the first release pass."""
 
 from concurrent.futures import ThreadPoolExecutor
 
@@ -7,8 +7,9 @@ import onnxruntime
 import pytest
 
 import convpack
-from support.graphs import Graph, assert_close, random_feeds, small_network
+from support.graphs import Graph, assert_close, ints, random_feeds, small_network
 from support.networks import every_merge
+from support.sessions import stock_session
 
 
 @pytest.fixture(scope="module")
@@ -23,18 +24,14 @@ def test_it_changes_nothing_on_the_cpu(model):
 
 
 @pytest.mark.gpu
-def test_a_replay_launches_nothing_and_reads_new_input(model, monkeypatch, capfd):
-    plain = convpack.session(model)
-    monkeypatch.setenv("CONVPACK_LOG_KERNELS", "1")
+def test_each_run_reads_new_input(model):
     session = convpack.session(model, cuda_graph=True)
-    assert isinstance(session, onnxruntime.InferenceSession)
-    shapes = [(1, 3, 32, 32), (3, 3, 64, 20)]
-    for seed in range(6):
-        capfd.readouterr()
-        for shape in shapes:
+    assert type(session) is onnxruntime.InferenceSession
+    for seed in range(5):
+        for shape in [(1, 3, 32, 32), (3, 3, 64, 20)]:
             feeds = {"x": np.asfortranarray(random_feeds(model, seed, x=shape)["x"])}
-            assert_close(session.run(None, feeds), plain.run(None, feeds), 0)
-    assert "convpack: " not in capfd.readouterr().err
+            # A session's first run has nothing to replay.
+            assert_close(session.run(None, feeds), convpack.session(model).run(None, feeds), 0)
 
 
 @pytest.mark.gpu
@@ -51,20 +48,28 @@ def test_many_shapes_many_threads_and_bad_input(model):
         assert_close(result, plain.run(None, each), 0)
 
 
-@pytest.mark.gpu
-def test_a_model_that_cannot_be_captured_runs_with_a_warning():
-    g = Graph(x=[1, 8, 4, 4])
-    model = convpack.rewrite(g.model(g.Asinh(g.conv("x", 8, 8))))[0]
-    with pytest.warns(UserWarning, match="without a CUDA graph"):
-        session = convpack.session(model, cuda_graph=True)
-    feeds = random_feeds(model)
-    assert_close(session.run(None, feeds), convpack.session(model).run(None, feeds), 0)
+def providers_for(device):
+    return [("CUDAExecutionProvider", {"use_tf32": 0})] * (device == "cuda") + [
+        "CPUExecutionProvider"
+    ]
 
 
-@pytest.mark.gpu
-def test_the_callers_run_options_still_serve_other_sessions():
+def test_inputs_that_the_runtime_reads_on_the_cpu(device):
+    g = Graph(x=[1, 8, 4, 6])
+    g.inputs += [g.info(name, [1], np.int64) for name in ("start", "end")]
+    original = g.model(g.Slice(g.conv("x", 8, 8), "start", "end", ints(3)))
+    result = convpack.rewrite(original, rewrite_all=True, verify=False)[0]
+    session = convpack.session(result, providers=providers_for(device), cuda_graph=True)
+    for start in (0, 1, 2, 3, 0):
+        feeds = random_feeds(original, start=ints(start), end=ints(start + 2))
+        assert_close(session.run(None, feeds), stock_session(original).run(None, feeds), 1e-5)
+
+
+def test_the_callers_run_options_are_left_alone(device):
     result, _ = convpack.rewrite(small_network())
     feeds, options = random_feeds(result, x=(1, 3, 9, 9)), onnxruntime.RunOptions()
-    options.add_run_config_entry("gpu_graph_id", "7")
-    convpack.session(result, cuda_graph=True).run(None, feeds, options)
-    assert options.get_run_config_entry("gpu_graph_id") == "7"
+    convpack.session(result, providers=providers_for(device), cuda_graph=True).run(
+        None, feeds, options
+    )
+    with pytest.raises(RuntimeError, match="gpu_graph_id"):
+        options.get_run_config_entry("gpu_graph_id")
