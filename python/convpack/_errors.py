@@ -14,3 +14,9 @@ class ArgumentError(ConvpackError, ValueError):
 
     def __str__(self) -> str:
         return "argument {!r} {}".format(*self.args)
+
+
+def describe(error: OSError) -> str:
+    """Its cause, and its file if it names one."""
+    cause = error.strerror or first_line(error)
+    return f"{error.filename}: {cause}" if error.filename else cause
