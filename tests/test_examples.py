@@ -1,18 +1,52 @@
+import os
 import re
 import subprocess
 import sys
 from pathlib import Path
 
+import onnx
 import pytest
+
+from support.graphs import small_network
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
 
-def test_quickstart(tmp_path):
-    command = [sys.executable, EXAMPLES / "quickstart.py"]
-    run = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True)
-    assert "Nodes: 9 before, 5 after" in run.stdout
-    assert float(run.stdout.split("at most ")[1].split()[0]) < 1e-3
+def quickstart(folder, *arguments, **variables):
+    command = [sys.executable, EXAMPLES / "quickstart.py", *arguments]
+    return subprocess.run(
+        command, cwd=folder, env=os.environ | variables, capture_output=True, text=True
+    )
+
+
+def difference(run):
+    assert run.returncode == 0, run.stderr
+    return float(re.search(r"at most (\S+) from the original", run.stdout)[1])
+
+
+@pytest.fixture
+def examples_extra():
+    for module in ("huggingface_hub", "safetensors", "skimage"):
+        pytest.importorskip(module, reason='the quickstart needs pip install ".[examples]"')
+
+
+def test_the_quickstart_runs_a_trained_model_as_one_region(tmp_path, examples_extra):
+    run = quickstart(tmp_path)
+    assert difference(run) < 1e-3
+    original, rewritten = re.findall(r"model sees: (.*) \(", run.stdout)
+    assert original == rewritten and "cat" in original
+    (node,) = onnx.load(tmp_path / "build" / "resnet18.convpack.onnx").graph.node
+    assert node.op_type.startswith("Region")
+
+
+def test_the_quickstart_explains_a_failed_download(tmp_path, examples_extra):
+    run = quickstart(tmp_path, HF_HUB_OFFLINE="1", HF_HUB_CACHE=str(tmp_path))
+    assert run.returncode == 1 and run.stderr.startswith("error: cannot download ResNet-18")
+
+
+def test_the_quickstart_takes_a_model(tmp_path):
+    onnx.save(small_network(), tmp_path / "own.onnx")
+    assert difference(quickstart(tmp_path, "own.onnx")) < 1e-2
 
 
 @pytest.mark.gpu
