@@ -2,6 +2,7 @@
 
 import asyncio
 import importlib.metadata
+import os
 import sys
 from pathlib import Path
 
@@ -42,4 +43,7 @@ def onnxruntime_root(prefix: Path) -> Path:
 
 
 if __name__ == "__main__":
-    print(nvcc() if sys.argv[1] == "nvcc" else onnxruntime_root(Path(sys.argv[2])), end="")
+    found = nvcc() if sys.argv[1] == "nvcc" else onnxruntime_root(Path(sys.argv[2]))
+    print(found, end="", flush=True)
+    # rattler's threads cannot be stopped, and one that wakes while Python shuts down crashes it.
+    os._exit(0)
