@@ -17,6 +17,27 @@ install_convpack() {
   if pip show --quiet "$other" 2>/dev/null; then
     pip uninstall --quiet --yes onnxruntime onnxruntime-gpu
   fi
-  echo "Building convpack for .venv, which takes a few minutes" >&2
-  pip install --quiet "$root[$runtime${1:+,$1}]"
+  export CUDAARCHS=${CUDAARCHS:-$(own_architectures)}
+  echo "Building convpack for .venv and CUDAARCHS=$CUDAARCHS, which takes some minutes" >&2
+  mkdir -p "$root/build"
+  local log=$root/build/install.log
+  if ! pip install --verbose "$root[$runtime${1:+,$1}]" 2>&1 | tee "$log" | show_progress; then
+    tail -n 50 "$log" >&2
+    echo "error: convpack could not be installed; $log has the whole output" >&2
+    return 1
+  fi
+}
+
+# Those of this machine's GPUs that the kernels and the compiler support, or else the H100's.
+own_architectures() {
+  { nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null || true; } | sort -u | awk '
+    /^[0-9]+\.[0-9]$/ && $1 >= 8 {
+      list = list (list ? ";" : "") ($1 > 12.1 ? "90-virtual" : $1 * 10 "-real")
+    }
+    END { print list ? list : "90-real" }'
+}
+
+# pip's stages, and the compiler's count of files.
+show_progress() {
+  sed --unbuffered -nE 's/^ *((Downloading|Installing collected|\[[ 0-9/%]+\]).{0,90}).*/\1/p' >&2
 }

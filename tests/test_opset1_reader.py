@@ -2,7 +2,6 @@
 
 import dataclasses
 import itertools
-from pathlib import Path
 
 import numpy as np
 import onnx
@@ -15,9 +14,9 @@ from support import cases, merged_cases, opset1, quantized_cases
 from support.cases import ARITHMETIC, FULL_EPILOGUE, LAYOUTS
 from support.opset1.epilogue import ACTIVATIONS
 from support.quantized_cases import EPILOGUE, INTEGER_TYPES
+from support.released import MODELS
 from support.sessions import stock_session
 
-RELEASED = sorted(Path(__file__).with_name("released").glob("*.onnx"))
 X = (2, 6, 5, 7)
 
 
@@ -205,7 +204,7 @@ def test_four_bits(name):
     check_integers(some, name)
 
 
-@pytest.mark.parametrize("path", RELEASED, ids=lambda path: path.stem)
+@pytest.mark.parametrize("path", MODELS, ids=lambda path: path.stem)
 def test_a_released_model_keeps_its_names_and_has_one_grid_for_each_tensor(path):
     model, original = ir.load(path), onnx.load(path)
     proto = read(model)
@@ -223,7 +222,7 @@ def test_a_released_model_keeps_its_names_and_has_one_grid_for_each_tensor(path)
     assert not to_standard_nodes(model)
 
 
-@pytest.mark.parametrize("path", RELEASED, ids=lambda path: path.stem)
+@pytest.mark.parametrize("path", MODELS, ids=lambda path: path.stem)
 def test_a_model_for_tensorrt_and_one_without_types_read_the_same(path):
     expected = read(ir.load(path))
     proto = onnx.load(path)
