@@ -13,7 +13,7 @@ from onnxruntime.transformers.float16 import convert_float_to_float16
 from PIL import Image
 
 import convpack
-from convpack._verify.compare import allowed_drift, relative_error
+from convpack._rewriter.verify.compare import allowed_drift, relative_error
 from support.graphs import assert_close, op_counts
 from support.quantizer import exact_result, quantized
 from support.sessions import library_session, quiet_options, stock_session

@@ -9,8 +9,6 @@ import numpy.typing as npt
 import onnx_ir as ir
 
 Array = npt.NDArray[Any]
-Use = tuple[ir.Node, int]
-"""A node, and the index of one of its inputs."""
 
 HALF_TYPES = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 PACKED_TYPES = (ir.DataType.INT4, ir.DataType.UINT4)
@@ -27,6 +25,12 @@ def reads_sizes(node: ir.Node) -> bool:
 
 def input_at(node: ir.Node, index: int) -> ir.Value | None:
     return node.inputs[index] if index < len(node.inputs) else None
+
+
+def first_input(node: ir.Node) -> ir.Value:
+    x = node.inputs[0]
+    assert x is not None
+    return x
 
 
 def present_inputs(node: ir.Node) -> list[ir.Value]:
@@ -71,20 +75,12 @@ def static_dims(value: ir.Value) -> list[int | None]:
     return [size if isinstance(size, int) and size >= 0 else None for size in value.shape or ()]
 
 
-def may_outgrow(own: Sequence[int | None], other: ir.Value) -> bool:
-    """Whether `other` may be the larger side, when it broadcasts with these sizes.
-
-    An operator then repeats its work, so it takes a residual only if that is not known to happen.
-    """
-    return any(a == 1 and b != 1 for a, b in zip(own, static_dims(other), strict=True))
-
-
 def sole_consumer(value: ir.Value) -> ir.Node | None:
-    """The only node that reads `value`, once, in the graph that computes it."""
-    uses = list(value.uses())
-    if len(uses) != 1 or value.is_graph_output() or uses[0].node.graph is not value.graph:
+    """The only node that reads `value`, in the graph that computes it."""
+    readers = value.consumers()
+    if len(readers) != 1 or value.is_graph_output() or readers[0].graph is not value.graph:
         return None
-    return uses[0].node
+    return readers[0]
 
 
 def is_per_tensor(node: ir.Node) -> bool:
@@ -117,6 +113,42 @@ def remove_unused(nodes: Iterable[ir.Node]) -> list[ir.Node]:
             node.graph.remove(node, safe=True)
             removed.append(node)
     return removed[::-1]
+
+
+def remove_unused_initializers(model: ir.Model) -> None:
+    for graph in model.graphs():
+        for name, value in list(graph.initializers.items()):
+            if not (value.uses() or value.is_graph_output() or value.is_graph_input()):
+                del graph.initializers[name]
+
+
+def twin(value: ir.Value) -> ir.Value:
+    """A value to take its place, as another node's output."""
+    return ir.Value(
+        name=value.name,
+        type=value.type,
+        shape=value.shape,
+        doc_string=value.doc_string,
+        metadata_props=dict(value.metadata_props),
+    )
+
+
+def replace_node(old: ir.Node, new: ir.Node) -> None:
+    graph = old.graph
+    assert graph is not None
+    graph.insert_after(old, new)
+    for before, after in zip(old.outputs, new.outputs, strict=True):
+        before.replace_all_uses_with(after, replace_graph_outputs=True)
+    graph.remove(old, safe=True)
+
+
+def with_inner_nodes(node: ir.Node) -> list[ir.Node]:
+    return [node, *(inner for graph in subgraphs(node) for inner in graph.all_nodes())]
+
+
+def all_reads(node: ir.Node) -> list[ir.Value]:
+    """Its inputs, and those of the nodes in its subgraphs."""
+    return [value for inner in with_inner_nodes(node) for value in present_inputs(inner)]
 
 
 def subgraphs(node: ir.Node) -> Iterator[ir.Graph]:
@@ -180,37 +212,3 @@ class Editor:
         output = ir.val(name, dtype, shape)
         node_name = self.name(f"{name}/{op_type}")
         return ir.node(op_type, inputs, attributes, outputs=[output], name=node_name)
-
-    def divert(
-        self,
-        value: ir.Value,
-        suffix: str,
-        readers: Iterable[Use],
-        op_type: str,
-        *operands: ir.Value,
-        **attributes: Any,
-    ) -> None:
-        """Prepare for `value` to change form, by adding the node that turns it back.
-
-        That node's output takes over the name, the type and the shape of `value`, its place
-        among the graph's outputs, and `readers`. So a name always keeps its meaning.
-        """
-        name, readers = value.name or "", list(readers)
-        producer, graph = value.producer(), value.graph
-        assert producer is not None and graph is not None
-        value.name = self.name(name + suffix)
-        if not readers and not value.is_graph_output():
-            return
-        restore = self.node(
-            op_type, [value, *operands], name, value.dtype, value.shape, **attributes
-        )
-        graph.insert_after(producer, restore)
-        restored = restore.outputs[0]
-        for reader, index in readers:
-            reader.replace_input_with(index, restored)
-        if value.is_graph_output():
-            restored.doc_string = value.doc_string
-            restored.metadata_props.update(value.metadata_props)
-            for index, output in enumerate(graph.outputs):
-                if output is value:
-                    graph.outputs[index] = restored

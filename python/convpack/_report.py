@@ -3,10 +3,19 @@ from dataclasses import dataclass, field
 
 @dataclass(frozen=True)
 class FusedNode:
+    """A step that computes something."""
+
     name: str
     operator: str
     replaced: tuple[str, ...]
     """The types of the nodes that it stands for, in order."""
+
+
+@dataclass(frozen=True)
+class FusedRegion:
+    name: str
+    nodes: tuple[str, ...]
+    """The names of the nodes that it stands for."""
 
 
 @dataclass(frozen=True)
@@ -29,3 +38,10 @@ class Report:
     precision_drift: float | None = None
     """What lowering the precision added at the outputs, likewise. None if it was not measured."""
     warnings: list[str] = field(default_factory=list)
+    regions: list[FusedRegion] = field(default_factory=list)
+    arithmetic_share: float | None = None
+    """The part of the convolutions' and matrix products' work that the new regions do."""
+    added: dict[str, int] = field(default_factory=dict)
+    """How many Cast and Transpose nodes the rewrite added."""
+    kernel_error: float | None = None
+    """Of the kernels against the original, at the outputs. None if they were not run on a GPU."""

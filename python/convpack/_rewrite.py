@@ -2,8 +2,8 @@
 
 import contextlib
 import os
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal, get_args
 
@@ -14,21 +14,30 @@ import onnx_ir.passes.common as passes
 from convpack import _files, _graph
 from convpack._errors import ConvpackError, first_line
 from convpack._limits import check_limits
-from convpack._operators.functions import embed_functions
-from convpack._passes import prepare, quantization, tensorrt
-from convpack._passes.align_shifts import align_shifts
-from convpack._passes.fuse import Fuser
-from convpack._passes.layout import assign_layouts
-from convpack._passes.precision import can_lower, lower_precision
 from convpack._report import Report
-from convpack._verify.evaluate import CannotRun
-from convpack._verify.feeds import Shapes, check_shapes, open_inputs
-from convpack._verify.nodes import Replacement, verify_replacement
-from convpack._verify.whole import WholeModelCheck
+from convpack._rewriter import opset1, reporting
+from convpack._rewriter.canonical import qoperators
+from convpack._rewriter.canonical.fold import fold, shapes_at
+from convpack._rewriter.canonical.interface import DeclaredShapes
+from convpack._rewriter.canonical.opset import OLDEST_OPSET, normalized
+from convpack._rewriter.canonical.pairs import cancel_pairs
+from convpack._rewriter.format import nodes
+from convpack._rewriter.join import Region
+from convpack._rewriter.layers.layer import Scope
+from convpack._rewriter.layers.runtime_fusions import fused_by_runtime
+from convpack._rewriter.layers.translate import translate
+from convpack._rewriter.partition import Policy, insert_regions, plan_regions
+from convpack._rewriter.patterns import guarded_by_casts, named_nodes
+from convpack._rewriter.precision.lower import Lowered, lower
+from convpack._rewriter.shifts.finder import find_shifts
+from convpack._rewriter.verify.feeds import Shapes, check_shapes
+from convpack._rewriter.verify.input_files import read_inputs
+from convpack._rewriter.verify.verifier import Verifier
 
 Precision = Literal["keep", "fp16", "bf16"]
 Target = Literal["onnxruntime", "tensorrt"]
 Progress = Callable[[str], None]
+AnyPath = str | os.PathLike[str]
 
 _TYPES = {"keep": None, "fp16": ir.DataType.FLOAT16, "bf16": ir.DataType.BFLOAT16}
 _FIRST_OPSET_WITH_BF16 = 13
@@ -42,18 +51,20 @@ class Options:
     input_shapes: Shapes = field(default_factory=dict)
     verify: bool = True
     target: Target = "onnxruntime"
-    without_merges: Collection[str] = ()
-    """For measuring what each gains."""
+    keep_fp32: Sequence[str] = ()
+    inputs: Sequence[Path] = ()
 
 
 def rewrite(
-    model: str | os.PathLike[str] | onnx.ModelProto,
+    model: AnyPath | onnx.ModelProto,
     *,
     target: Target = "onnxruntime",
     precision: Precision = "keep",
     rewrite_all: bool = False,
     skip: Sequence[str] = (),
+    keep_fp32: Sequence[str] = (),
     input_shapes: Mapping[str, Sequence[int]] | None = None,
+    inputs: AnyPath | Sequence[AnyPath] = (),
     verify: bool = True,
 ) -> tuple[onnx.ModelProto, Report]:
     """A new model that uses convpack's operators, and a report. `model` is not changed.
@@ -68,14 +79,27 @@ def rewrite(
         original = _files.from_proto(copy, "the model")
     else:
         original = _files.load(Path(model))
-    options = Options(precision, rewrite_all, as_patterns(skip), input_shapes or {}, verify, target)
+    options = Options(
+        precision,
+        rewrite_all,
+        as_patterns(skip),
+        input_shapes or {},
+        verify,
+        target,
+        as_patterns(keep_fp32),
+        as_paths(inputs),
+    )
     rewritten, report = rewrite_model(original, options)
     return ir.to_proto(rewritten), report
 
 
-def as_patterns(skip: Sequence[str]) -> Sequence[str]:
+def as_patterns(patterns: Sequence[str]) -> Sequence[str]:
     """A string is a sequence of strings too, but its letters are not what was meant."""
-    return [skip] if isinstance(skip, str) else skip
+    return [patterns] if isinstance(patterns, str) else patterns
+
+
+def as_paths(paths: AnyPath | Sequence[AnyPath]) -> list[Path]:
+    return [Path(paths)] if isinstance(paths, str | os.PathLike) else list(map(Path, paths))
 
 
 def rewrite_model(
@@ -84,21 +108,13 @@ def rewrite_model(
     for name, choices in (("precision", get_args(Precision)), ("target", get_args(Target))):
         if (value := getattr(options, name)) not in choices:
             raise ConvpackError(f"{name} is {value!r}, not one of {', '.join(choices)}")
+    if options.inputs and not options.verify:
+        raise ConvpackError("--inputs is for verification, which --no-verify turns off")
     check_limits(original)
     check_shapes(original, options.input_shapes)
-    had_plugins = tensorrt.has_plugin_nodes(original)
-    original = tensorrt.from_plugin_nodes(original) if had_plugins else original
-    prepare.check_convpack_nodes(original)
-    if had_plugins:
-        embed_functions(original)
-
-    nodes = _graph.count_nodes(original)
-    report = Report(nodes_before=nodes, nodes_after=nodes)
+    report = Report(nodes_before=_graph.count_nodes(original))
     with _invalid_model_named(original):
-        model = _transform(original, options, report, progress)
-    if options.target == "tensorrt":
-        model = model.clone()
-        tensorrt.to_plugin_nodes(model)
+        model = _Rewrite(original, options, report, progress).run()
     report.nodes_after = _graph.count_nodes(model)
     return model, report
 
@@ -119,72 +135,135 @@ def _invalid_model_named(model: ir.Model) -> Iterator[None]:
         raise
 
 
-def _transform(
-    original: ir.Model, options: Options, report: Report, progress: Progress
-) -> ir.Model:
-    progress("Folding constants")
-    dtype, for_tensorrt = _TYPES[options.precision], options.target == "tensorrt"
-    opset = _FIRST_OPSET_WITH_BF16 if dtype == ir.DataType.BFLOAT16 else prepare.OLDEST_OPSET
-    model = prepare.with_opset(original, max(opset, quantization.least_opset(original)))
-    quantization.standardize_roundings(model)
-    with prepare.interface_kept(model):
-        prepare.simplify(model)
-        progress("Fusing")
-        fuser = Fuser(model, report, options.skip, options.rewrite_all, for_tensorrt)
-        fuser.run()
-        aligned = align_shifts(model, fuser.new_nodes)
-        assign_layouts(model, fuser.new_nodes, for_tensorrt)
-        fuser.merge(dtype, options.without_merges)
-    replacements = fuser.replacements + aligned
-    report.fused += fuser.new_nodes.values()
-    if not replacements and (dtype is None or not can_lower(model, dtype)):
-        return original
-    _finish(model)
+class _Rewrite:
+    def __init__(
+        self, given: ir.Model, options: Options, report: Report, progress: Progress
+    ) -> None:
+        self._given, self._options, self._report, self._progress = given, options, report, progress
+        self._dtype, self._for_tensorrt = _TYPES[options.precision], options.target == "tensorrt"
+        self._verifier = Verifier(report, progress) if options.verify else None
+        self._inputs = read_inputs(given, options.inputs)
+        self._reasons: dict[ir.Node, str] = {}
+        self._skipped: set[str] = set()
+        self._kept: set[str] = set()
 
-    whole = (
-        _verify(original, model, replacements, options, report, progress)
-        if options.verify
-        else None
-    )
-    if dtype is not None:
-        progress(f"Converting to {options.precision}")
-        lower_precision(model, dtype, report)
-        _finish(model)
-        if whole is not None:
-            try:
-                whole.measure_drift(model, report)
-            except CannotRun as error:
-                report.warnings.append(f"the drift at this precision was not measured: {error}")
-    return model
+    def run(self) -> ir.Model:
+        original, is_final = self._runnable_original()
+        model = self._normalized(original)
+        declared = DeclaredShapes(model)
+        regions = self._plan(model, self._canonicalize(model))
+        if regions or self._dtype is not None:
+            self._check_layers(original, model, regions)
+        self._insert(model, regions)
+        exact = declared.restored(model)
+        if self._verifier and regions:
+            self._verifier.check_model(exact)
+        lowered = self._lower(model, exact, declared)
+        if not regions and lowered is None:
+            return self._given if is_final else self._only_retargeted(original)
+        finished = lowered or exact
+        self._report.added = reporting.added_nodes(exact, finished)
+        if self._verifier:
+            self._verifier.check_finished(finished, on_gpu=not self._for_tensorrt)
+        return self._written(finished)
 
+    def _runnable_original(self) -> tuple[ir.Model, bool]:
+        """With no released operator and no plugin; and whether the model is fit to hand back."""
+        if not any(map(nodes.is_region, self._given.graph.all_nodes())):
+            return self._given, True
+        model = self._given.clone()
+        was_released = opset1.to_standard_nodes(model)
+        plugins = {nodes.is_plugin(node) for node in nodes.regions(model)}
+        nodes.read_regions(model)
+        return nodes.written(model), not was_released and plugins == {self._for_tensorrt}
 
-def _finish(model: ir.Model) -> None:
-    prepare.tidy(model)
-    embed_functions(model)
+    def _only_retargeted(self, original: ir.Model) -> ir.Model:
+        model = original.clone()
+        nodes.read_regions(model)
+        return self._written(model)
 
+    def _normalized(self, original: ir.Model) -> ir.Model:
+        opset = _FIRST_OPSET_WITH_BF16 if self._dtype == ir.DataType.BFLOAT16 else OLDEST_OPSET
+        model = normalized(original, max(opset, qoperators.least_opset(original)))
+        qoperators.standardize_roundings(model)
+        nodes.read_regions(model)
+        warnings = self._report.warnings
+        self._skipped = named_nodes(model, self._options.skip, "skip", warnings)
+        self._kept = named_nodes(model, self._options.keep_fp32, "keep in fp32", warnings)
+        return model
 
-def _verify(
-    original: ir.Model,
-    model: ir.Model,
-    replacements: Sequence[Replacement],
-    options: Options,
-    report: Report,
-    progress: Progress,
-) -> WholeModelCheck | None:
-    report.largest_error = 0.0
-    for number, replacement in enumerate(replacements, 1):
-        progress(f"Verifying node {number} of {len(replacements)}")
-        report.largest_error = max(report.largest_error, verify_replacement(replacement))
-    progress("Verifying the whole model")
-    try:
-        whole = WholeModelCheck(original, model, options.input_shapes)
-    except CannotRun as error:
-        unknown = open_inputs(original, options.input_shapes)
-        advice = f". Try --input-shape for {', '.join(map(repr, unknown))}" if unknown else ""
-        report.warnings.append(
-            "each new node was verified, but not the whole model, because the original cannot be "
-            f"run on random input: {error}{advice}"
-        )
-        return None
-    report.largest_error = max(report.largest_error, whole.verify(model))
-    return whole
+    def _is_allowed(self, node: ir.Node) -> bool:
+        return node.name not in self._skipped and node not in self._reasons
+
+    def _canonicalize(self, model: ir.Model) -> Scope:
+        self._progress("Folding constants")
+        sizes = fold(model, self._is_allowed)
+        self._kept |= guarded_by_casts(model.graph.all_nodes())
+        if qoperators.expand_operators(model, self._is_allowed):
+            sizes = fold(model, self._is_allowed)
+        # TensorRT reads each rounding to find which of its own layers are quantized.
+        changed = cancel_pairs(model, self._is_allowed, roundings=not self._for_tensorrt)
+        self._progress("Finding shifts")
+        shifts = find_shifts(model, self._is_allowed)
+        if changed or shifts:
+            sizes = fold(model, self._is_allowed)
+            shifts = {y: shift.without_folded_nodes() for y, shift in shifts.items()}
+        return Scope(model.opset_imports[""], self._is_allowed, sizes, shifts)
+
+    def _plan(self, model: ir.Model, scope: Scope) -> list[Region]:
+        self._progress("Finding regions")
+        policy = Policy(self._options.rewrite_all, self._for_tensorrt)
+        if not policy.rewrite_all:
+            self._reasons |= fused_by_runtime(model.graph.all_nodes())
+        translation = translate(model, scope)
+        regions = plan_regions(model, translation, policy)
+        skipped = (node for node in model.graph.all_nodes() if node.name in self._skipped)
+        self._reasons |= translation.reasons | dict.fromkeys(skipped, reporting.SKIPPED)
+        return regions
+
+    def _check_layers(self, original: ir.Model, model: ir.Model, regions: list[Region]) -> None:
+        shapes = self._options.input_shapes
+        if self._verifier:
+            shapes = self._verifier.run_original(original, model, regions, shapes, self._inputs)
+        known = shapes_at(model, shapes)
+        self._report.arithmetic_share = reporting.share_of_arithmetic(model, regions, known)
+        if self._verifier:
+            self._verifier.check_layers(regions, known)
+
+    def _insert(self, model: ir.Model, regions: list[Region]) -> None:
+        for layer in (layer for region in regions for layer in region.layers):
+            if any(node.name in self._kept for node in layer.nodes):
+                self._kept.add(layer.name)
+        self._report.fused = reporting.fused_nodes(regions)
+        names = insert_regions(model, regions)
+        self._report.regions = list(map(reporting.fused_region, names, regions))
+        self._report.left = reporting.left_nodes(model, self._reasons)
+
+    def _lower(self, model: ir.Model, exact: ir.Model, declared: DeclaredShapes) -> ir.Model | None:
+        """None if nothing changes its type."""
+        dtype, verifier = self._dtype, self._verifier
+        if dtype is None:
+            return None
+        ranges = verifier.ranges(exact) if verifier and dtype == ir.DataType.FLOAT16 else {}
+
+        def keeping(*names: str) -> Lowered:
+            found = lower(model, dtype, {*self._kept, *self._skipped, *names}, ranges)
+            return replace(found, model=found.model and declared.restored(found.model))
+
+        self._progress(f"Converting to {self._options.precision}")
+        lowered = keeping()
+        self._report.warnings += reporting.kept_types(lowered.refused)
+        if verifier and lowered.model is not None:
+            if not self._report.regions:
+                verifier.check_model(exact)
+            verifier.measure_drift(exact, lowered, dtype, keeping)
+        return lowered.model
+
+    def _written(self, model: ir.Model) -> ir.Model:
+        model = nodes.written(model, self._for_tensorrt)
+        if sum(key[0] == nodes.DOMAIN for key in model.functions) > nodes.MOST_OPERATORS:
+            raise ConvpackError(
+                f"at this precision the model would have over {nodes.MOST_OPERATORS} different "
+                "regions: leave some of it with --skip"
+            )
+        return model

@@ -8,7 +8,7 @@ import onnx
 import onnx_ir as ir
 from onnxruntime import quantization
 
-from convpack._verify.evaluate import widened
+from convpack._rewriter.verify.widen import widened
 from support.graphs import Graph, ints
 from support.sessions import stock_session
 

@@ -19,6 +19,11 @@ app = typer.Typer(
 )
 
 
+@app.callback()
+def options(version: common.VersionOption = False) -> None:
+    pass
+
+
 app.command()(bench)
 
 
@@ -26,20 +31,23 @@ def _shapes_option(*names: str, help: str) -> Any:
     return typer.Option(*names, metavar="NAME:1x3x224x224,...", help=help)
 
 
-@app.command()
+@app.command(cls=common.CommandWithInputs)
 def build_engine(
     model: common.ModelArgument,
     output: Annotated[
         Path | None, typer.Option("--output", "-o", help="By default, MODEL's stem + .engine.")
     ] = None,
     min_shapes: Annotated[
-        str | None, _shapes_option("--min-shapes", "--minShapes", help="The smallest inputs.")
+        list[str] | None, _shapes_option("--min-shapes", "--minShapes", help="The smallest inputs.")
     ] = None,
     opt_shapes: Annotated[
-        str | None, _shapes_option("--opt-shapes", "--optShapes", help="The inputs to tune for.")
+        list[str] | None,
+        _shapes_option(
+            "--opt-shapes", "--optShapes", "--input-shape", help="The inputs to tune for."
+        ),
     ] = None,
     max_shapes: Annotated[
-        str | None, _shapes_option("--max-shapes", "--maxShapes", help="The largest inputs.")
+        list[str] | None, _shapes_option("--max-shapes", "--maxShapes", help="The largest inputs.")
     ] = None,
     timing_cache: Annotated[
         Path | None, typer.Option(help="Read, then updated. By default, the output + .timing.")
@@ -47,17 +55,26 @@ def build_engine(
     precision: common.PrecisionOption = "keep",
     rewrite_all: common.AllOption = False,
     skip: common.SkipOption = None,
+    keep_fp32: common.KeepOption = None,
+    inputs: common.InputsOption = None,
     no_verify: common.NoVerifyOption = False,
 ) -> None:
     """Build a TensorRT engine from MODEL, rewriting it first if it needs that."""
     with common.running() as progress:
         shapes = (
-            common.parse_trtexec_shapes(min_shapes, "--min-shapes"),
-            common.parse_trtexec_shapes(opt_shapes, "--opt-shapes"),
-            common.parse_trtexec_shapes(max_shapes, "--max-shapes"),
+            common.parse_shapes(min_shapes, "--min-shapes"),
+            common.parse_shapes(opt_shapes, "--opt-shapes"),
+            common.parse_shapes(max_shapes, "--max-shapes"),
         )
         output = output or model.parent / f"{model.stem}.engine"
-        options = Options(precision, rewrite_all, skip or (), verify=not no_verify)
+        options = Options(
+            precision,
+            rewrite_all,
+            skip or (),
+            verify=not no_verify,
+            keep_fp32=keep_fp32 or (),
+            inputs=inputs or (),
+        )
         report = tensorrt.build(model, output, shapes, timing_cache, options, progress)
     print_summary(report, output)
 

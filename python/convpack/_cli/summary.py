@@ -1,5 +1,6 @@
 """A report as a short table."""
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from pathlib import Path
@@ -18,21 +19,34 @@ def print_summary(report: Report, output: Path) -> None:
         out.print(_fused_table(report), "")
     if report.left:
         out.print(_left_table(report), "")
-    if (
-        report.nodes_before == report.nodes_after
-        and not report.fused
-        and report.largest_error is None
-    ):
+    if not report.regions and not report.added:
         out.print("Nothing to rewrite: the output computes as the input does.")
     else:
-        out.print(f"Nodes: {report.nodes_before} before, {report.nodes_after} after.")
+        out.print(_totals(report), soft_wrap=True)
         error = report.largest_error
         out.print("Not verified." if error is None else f"Verified: largest error {error:.1e}.")
     if report.precision_drift is not None:
         out.print(f"The lower precision moves the outputs by {report.precision_drift:.1e}.")
+    if report.kernel_error is not None:
+        out.print(
+            f"On the GPU, the outputs are within {report.kernel_error:.1e} of the original's."
+        )
     for warning in report.warnings:
         console(stderr=True).print(f"warning: {warning}", soft_wrap=True)
     out.print(f"Wrote {output}", soft_wrap=True)
+
+
+def _totals(report: Report) -> str:
+    count = len(report.regions)
+    lines = [f"Nodes: {report.nodes_before} before, {report.nodes_after} after."]
+    if count and report.arithmetic_share is not None:
+        subject = "1 region does" if count == 1 else f"{count} regions do"
+        share = math.floor(100 * report.arithmetic_share)
+        lines.append(f"{subject} {share}% of the arithmetic of convolutions and matrix products.")
+    if any(report.added.values()):
+        added = " and ".join(f"{number} {op_type}" for op_type, number in report.added.items())
+        lines.append(f"Added {added} nodes.")
+    return "\n".join(lines)
 
 
 def _table(*headers: str) -> Table:

@@ -4,7 +4,6 @@ import json
 import os
 import subprocess
 import sys
-import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -13,10 +12,18 @@ import onnx_ir as ir
 from convpack import _files, _library
 from convpack._errors import ConvpackError
 from convpack._report import Report
-from convpack._rewrite import Options, Precision, Progress, as_patterns, rewrite_model
+from convpack._rewrite import (
+    AnyPath,
+    Options,
+    Precision,
+    Progress,
+    as_paths,
+    as_patterns,
+    rewrite_model,
+)
+from convpack._rewriter.verify.feeds import Shapes
 from convpack._tensorrt import worker
 from convpack._tensorrt.profile import Profile, make_profile
-from convpack._verify.feeds import Shapes
 
 _PACKAGES = ("tensorrt", "tensorrt_rtx")
 
@@ -26,16 +33,18 @@ def installed_package() -> str | None:
 
 
 def build_engine(
-    model: str | os.PathLike[str],
-    output: str | os.PathLike[str],
+    model: AnyPath,
+    output: AnyPath,
     *,
     min_shapes: Mapping[str, Sequence[int]] | None = None,
     opt_shapes: Mapping[str, Sequence[int]] | None = None,
     max_shapes: Mapping[str, Sequence[int]] | None = None,
-    timing_cache: str | os.PathLike[str] | None = None,
+    timing_cache: AnyPath | None = None,
     precision: Precision = "keep",
     rewrite_all: bool = False,
     skip: Sequence[str] = (),
+    keep_fp32: Sequence[str] = (),
+    inputs: AnyPath | Sequence[AnyPath] = (),
     verify: bool = True,
 ) -> Report:
     """Rewrite the model for TensorRT if it needs that, and write an engine to `output`.
@@ -43,7 +52,14 @@ def build_engine(
     The arguments are those of `convpack build-engine`. Raises ConvpackError on any failure.
     """
     shapes = (min_shapes or {}, opt_shapes or {}, max_shapes or {})
-    options = Options(precision, rewrite_all, as_patterns(skip), verify=verify)
+    options = Options(
+        precision,
+        rewrite_all,
+        as_patterns(skip),
+        verify=verify,
+        keep_fp32=as_patterns(keep_fp32),
+        inputs=as_paths(inputs),
+    )
     cache = None if timing_cache is None else Path(timing_cache)
     return build(Path(model), Path(output), shapes, cache, options, lambda step: None)
 
@@ -62,7 +78,7 @@ def build(
         )
     original = _files.load(source)
     cache = cache or output.with_name(f"{output.name}.timing")
-    sources = {source, *_files.external_files(original)}
+    sources = {source, *_files.external_files(original), *options.inputs}
     _files.check_target(output, sources)
     _files.check_target(cache, sources | {output})
     profile = make_profile(original, *shapes)
@@ -84,21 +100,21 @@ def compile_engine(
     """Build the model as it is. Gives any warnings."""
     progress("Starting TensorRT")
     with (
-        tempfile.TemporaryDirectory() as scratch,
+        _files.scratch() as scratch,
         _files.atomic(cache) as new_cache,
         _files.atomic(output) as engine,
     ):
-        _files.write(model, Path(scratch, "model.onnx"))
+        _files.write(model, scratch / "model.onnx")
         job = {
             "package": installed_package(),
             "library": _library.library_path() if with_library else None,
-            "model": str(Path(scratch, "model.onnx")),
+            "model": str(scratch / "model.onnx"),
             "profile": profile,
             "engine": str(engine),
             "timing_cache": str(cache),
             "new_timing_cache": str(new_cache),
         }
-        return _run_worker(json.dumps(job), _environment(Path(scratch)), progress)
+        return _run_worker(json.dumps(job), _environment(scratch), progress)
 
 
 def _environment(scratch: Path) -> dict[str, str]:

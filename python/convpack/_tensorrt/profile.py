@@ -6,7 +6,7 @@ import onnx_ir as ir
 
 from convpack import _graph
 from convpack._errors import ConvpackError
-from convpack._verify.feeds import Shapes, check_shapes, required_inputs
+from convpack._rewriter.verify.feeds import Shapes, check_shapes, required_inputs
 
 Profile = Mapping[str, list[list[int]]]
 """The smallest, the optimal and the largest shape of each input with open sizes."""

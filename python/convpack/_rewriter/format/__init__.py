@@ -1,0 +1,1 @@
+"""The region format of docs/regions.md."""

@@ -1,0 +1,347 @@
+"""Follows a value through the element-wise nodes after it, and writes them as a program.
+
+A core takes what the library has compiled into its kernels, and a `map` takes any chain:
+
+    core -> affine -> [Add] -> [activation] -> affine -> [Add] -> [Cast or Q]
+"""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import onnx_ir as ir
+
+from convpack import _graph
+from convpack._graph import Array, attribute, first_input, is_standard
+from convpack._rewriter.format.steps import (
+    FLOAT,
+    MOST_INSTRUCTIONS,
+    MOST_OPERANDS,
+    RANGES,
+    Instruction,
+    Operand,
+    Result,
+    Step,
+    Type,
+)
+from convpack._rewriter.instructions import INSTRUCTIONS, instruction_of
+from convpack._rewriter.layers.activation import find_activation
+from convpack._rewriter.layers.affine import Affine, affine_of, norm_affine
+from convpack._rewriter.layers.grids import grid_of, known_floats
+from convpack._rewriter.layers.layer import Layer, Unsupported, require_float, require_tensor
+
+_HALF = ir.DataType.FLOAT16
+_SMALLEST_HALF, _LARGEST_HALF = 2.0**-14, 65504.0
+
+# The most that one more node can add: an activation between two affine instructions.
+_ROOM = 3, 4
+
+
+class Program:
+    def __init__(self, layer: Layer, value: ir.Value, operand: Operand | None = None) -> None:
+        """`operand` is what holds `value`: by default, the layer reads it when it must."""
+        self._layer, self._scope = layer, layer.scope
+        self.value, self._operand = value, operand
+        self.pending = Affine()
+        """Still to be applied to the operand."""
+        self._instructions: list[Instruction] = []
+        self._reads: dict[ir.Value, Step] = {}
+        self._float_types = {value.dtype}
+
+    @property
+    def _rank(self) -> int:
+        return _graph.rank(self.value) or 0
+
+    def _advance(self, nodes: Sequence[ir.Node]) -> None:
+        self._layer.nodes += [node for node in nodes if node not in self._layer.nodes]
+        self.value = nodes[-1].outputs[0]
+        self._float_types |= {value.dtype for value in (*nodes[-1].inputs, self.value) if value}
+
+    def _tensor(self, value: ir.Value) -> Step:
+        if value not in self._reads:
+            self._reads[value] = self._layer.read(value)
+        return self._reads[value]
+
+    def _emit(self, name: str, *operands: Operand) -> Result:
+        self._instructions.append(Instruction(name, operands))
+        self._operand = Result(len(self._instructions))
+        return self._operand
+
+    def _number(self, numbers: Array | float) -> Operand:
+        return float(np.float32(numbers)) if np.ndim(numbers) == 0 else self._scope.floats(numbers)
+
+    def _current(self) -> Operand:
+        """What holds `value`, once the pending affine is written."""
+        x = self._tensor(self.value) if self._operand is None else self._operand
+        (scale, bias), self.pending = (self.pending.scale, self.pending.bias), Affine()
+        scales, shifts = np.any(scale != 1), np.any(bias != 0)
+        if scales and shifts:
+            return self._emit("affine", x, self._number(scale), self._number(bias))
+        if scales or shifts:
+            return self._emit(
+                "mul" if scales else "add", x, self._number(scale if scales else bias)
+            )
+        self._operand = x
+        return x
+
+    def _operand_for(self, value: ir.Value | None) -> Operand | None:
+        if value is None or value is self.value:
+            return value and self._current()
+        array = known_floats(value)
+        if array is None:
+            if require_tensor(value).is_integer():
+                require_float(value)
+            return self._tensor(value)
+        if array.dtype == np.float64 or not array.size:
+            require_tensor(value)
+        if array.size == 1 and array.ndim <= self._rank and not math.isnan(array.item()):
+            return float(array.item())
+        return self._scope.constant(array.astype(np.float32), value)
+
+    def absorb_affines(self, axis: int | None = None, first: ir.Node | None = None) -> bool:
+        """Into `pending`, if they vary along no axis but `axis`, or by default along any one."""
+        before = self.value
+        while node := first or self._scope.next_node(self.value):
+            affine, first = affine_of(node, self.value), None
+            if affine is None:
+                break
+            axes = affine.axes(self._rank) | self.pending.axes(self._rank)
+            if len(axes | {axis} - {None}) > 1 or not self.pending.then(affine).fits_fp32():
+                break
+            if self._operand is None:
+                self._operand = self._tensor(self.value)
+            self.pending = self.pending.then(affine)
+            self._advance([node])
+        return self.value is not before
+
+    def _absorb_activation(self, first: ir.Node | None = None) -> bool:
+        found = find_activation(self.value, self._rank, self._scope.is_free, first is not None)
+        if found is None or (first is not None and first not in found[1]):
+            return False
+        activation, nodes = found
+        self._emit(activation.name, self._current(), *map(self._number, activation.numbers))
+        self.pending = activation.after
+        self._advance(nodes)
+        return True
+
+    def _absorb_node(self, node: ir.Node) -> None:
+        """As the one instruction that it is."""
+        name = instruction_of(node)
+        if is_standard(node, "BatchNormalization"):
+            affine = norm_affine(node)
+            self._current()
+            self.pending = affine
+        elif name is None:
+            raise Unsupported("there is no kernel for it")
+        else:
+            require_tensor(node.outputs[0])
+            operands = [self._operand_for(value) for value in node.inputs]
+            first, *others = INSTRUCTIONS[name].operators[node.op_type](node, *operands)
+            if node.op_type in ("Sum", "Min", "Max"):
+                for other in others:
+                    first = self._emit(name, first, other)
+            else:
+                self._emit(name, first, *others)
+        self._advance([node])
+
+    def _try_node(self, node: ir.Node) -> bool:
+        tensors = len(
+            {x for each in self._instructions for x in each.operands if isinstance(x, Step)}
+        )
+        if tensors + 2 + len(node.inputs) - 1 > MOST_OPERANDS:
+            return False
+        try:
+            self._absorb_node(node)
+        except Unsupported:
+            return False
+        return True
+
+    def _keeps_shape(self, node: ir.Node) -> bool:
+        """Whether no other input is known to broadcast the value to a larger shape."""
+        own = _graph.static_dims(self.value)[::-1]
+        return all(
+            other.shape is not None
+            and len(other.shape) <= len(own)
+            and not any(
+                a == 1 != b for a, b in zip(own, _graph.static_dims(other)[::-1], strict=False)
+            )
+            for other in _graph.present_inputs(node)
+        )
+
+    def _absorb_addend(self) -> None:
+        node = self._scope.next_node(self.value)
+        is_sum = node and is_standard(node, "Add", "Sum") and len(set(node.inputs)) == 2
+        if (
+            node
+            and is_sum
+            and len(node.inputs) == 2
+            and self._keeps_shape(node)
+            and self._try_node(node)
+        ):
+            # The library looks for the running value in the first place.
+            name, operands = self._instructions[-1].name, self._instructions[-1].operands
+            ordered = sorted(operands, key=lambda operand: not isinstance(operand, Result))
+            self._instructions[-1] = Instruction(name, tuple(ordered))
+
+    def absorb_epilogue(self, axis: int) -> None:
+        self.absorb_affines(axis)
+        self._absorb_addend()
+        if not self._absorb_activation() and (node := self._scope.next_node(self.value)):
+            name = instruction_of(node)
+            if name and INSTRUCTIONS[name].is_activation and node.inputs[0] is self.value:
+                others = _graph.present_inputs(node)[1:]
+                if all(map(_graph.is_constant, others)) and self._keeps_shape(node):
+                    self._try_node(node)
+        self.absorb_affines(axis)
+        self._absorb_addend()
+
+    def absorb_chain(self, first: ir.Node) -> None:
+        """From `first`, which others may share the value with."""
+        if not self._absorb_by_algebra(first, first):
+            if len(set(first.inputs)) > MOST_OPERANDS or len(first.inputs) > MOST_INSTRUCTIONS:
+                raise Unsupported("it has too many inputs")
+            self._absorb_node(first)
+        while self._has_room() and not is_gating(first):
+            readers = self.value.consumers()
+            if readers and self._absorb_by_algebra(readers[0], None):
+                continue
+            node = self._scope.next_node(self.value)
+            if node is None or is_gating(node) or not self._keeps_shape(node):
+                break
+            if len(node.inputs) > _ROOM[0] or not self._try_node(node):
+                break
+
+    def _absorb_by_algebra(self, node: ir.Node, first: ir.Node | None) -> bool:
+        if node in self._scope.exact or self.value.dtype not in _graph.FLOAT_TYPES:
+            return False
+        return self._absorb_activation(first) or self.absorb_affines(first=first)
+
+    def _has_room(self) -> bool:
+        tensors = {x for each in self._instructions for x in each.operands if isinstance(x, Step)}
+        instructions, operands = _ROOM
+        return (
+            len(self._instructions) + instructions + 2 <= MOST_INSTRUCTIONS
+            and len(tensors) + operands <= MOST_OPERANDS
+        )
+
+    def absorb_conversion(self, node: ir.Node | None, may_truncate: bool = False) -> Type | None:
+        """The type to which a Cast or a Q brings the value."""
+        if node is None or node.inputs[0] is not self.value:
+            return None
+        to = grid_of(node, "QuantizeLinear")
+        if to is not None and to.dtype in _graph.PACKED_TYPES and not self._stays_inside(node):
+            return None
+        if is_standard(node, "Cast", "CastLike") and (dtype := node.outputs[0].dtype):
+            if dtype in _graph.FLOAT_TYPES or (dtype == ir.DataType.BOOL and may_truncate):
+                to = Type(dtype)
+            elif dtype in RANGES and may_truncate and _is_within(self.value, *RANGES[dtype]):
+                self._emit("trunc", self._current())
+                to = Type(dtype)
+        if to is not None:
+            self._current()
+            self._layer.nodes += [node] if node not in self._layer.nodes else []
+            self.value = node.outputs[0]
+        return to
+
+    def _stays_inside(self, quantizer: ir.Node) -> bool:
+        """Four bits may not leave a region."""
+        y = quantizer.outputs[0]
+        return not y.is_graph_output() and all(
+            reader.graph is y.graph
+            and self._scope.allowed(reader)
+            and grid_of(reader, "DequantizeLinear")
+            for reader in y.consumers()
+        )
+
+    def finish(self, step: Step, to: Type | None = None) -> Step:
+        """Give `step` the program and its type, and make it the layer's result."""
+        to = to or self.absorb_conversion(self._scope.next_node(self.value), step.kind == "map")
+        last = self._current()
+        if step.kind == "map" and not self._instructions:
+            self._emit("copy", last)
+        step.program, step.type = self._instructions, to or Type(require_tensor(self.value))
+        step.dims = tuple(_graph.static_dims(self.value))
+        floats = {dtype for dtype in self._float_types if dtype in _graph.FLOAT_TYPES}
+        if floats == {_HALF} and _computes_in_half(step):
+            step.settings["in"] = "f16"
+        self._layer.outputs[self.value] = step
+        return step
+
+
+def is_gating(node: ir.Node) -> bool:
+    """Whether it multiplies an image by one number for each channel, computed from the data."""
+    if not is_standard(node, "Mul") or any(known_floats(x) is not None for x in node.inputs):
+        return False
+    first, second = (set(_graph.static_dims(x)[2:]) for x in _graph.present_inputs(node))
+    return (first == {1}) != (second == {1})
+
+
+def _is_within(value: ir.Value, lowest: int, highest: int) -> bool:
+    """Runtimes differ on a Cast to integers that overflows, so it must follow a Clip."""
+    node = value.producer()
+    while node is not None and is_standard(node, "Round", "Floor", "Ceil"):
+        node = first_input(node).producer()
+    if node is None or not is_standard(node, "Clip"):
+        return False
+    low, high = _graph.operand(node, 1, "min"), _graph.operand(node, 2, "max")
+    return low is not None and high is not None and lowest <= low.item() <= high.item() <= highest
+
+
+def _computes_in_half(step: Step) -> bool:
+    """Whether the constants that were folded in fp64 still fit the model's own fp16."""
+    operands = [x for instruction in step.program for x in instruction.operands]
+    numbers = [x for x in operands if isinstance(x, float) and math.isfinite(x)]
+    arrays = [x.data for x in (*operands, step.get("bias")) if isinstance(x, Step) and x.data.size]
+    if step.get("scale"):
+        largest = float(np.abs(step["w"].data).max())
+        arrays.append(step["scale"].data * largest)
+    return all(_fits_half(np.asarray(array, np.float32)) for array in (*numbers, *arrays))
+
+
+def _fits_half(array: Array) -> bool:
+    largest = np.abs(array[np.isfinite(array)]).max(initial=0)
+    if largest > _LARGEST_HALF:
+        return False
+    return bool(largest >= _SMALLEST_HALF or np.array_equal(array.astype(np.float16), array))
+
+
+def translate_elementwise(layer: Layer, node: ir.Node) -> None:
+    computed = [x for x in _graph.present_inputs(node) if known_floats(x) is None]
+    if not computed:
+        raise Unsupported("it computes a constant")
+    x = max(computed, key=lambda value: _graph.rank(value) or 0)
+    program = Program(layer, x)
+    if require_tensor(x).is_integer():
+        require_float(x)
+    program.absorb_chain(node)
+    program.finish(Step("map", name=layer.name))
+
+
+def translate_conversion(layer: Layer, node: ir.Node) -> None:
+    """A Cast, a Q or a DQ. One that keeps every value is no step: readers read what it reads."""
+    x, y = first_input(node), node.outputs[0]
+    source, target = require_tensor(x), require_tensor(y)
+    if known_floats(y) is not None:
+        raise Unsupported("it computes a constant")
+    if node.op_type == "DequantizeLinear":
+        if (grid := grid_of(node, "DequantizeLinear")) is None:
+            raise Unsupported("it has no single, positive fp32 scale")
+        layer.outputs[y] = layer.read(x, grid)
+        return
+    is_cast = node.op_type != "QuantizeLinear"
+    widens = target == FLOAT or (target in _graph.HALF_TYPES and source.bitwidth <= 8)
+    if is_cast and (source == target or widens):
+        layer.outputs[y] = layer.read(x, None if source == target else Type(source))
+        return
+    program = Program(layer, x, layer.read(x, Type(source)))
+    to = program.absorb_conversion(node, may_truncate=True)
+    if to is None and is_cast:
+        raise Unsupported("runtimes differ on values that do not fit its type")
+    if to is None:
+        blocked = attribute(node, "block_size") or not grid_of(node, "QuantizeLinear")
+        raise Unsupported(
+            "it has no single, positive fp32 scale"
+            if blocked
+            else "four bits cannot leave a region"
+        )
+    program.finish(Step("map", name=layer.name), to)

@@ -1,0 +1,120 @@
+"""The checks of one rewrite, in the order in which it needs them."""
+
+from collections.abc import Callable, Mapping, Sequence
+
+import onnx_ir as ir
+
+from convpack import _graph
+from convpack._errors import ConvpackError
+from convpack._report import Report
+from convpack._rewriter.join import Region
+from convpack._rewriter.precision.lower import Lowered
+from convpack._rewriter.verify import drift, final
+from convpack._rewriter.verify.compare import Agreement
+from convpack._rewriter.verify.evaluate import CannotRun, DoesNotEnd, Feeds
+from convpack._rewriter.verify.feeds import Shapes, open_inputs
+from convpack._rewriter.verify.layers import verify_layer
+from convpack._rewriter.verify.samples import Dims
+from convpack._rewriter.verify.whole import WholeModelCheck
+
+
+class Verifier:
+    def __init__(self, report: Report, progress: Callable[[str], None]) -> None:
+        self._report, self._progress = report, progress
+        self._agreement = Agreement()
+        self._whole: WholeModelCheck | None = None
+
+    def run_original(
+        self,
+        original: ir.Model,
+        canonical: ir.Model,
+        regions: Sequence[Region],
+        shapes: Shapes,
+        given: Sequence[Feeds],
+    ) -> Shapes:
+        """Gives the shapes of the inputs that it ran on."""
+        self._progress("Running the original")
+        try:
+            self._whole = WholeModelCheck(original, canonical, regions, shapes, given)
+        except CannotRun as error:
+            if given and not isinstance(error, DoesNotEnd):
+                raise ConvpackError(f"the original cannot be run on --inputs: {error}") from error
+            unknown = open_inputs(original, shapes)
+            advice = f"--input-shape for {', '.join(map(repr, unknown))}, or " if unknown else ""
+            self._report.warnings.append(
+                "each new step was verified, but not the whole model, because the original cannot "
+                + (
+                    f"be run: {error}"
+                    if given
+                    else f"be run on random input: {error}. Try {advice}--inputs"
+                )
+            )
+            return shapes
+        return {name: x.shape for name, x in self._whole.runs[0].items()}
+
+    def check_layers(self, regions: Sequence[Region], shapes: Mapping[str, Dims]) -> None:
+        layers, unverified = [layer for region in regions for layer in region.layers], []
+        for number, layer in enumerate(layers, 1):
+            self._progress(f"Verifying step {number} of {len(layers)}")
+            if not verify_layer(layer, shapes, self._agreement):
+                unverified.append(layer.name)
+        if unverified:
+            self._report.warnings.append(
+                f"{len(unverified)} of the new steps, such as node {unverified[0]!r}, were not "
+                "verified by themselves, because no input was found that they accept"
+            )
+
+    def check_model(self, model: ir.Model) -> None:
+        self._progress("Verifying the whole model")
+        if self._whole is not None:
+            self._whole.verify(model, self._agreement)
+        self._report.largest_error = self._agreement.largest
+        if excused := self._agreement.excused:
+            name = max(excused, key=excused.__getitem__)
+            self._report.warnings.append(
+                f"{name!r} is off by {excused[name]:.1e}, which is past the usual bound. It passes "
+                "because the original moves as far when only its input's last bits change"
+            )
+
+    def ranges(self, model: ir.Model) -> Mapping[str, float]:
+        self._progress("Finding the tensors' ranges")
+        return {} if self._whole is None else drift.measure_ranges(model, self._whole.runs)
+
+    def measure_drift(
+        self,
+        exact: ir.Model,
+        lowered: Lowered,
+        dtype: ir.DataType,
+        lower_keeping: Callable[[str], Lowered],
+    ) -> None:
+        """Drift is the user's choice, so it is never an error."""
+        self._progress("Measuring the drift")
+        report, bound = self._report, drift.BOUNDS[dtype]
+        if self._whole is None or lowered.model is None:
+            report.warnings.append("the drift at this precision was not measured")
+            return
+        bound = max(bound, self._whole.tolerance)
+        report.precision_drift, notes = drift.drift_at_outputs(lowered.model, self._whole)
+        report.warnings += notes
+        if (report.precision_drift or 0) > bound:
+            advice = drift.advice_on_drift(exact, lowered, bound, self._whole, lower_keeping)
+            report.warnings.append(
+                f"the outputs drift by {report.precision_drift:.1e} at this precision, which is "
+                f"past the bound of {bound:.0e}. {advice}"
+            )
+
+    def check_finished(self, model: ir.Model, on_gpu: bool) -> None:
+        if self._whole is None:
+            return
+        self._progress("Running the result")
+        is_half = any(
+            x.dtype in _graph.HALF_TYPES for x in _graph.values_of(self._whole.original.graph)
+        )
+        floor = drift.BOUNDS[ir.DataType.FLOAT16] if is_half else 0.0
+        final.verify_at_default_options(
+            model, self._whole, max(self._report.precision_drift or 0, floor)
+        )
+        try:
+            self._report.kernel_error = final.verify_kernels(model, self._whole) if on_gpu else None
+        except CannotRun as error:
+            self._report.warnings.append(f"the result could not be run on the GPU: {error}")
