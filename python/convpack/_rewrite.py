@@ -22,6 +22,7 @@ from convpack._rewriter.canonical.interface import DeclaredShapes
 from convpack._rewriter.canonical.opset import OLDEST_OPSET, normalized
 from convpack._rewriter.canonical.pairs import cancel_pairs
 from convpack._rewriter.format import nodes
+from convpack._rewriter.format.steps import SMALLEST_HALF
 from convpack._rewriter.join import Region
 from convpack._rewriter.layers.layer import Scope
 from convpack._rewriter.layers.runtime_fusions import fused_by_runtime
@@ -244,7 +245,8 @@ class _Rewrite:
         dtype, verifier = self._dtype, self._verifier
         if dtype is None:
             return None
-        ranges = verifier.ranges(exact) if verifier and dtype == ir.DataType.FLOAT16 else {}
+        seen = verifier.ranges(exact) if verifier and dtype == ir.DataType.FLOAT16 else {}
+        ranges = {name: largest for name, largest in seen.items() if largest >= SMALLEST_HALF}
 
         def keeping(*names: str) -> Lowered:
             found = lower(model, dtype, {*self._kept, *self._skipped, *names}, ranges)
@@ -252,6 +254,11 @@ class _Rewrite:
 
         self._progress(f"Converting to {self._options.precision}")
         lowered = keeping()
+        # A tensor that underflows often counts for nothing beside the next bias.
+        underflows = any(0 < largest < SMALLEST_HALF for largest in seen.values())
+        if verifier and underflows and not verifier.is_faithful(lowered):
+            ranges = dict(seen)
+            lowered = keeping()
         self._report.warnings += reporting.kept_types(lowered.refused)
         if verifier and lowered.model is not None:
             if not self._report.regions:

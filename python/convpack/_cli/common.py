@@ -109,8 +109,7 @@ def parse_shapes(
 @contextlib.contextmanager
 def running() -> Iterator[Progress]:
     """Show progress on a terminal, and turn an expected failure into one line and an exit code."""
-    for library in ("onnx_ir", "onnxscript"):
-        logging.getLogger(library).setLevel(logging.ERROR)
+    logging.getLogger("onnx_ir").setLevel(logging.ERROR)
     # Unwinding removes a half-written file, which dying at once would leave.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:

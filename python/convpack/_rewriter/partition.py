@@ -146,7 +146,9 @@ class _Planner:
 
     def _check_edges(self, region: Region) -> None:
         edges = {*region.inputs, *region.outputs}
-        refusals = [(_graph.PACKED_TYPES, "four bits cannot enter or leave a region")]
+        refusals: list[tuple[Collection[ir.DataType], str]] = [
+            (_graph.PACKED_TYPES, "four bits cannot enter or leave a region")
+        ]
         if self._policy.for_tensorrt:
             refusals.append((_NOT_IN_TENSORRT, "TensorRT passes no such integers to a plugin"))
         for types, reason in refusals:

@@ -144,7 +144,7 @@ def kept_types(refused: Mapping[str, str]) -> list[str]:
     """One warning for each reason."""
     counts, first = (
         Counter(refused.values()),
-        {why: name for name, why in reversed(refused.items())},
+        {why: name for name, why in reversed(list(refused.items()))},
     )
     return [
         f"node {first[why]!r} keeps its type, because {why}"

@@ -153,7 +153,7 @@ class _Folder:
                 feeds = {x.name or "": a for x, a in zip(node.inputs, operands, strict=True) if x}
                 with np.errstate(all="ignore"):
                     evaluator = onnx.reference.ReferenceEvaluator(proto, {"": self._opset})
-                    results = list(evaluator.run(None, feeds))
+                    results = list(map(np.asarray, evaluator.run(None, feeds)))
         except Exception:  # The reference operators raise whatever NumPy does.
             return None
         arrays = [np.asarray(result) for result in results]

@@ -16,6 +16,7 @@ from convpack._rewriter.shifts.movement import MOVES
 
 _MOST_ELEMENTS, _DEEPEST = 64, 64
 _INTEGERS = (ir.DataType.INT64, ir.DataType.INT32)
+_FLOATS = (ir.DataType.FLOAT, ir.DataType.DOUBLE)
 _MOVES = {"Identity", "Slice", "Split", "Concat", "Gather", "Transpose", "Reshape"}
 _MOVES |= {"Squeeze", "Unsqueeze"}
 
@@ -45,10 +46,14 @@ class Scaled:
 
 @dataclass(frozen=True)
 class _Real:
-    """A product in fp32 that has not been rounded yet."""
+    """A size as a float, which may have been multiplied in fp32 or divided by a whole number.
+
+    Below 2^24 floats hold whole numbers exactly, and round no quotient across one.
+    """
 
     of: "Expression"
     factor: float = 1.0
+    divisor: int = 1
 
 
 Expression = int | Dim | Arithmetic | Scaled
@@ -65,6 +70,7 @@ _ARITHMETIC: dict[str, Callable[[int, int], int]] = {
     "min": min,
     "max": max,
     "div": lambda a, b: abs(a) // abs(b) * (1 if (a < 0) == (b < 0) else -1),
+    "floor_div": operator.floordiv,
     "mod": operator.mod,
 }
 
@@ -170,20 +176,28 @@ class SizeTable:
             return [
                 _objects(product(arrays[0].tolist())).reshape([1] * attribute(node, "keepdims", 1))
             ]
-        each = np.frompyfunc(functools.partial(_element, node), len(arrays), 1)
-        return [_objects(each(*arrays))]
+        each = np.frompyfunc(functools.partial(_element, node), len(operands), 1)
+        return [_objects(each(*operands))]
 
 
 def _element(node: ir.Node, a: Any, *others: Any) -> Any:
     kind, dtype = node.op_type, _graph.first_input(node).dtype
     if kind == "Where" and isinstance(a, bool):
         return others[not a]
-    if kind == "Cast" and dtype in (*_INTEGERS, ir.DataType.FLOAT):
-        return _cast(a, ir.DataType(attribute(node, "to")))
-    if dtype == ir.DataType.FLOAT:
-        return _in_floats(kind, a, *others)
-    if dtype not in _INTEGERS:
+    if dtype is None or dtype not in (*_INTEGERS, *_FLOATS):
         raise _Unknown
+    if kind == "Cast":
+        return _cast(a, ir.DataType(attribute(node, "to")))
+    if dtype in _FLOATS:
+        return _in_floats(kind, dtype, a, *others)
+    return _in_integers("" if attribute(node, "fmod") else kind, a, *others)
+
+
+def _in_integers(kind: str, a: Any, *others: Any) -> Any:
+    if kind == "Clip" and others:
+        for op, bound in zip(("max", "min"), others, strict=False):
+            a = a if bound is None else combined(op, a, bound)
+        return a
     if kind == "Equal":
         # Exporters compare the target of an Expand with -1.
         if isinstance(a, int) and isinstance(others[0], int):
@@ -193,40 +207,70 @@ def _element(node: ir.Node, a: Any, *others: Any) -> Any:
     if kind in ("Neg", "Abs"):
         negated = combined("sub", 0, a)
         return negated if kind == "Neg" else combined("max", a, negated)
-    if kind.lower() not in _ARITHMETIC or attribute(node, "fmod"):
+    if kind.lower() not in _ARITHMETIC:
         raise _Unknown
     return functools.reduce(functools.partial(combined, kind.lower()), others, a)
 
 
 def _cast(a: Any, to: ir.DataType) -> Any:
-    if to == ir.DataType.FLOAT:
+    if to in _FLOATS:
         if isinstance(a, int | float):
-            return float(np.float32(a))
+            return float(np.array(a, to.numpy()))
         return a if isinstance(a, _Real) else _Real(a)
     # An exporter's "to the end" would not survive 32 bits.
     if to not in _INTEGERS or (isinstance(a, int | float) and abs(a) >= 2 ** (to.bitwidth - 1)):
         raise _Unknown
     if not isinstance(a, _Real):
         return int(a) if isinstance(a, float) else a
-    if a.factor != 1 and not isinstance(a.of, Dim):  # It could be negative, and round up.
+    if a.factor == 1:
+        return combined("div", a.of, a.divisor)
+    if not isinstance(a.of, Dim):  # It could be negative, and round up.
         raise _Unknown
     return _floored(a)
 
 
 def _floored(a: _Real) -> Expression:
-    return a.of if a.factor == 1 else Scaled(a.of, a.factor, _depth_over(a.of))
+    if a.factor != 1:
+        return Scaled(a.of, a.factor, _depth_over(a.of))
+    if a.divisor == 1 or isinstance(a.of, Dim):
+        return combined("div", a.of, a.divisor)
+    return combined("floor_div", a.of, a.divisor)
 
 
-def _in_floats(kind: str, a: Any, b: Any = None) -> Any:
-    if kind == "Floor":
-        return _Real(_floored(a)) if isinstance(a, _Real) else float(math.floor(a))
-    if kind == "Div" and isinstance(b, float) and math.frexp(b)[0] == 0.5:
-        kind, b = "Mul", 1 / b
-    a, b = (b, a) if isinstance(b, _Real) else (a, b)
-    if kind != "Mul" or not isinstance(b, float):
+def _whole(a: Any) -> Expression | None:
+    if isinstance(a, _Real) and (a.factor, a.divisor) == (1, 1):
+        return a.of
+    if isinstance(a, float) and a.is_integer() and abs(a) < 2**24:
+        return int(a)
+    if a is not None:
         raise _Unknown
-    if isinstance(a, float):
-        return float(np.float32(a) * np.float32(b))
-    if a.factor != 1 or not 0 < b < 2**20:
+    return None
+
+
+def _in_floats(kind: str, dtype: ir.DataType, a: Any, *others: Any) -> Any:
+    if kind == "Floor" and isinstance(a, _Real):
+        return _Real(_floored(a))
+    if kind == "Ceil" and isinstance(a, _Real) and a.factor == 1:
+        op = "div" if isinstance(a.of, Dim) else "floor_div"
+        return _Real(combined(op, combined("add", a.of, a.divisor - 1), a.divisor))
+    if kind in ("Floor", "Ceil"):
+        return float(math.floor(a) if kind == "Floor" else math.ceil(a))
+    if kind in ("Mul", "Div") and isinstance(a, float) and isinstance(others[0], float):
+        return float(np.array(a * others[0] if kind == "Mul" else a / others[0], dtype.numpy()))
+    if kind == "Div":
+        size, divisor = _whole(a), _whole(others[0])
+        if size is None or not isinstance(divisor, int) or divisor < 1:
+            raise _Unknown
+        return _Real(size, divisor=divisor)
+    if kind == "Mul":
+        size, factor = (others[0], a) if isinstance(a, float) else (a, others[0])
+        if isinstance(factor, float) and not factor.is_integer():
+            # A double's product is the same where the factor has few digits.
+            is_exact = dtype == ir.DataType.FLOAT or (factor * 16).is_integer()
+            if not is_exact or not 0 < factor < 2**20 or (whole := _whole(size)) is None:
+                raise _Unknown
+            return _Real(whole, factor)
+    if kind not in ("Add", "Sub", "Mul", "Min", "Max", "Clip", "Neg", "Abs"):
         raise _Unknown
-    return _Real(a.of, b)
+    result = _in_integers(kind, *map(_whole, (a, *others)))
+    return float(result) if isinstance(result, int) else _Real(result)

@@ -171,9 +171,7 @@ class _Writer:
         if tuple(constants) not in self._flats:
             name = self._editor.name(f"{node.name}/weights_{dtype.short_name()}")
             tensor = flat_tensor(constants, dtype, name)
-            value = self._flats[tuple(constants)] = ir.val(
-                name, dtype, tensor.shape, const_value=tensor
-            )
+            value = self._flats[tuple(constants)] = ir.val(name, const_value=tensor)
             self._model.graph.register_initializer(value)
         return self._flats[tuple(constants)]
 

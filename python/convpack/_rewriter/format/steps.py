@@ -43,6 +43,9 @@ CORES |= {"resize", "pad", "gather"}
 END = 2**63 - 1
 """As the end of a slice."""
 
+SMALLEST_HALF, LARGEST_HALF = 2.0**-14, 65504.0
+"""Of the fp16 numbers that have all of their digits."""
+
 MOST_STEPS, MOST_AXES, MOST_INSTRUCTIONS, MOST_OPERANDS = 32768, 8, 32, 6
 LARGEST_SETTING = 2**20
 MOST_ELEMENTS = 2**31 - 2**24 - 1

@@ -73,6 +73,9 @@ class FunctionWriter:
             return body.cast(body.op("Floor", product), INT64)
         if step["op"] == "floor_div":
             return body.op("Div", body.op("Sub", a, body.op("Mod", a, *others)), *others)
+        if step["op"] in ("min", "max") and body.opset < 12:  # They take no integers yet.
+            floats = (body.cast(x, FLOAT) for x in (a, *others))
+            return body.cast(body.op(step["op"].title(), *floats), INT64)
         return body.op(step["op"].title(), a, *others)
 
     def _view(self, step: Step) -> ir.Value:

@@ -135,6 +135,7 @@ def translate_resize(layer: Layer, node: ir.Node) -> None:
         raise Unsupported("there is no kernel for its way of sampling")
     axes = require_axes(attribute(node, "axes") or range(rank), rank)
     given: list[Any] = require_sizes(layer.scope, node, 3, "sizes")
+    amounts: list[Any]
     if given:
         name, amounts = "sizes", [dim_of(x, axis) for axis in range(rank)]
     else:
@@ -165,7 +166,7 @@ def translate_pad(layer: Layer, node: ir.Node) -> None:
         raise Unsupported("the model computes its value at run time")
     if len(given) != 2 * len(axes) or fill.size != 1 or np.isnan(fill.item()):
         raise Unsupported("its pads or its value are out of range")
-    pads: list[Expression] = [0] * 2 * rank
+    pads: list[Expression] = [0] * (2 * rank)
     for index, axis in enumerate(axes):
         pads[axis], pads[rank + axis] = given[index], given[len(axes) + index]
     if mode != "constant" and any(isinstance(pad, int) and pad < 0 for pad in pads):

@@ -15,9 +15,11 @@ from convpack import _graph
 from convpack._graph import Array, attribute, first_input, is_standard
 from convpack._rewriter.format.steps import (
     FLOAT,
+    LARGEST_HALF,
     MOST_INSTRUCTIONS,
     MOST_OPERANDS,
     RANGES,
+    SMALLEST_HALF,
     Instruction,
     Operand,
     Result,
@@ -31,7 +33,6 @@ from convpack._rewriter.layers.grids import grid_of, known_floats
 from convpack._rewriter.layers.layer import Layer, Unsupported, require_float, require_tensor
 
 _HALF = ir.DataType.FLOAT16
-_SMALLEST_HALF, _LARGEST_HALF = 2.0**-14, 65504.0
 
 # The most that one more node can add: an activation between two affine instructions.
 _ROOM = 3, 4
@@ -86,7 +87,7 @@ class Program:
 
     def _operand_for(self, value: ir.Value | None) -> Operand | None:
         if value is None or value is self.value:
-            return value and self._current()
+            return None if value is None else self._current()
         array = known_floats(value)
         if array is None:
             if require_tensor(value).is_integer():
@@ -300,9 +301,9 @@ def _computes_in_half(step: Step) -> bool:
 
 def _fits_half(array: Array) -> bool:
     largest = np.abs(array[np.isfinite(array)]).max(initial=0)
-    if largest > _LARGEST_HALF:
+    if largest > LARGEST_HALF:
         return False
-    return bool(largest >= _SMALLEST_HALF or np.array_equal(array.astype(np.float16), array))
+    return bool(largest >= SMALLEST_HALF or np.array_equal(array.astype(np.float16), array))
 
 
 def translate_elementwise(layer: Layer, node: ir.Node) -> None:

@@ -10,7 +10,7 @@ from convpack._graph import first_input, is_standard
 
 def fused_by_runtime(nodes: Iterable[ir.Node]) -> dict[ir.Node, str]:
     """With the reason to leave each."""
-    found = {}
+    found: dict[ir.Node, str] = {}
     for node in nodes:
         if is_standard(node, "ReduceMean"):
             found |= dict.fromkeys(
@@ -21,7 +21,7 @@ def fused_by_runtime(nodes: Iterable[ir.Node]) -> dict[ir.Node, str]:
     return found
 
 
-def is_square(node: ir.Node) -> bool:
+def _is_square(node: ir.Node) -> bool:
     exponent = _graph.constant(node.inputs[1]) if is_standard(node, "Pow") else None
     if exponent is not None:
         return exponent.size == 1 and exponent.item() == 2
@@ -31,7 +31,7 @@ def is_square(node: ir.Node) -> bool:
 def _written_norm(variance: ir.Node) -> list[ir.Node]:
     """[ReduceMean -> Sub] -> square -> ReduceMean -> Add -> Sqrt -> Div -> [Mul -> Add]"""
     square = first_input(variance).producer()
-    if square is None or not is_square(square):
+    if square is None or not _is_square(square):
         return []
     nodes = [square, variance]
     for kinds in (("Add",), ("Sqrt",), ("Reciprocal", "Div"), ("Mul",), ("Mul",), ("Add",)):

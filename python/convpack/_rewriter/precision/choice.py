@@ -13,6 +13,7 @@ import numpy as np
 import onnx_ir as ir
 
 from convpack._graph import Array
+from convpack._rewriter.format.steps import LARGEST_HALF, SMALLEST_HALF
 from convpack._rewriter.precision.operations import Magnitude, Operation, Operations
 
 # Other inputs than those that were tried give other values.
@@ -28,7 +29,7 @@ class _Limits(NamedTuple):
 
 
 _LIMITS = {
-    ir.DataType.FLOAT16: _Limits(2.0**-14, 65504.0, 2.0**-10),
+    ir.DataType.FLOAT16: _Limits(SMALLEST_HALF, LARGEST_HALF, 2.0**-10),
     ir.DataType.BFLOAT16: _Limits(2.0**-126, 2.0**127, 2.0**-7),
 }
 

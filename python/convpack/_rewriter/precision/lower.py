@@ -17,7 +17,7 @@ from convpack._rewriter.format.steps import (
     output_step,
 )
 from convpack._rewriter.precision.choice import Choice, choose
-from convpack._rewriter.precision.operations import Operations, lowered_ports
+from convpack._rewriter.precision.operations import Operation, Operations, lowered_ports
 
 STANDS_FOR = "convpack.stands_for"
 """In a half value's `meta`: the name of the user's tensor."""
@@ -56,7 +56,7 @@ def lower(
 
 
 def _culprits(operations: Operations, choice: Choice) -> dict[str, str]:
-    nearest = {}
+    nearest: dict[Operation, str] = {}
     for op in operations.of.values():
         is_lowered = op in choice.products or (op in choice.stored and op.role != "view")
         earlier = (nearest[source] for source in op.sources if source in nearest)

@@ -10,7 +10,7 @@ from convpack._report import Report
 from convpack._rewriter.join import Region
 from convpack._rewriter.precision.lower import Lowered
 from convpack._rewriter.verify import drift, final
-from convpack._rewriter.verify.compare import Agreement
+from convpack._rewriter.verify.compare import Agreement, allowed_drift
 from convpack._rewriter.verify.evaluate import CannotRun, DoesNotEnd, Feeds
 from convpack._rewriter.verify.feeds import Shapes, open_inputs
 from convpack._rewriter.verify.layers import verify_layer
@@ -79,6 +79,13 @@ class Verifier:
     def ranges(self, model: ir.Model) -> Mapping[str, float]:
         self._progress("Finding the tensors' ranges")
         return {} if self._whole is None else drift.measure_ranges(model, self._whole.runs)
+
+    def is_faithful(self, lowered: Lowered) -> bool:
+        """Whether every output drifts no more than fp16 ordinarily makes it."""
+        if self._whole is None or lowered.model is None:
+            return True
+        found, notes = drift.drift_at_outputs(lowered.model, self._whole)
+        return not notes and (found or 0) <= allowed_drift(0)
 
     def measure_drift(
         self,

@@ -86,6 +86,6 @@ def _widened_tensor(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
     return ir.LazyTensor(
         lambda: ir.Tensor(tensor.numpy().astype(np.float32)),
         ir.DataType.FLOAT,
-        tensor.shape,
+        ir.Shape(tensor.shape.numpy()),
         name=tensor.name,
     )
