@@ -1,7 +1,8 @@
 // The C door of the library: what it holds and what it finds, as JSON for the Python package.
-#include "kernels/contract/operator.h"
-#include "kernels/cuda/choice/tuning.h"
-#include "kernels/cuda/driver.h"
+#include "kernels/device/driver.h"
+#include "kernels/operators/region.h"
+#include "kernels/plan/choice/tuning.h"
+#include "kernels/plan/layers.h"
 
 namespace convpack {
 namespace {
@@ -46,13 +47,14 @@ std::string describe_operators() {
 
 std::string describe() {
   const cuda::Driver& driver = cuda::installed_driver();
-  std::string gpus;
+  std::string gpus, fusions;
+  for (const std::string& name : plan::fusion_names()) append(fusions, quoted(name));
   for (const auto& [name, capability] : driver.gpus) {
     append(gpus,
            "{\"name\":" + quoted(name) + ",\"capability\":" + std::to_string(capability) + "}");
   }
-  return "{\"operators\":" + describe_operators() +
-         ",\"driver_cuda\":" + std::to_string(driver.cuda_version) + ",\"gpus\":[" + gpus +
+  return "{\"operators\":" + describe_operators() + ",\"fusions\":[" + fusions +
+         "],\"driver_cuda\":" + std::to_string(driver.cuda_version) + ",\"gpus\":[" + gpus +
          "],\"obstacle\":" + quoted(driver.obstacle()) + "}";
 }
 
@@ -63,6 +65,19 @@ std::string describe() {
 extern "C" __attribute__((visibility("default"))) const char* convpack_private_describe() noexcept {
   static const std::string description = convpack::describe();
   return description.c_str();
+}
+
+// Gives JSON: a list of plans, or else a message.
+extern "C" __attribute__((visibility("default"))) const char* convpack_private_plan(
+    const char* steps, const convpack::steps::Weights* weights, const int64_t* sizes,
+    int count) noexcept {
+  thread_local std::string result;
+  try {
+    result = convpack::describe_plans(steps, *weights, {sizes, sizes + count});
+  } catch (const std::exception& error) {
+    result = convpack::quoted(error.what());
+  }
+  return result.c_str();
 }
 
 extern "C" __attribute__((visibility("default"))) const char*

@@ -1,14 +1,13 @@
 #include "onnx_ops/node_kernel.h"
 
-#include "kernels/contract/require.h"
-#include "kernels/cuda/choice/survey.h"
+#include "kernels/device/memory.h"
+#include "kernels/problem/require.h"
 
 namespace convpack::ort {
 namespace {
 
-// The CUDA provider's resource ids. Their header is missing from some of ONNX Runtime's packages.
-enum CudaResource { kDeviceId = 10004, kUseTf32 = 10011 };
-constexpr int kCudaResourceVersion = 3;
+// Of the CUDA provider's resources. Their header is missing from some of ONNX Runtime's packages.
+constexpr int kCudaResourceVersion = 3, kUseTf32 = 10011;
 
 class AttributeReader final : public AttributeVisitor {
  public:
@@ -58,19 +57,63 @@ std::string node_name(const OrtApi& api, const OrtKernelInfo* info) {
   return name.c_str();
 }
 
-std::string describe_call(const std::string& subject, const std::vector<Tensor>& inputs,
-                          const Tensor& output) {
-  std::ostringstream text;
-  text << subject << "\t[";
-  for (const Tensor& input : inputs) text << input.shape << ", ";
-  text << output.shape << ']';
-  return text.str();
+struct TypedTensor {
+  Tensor tensor;
+  ONNXTensorElementDataType type;
+};
+
+TypedTensor read_tensor(const OrtApi& api, const OrtValue* value) {
+  OrtTensorTypeAndShapeInfo* info = nullptr;
+  check(api, api.GetTensorTypeAndShape(value, &info));
+  const std::unique_ptr<OrtTensorTypeAndShapeInfo, void (*)(OrtTensorTypeAndShapeInfo*)> owner(
+      info, api.ReleaseTensorTypeAndShapeInfo);
+  size_t rank = 0;
+  check(api, api.GetDimensionsCount(info, &rank));
+  require(rank <= kMaxRank, "an input has ", rank, " axes");
+  Shape shape;
+  shape.rank = static_cast<int>(rank);
+  check(api, api.GetDimensions(info, shape.dims.data(), rank));
+  ONNXTensorElementDataType type;
+  check(api, api.GetTensorElementType(info, &type));
+  void* data = nullptr;
+  check(api, api.GetTensorMutableData(const_cast<OrtValue*>(value), &data));
+  return {Tensor::contiguous(data, shape), type};
+}
+
+// They are the session's initializers, and last as long as it does.
+steps::Weights read_weights(const OrtApi& api, const OrtKernelInfo* info) {
+  size_t count = 0;
+  check(api, api.KernelInfo_GetInputCount(info, &count));
+  steps::Weights weights;
+  for (size_t bank = 0; bank < std::min(count, weights.size()); ++bank) {
+    int is_constant = 0;
+    const OrtValue* value = nullptr;
+    check(api, api.KernelInfoGetConstantInput_tensor(info, bank, &is_constant, &value));
+    if (!is_constant) continue;
+    const auto [tensor, type] = read_tensor(api, value);
+    const DataType element = steps::kBankTypes[bank];
+    require(type == onnx_type(Format{element}), "input '", steps::kBankNames[bank],
+            "' has another type");
+    weights[bank] = {tensor.data, tensor.shape.elements() * size_of(element)};
+  }
+  return weights;
 }
 
 }  // namespace
 
-NodeKernel::NodeKernel(const OrtApi& api, const OperatorType& type, DataType element, bool on_gpu)
-    : api_(api), type_(type), element_(element), on_gpu_(on_gpu), subject_(type.name) {}
+ONNXTensorElementDataType onnx_type(const Format& format) {
+  constexpr ONNXTensorElementDataType kByDataType[] = {
+      ONNX_TENSOR_ELEMENT_DATA_TYPE_FLOAT,    ONNX_TENSOR_ELEMENT_DATA_TYPE_FLOAT16,
+      ONNX_TENSOR_ELEMENT_DATA_TYPE_BFLOAT16, ONNX_TENSOR_ELEMENT_DATA_TYPE_DOUBLE,
+      ONNX_TENSOR_ELEMENT_DATA_TYPE_INT8,     ONNX_TENSOR_ELEMENT_DATA_TYPE_UINT8,
+      ONNX_TENSOR_ELEMENT_DATA_TYPE_INT16,    ONNX_TENSOR_ELEMENT_DATA_TYPE_UINT16,
+      ONNX_TENSOR_ELEMENT_DATA_TYPE_INT4,     ONNX_TENSOR_ELEMENT_DATA_TYPE_UINT4};
+  return format.is_truth() ? ONNX_TENSOR_ELEMENT_DATA_TYPE_BOOL : kByDataType[int(format.type)];
+}
+
+NodeKernel::NodeKernel(const OrtApi& api, const OperatorType& type, const char* name,
+                       DataType element, bool on_gpu)
+    : api_(api), type_(type), element_(element), on_gpu_(on_gpu), subject_(name) {}
 
 OrtStatus* NodeKernel::configure(const OrtKernelInfo* info) noexcept {
   return as_status(api_, subject_, [&] {
@@ -78,70 +121,110 @@ OrtStatus* NodeKernel::configure(const OrtKernelInfo* info) noexcept {
     AttributeReader reader(api_, info);
     operator_ = type_.create();
     operator_->visit_attributes(reader);
-    operator_->prepare();
+    operator_->prepare(type_.is_region() ? read_weights(api_, info) : steps::Weights{});
+    size_t outputs = 0;
+    check(api_, api_.KernelInfo_GetOutputCount(info, &outputs));
+    require(int(outputs) == operator_->output_count(), "it has ", outputs,
+            " outputs, but its steps call for ", operator_->output_count());
   });
 }
+
+// One call of `compute`.
+class NodeKernel::Run final : Host {
+ public:
+  Run(const NodeKernel& kernel, OrtKernelContext* context)
+      : kernel_(kernel), api_(kernel.api_), operator_(*kernel.operator_), context_(context) {}
+
+  // The arena hands the memory out again only in the order of the stream.
+  ~Run() {
+    if (scratch_ != nullptr) allocator_->Free(allocator_, scratch_);
+    if (allocator_ != nullptr) api_.ReleaseAllocator(allocator_);
+  }
+
+  void compute() {
+    const std::vector<Tensor> inputs = read_inputs();
+    if (!kernel_.on_gpu_) return operator_.run(kernel_.element_, inputs, *this, nullptr);
+    const cuda::Queue gpu = queue();
+    const cuda::DeviceScope scope(gpu.device.id);
+    operator_.run(kernel_.element_, inputs, *this, &gpu);
+  }
+
+ private:
+  Tensor output(int index, const Shape& shape) override {
+    OrtValue* value = nullptr;
+    check(api_,
+          api_.KernelContext_GetOutput(context_, index, shape.dims.data(), shape.rank, &value));
+    require(value != nullptr, "output ", index, " has no name");
+    return checked_tensor(value, operator_.input_count() + index);
+  }
+
+  void* scratch(int64_t bytes) override {
+    if (!kernel_.on_gpu_) return host_scratch_.emplace(bytes, nullptr).data();
+    check(api_, api_.KernelContext_GetAllocator(context_, place_, &allocator_));
+    check(api_, api_.KernelContext_GetScratchBuffer(context_, place_, bytes, &scratch_));
+    if (scratch_ == nullptr) throw std::runtime_error("the GPU has no memory for its tensors");
+    return scratch_;
+  }
+
+  const std::string& subject() const override { return kernel_.subject_; }
+
+  // The runtime checks only the types that an operator declares, and a region declares none.
+  Tensor checked_tensor(const OrtValue* value, int position) const {
+    const bool is_input = position < operator_.input_count();
+    const TypedTensor found = read_tensor(api_, value);
+    const std::optional<Format> format = operator_.format(position);
+    require(!format || found.type == onnx_type(*format), is_input ? "input " : "output ",
+            is_input ? position : position - operator_.input_count(),
+            " has another type than its step");
+    return found.tensor;
+  }
+
+  std::vector<Tensor> read_inputs() {
+    size_t count = 0;
+    check(api_, api_.KernelContext_GetInputCount(context_, &count));
+    const size_t first = kernel_.type_.is_region() ? steps::kBanks : 0;
+    require(first == 0 || count == first + operator_.input_count(), "it has ", int(count - first),
+            " inputs after its weights, but its steps call for ", operator_.input_count());
+    std::vector<Tensor> inputs;
+    for (size_t index = first; index < count; ++index) {
+      const OrtValue* value = nullptr;
+      check(api_, api_.KernelContext_GetInput(context_, index, &value));
+      if (value == nullptr) break;  // Optional inputs come last and have no gaps.
+      inputs.push_back(checked_tensor(value, inputs.size()));
+      if (place_ == nullptr) check(api_, api_.GetTensorMemoryInfo(value, &place_));
+    }
+    require(!inputs.empty(), "its first input is missing");
+    return inputs;
+  }
+
+  // A stream that another provider made gives device 0 whatever was asked, and the tensors do not.
+  cuda::Queue queue() const {
+    int device = 0;
+    void *stream = nullptr, *uses_tf32 = nullptr;
+    check(api_, api_.MemoryInfoGetId(place_, &device));
+    check(api_, api_.KernelContext_GetGPUComputeStream(context_, &stream));
+    // The provider returns each of its options in the bits of a pointer. One that has no such
+    // option gets the CUDA provider's default.
+    OrtStatus* failure =
+        api_.KernelContext_GetResource(context_, kCudaResourceVersion, kUseTf32, &uses_tf32);
+    const bool allows_tf32 = failure != nullptr || uses_tf32 != nullptr;
+    api_.ReleaseStatus(failure);
+    return {cuda::device_with_id(device), static_cast<CUstream_st*>(stream),
+            allows_tf32 && cuda::environment_allows_tf32(), kernel_.choice_};
+  }
+
+  const NodeKernel& kernel_;
+  const OrtApi& api_;
+  const Operator& operator_;
+  OrtKernelContext* context_;
+  const OrtMemoryInfo* place_ = nullptr;
+  OrtAllocator* allocator_ = nullptr;
+  void* scratch_ = nullptr;
+  std::optional<Memory> host_scratch_;
+};
 
 OrtStatus* NodeKernel::compute(OrtKernelContext* context) const noexcept {
-  return as_status(api_, subject_, [&] {
-    const std::vector<Tensor> inputs = read_inputs(context);
-    const Tensor output = allocate_output(context, operator_->output_shape(inputs));
-    if (!on_gpu_) return operator_->run(element_, inputs, output, nullptr);
-    const cuda::Queue gpu = queue(context);
-    const cuda::DeviceScope scope(gpu.device.id);
-    const auto run = [&](const cuda::Queue& on) { operator_->run(element_, inputs, output, &on); };
-    choice_.survey_file.empty() ? run(gpu)
-                                : cuda::survey(describe_call(subject_, inputs, output), gpu, run);
-  });
-}
-
-std::vector<Tensor> NodeKernel::read_inputs(OrtKernelContext* context) const {
-  size_t count = 0;
-  check(api_, api_.KernelContext_GetInputCount(context, &count));
-  std::vector<Tensor> inputs;
-  inputs.reserve(count);
-  for (size_t index = 0; index < count; ++index) {
-    const OrtValue* value = nullptr;
-    check(api_, api_.KernelContext_GetInput(context, index, &value));
-    if (value == nullptr) break;  // Optional inputs come last and have no gaps.
-
-    OrtTensorTypeAndShapeInfo* info = nullptr;
-    check(api_, api_.GetTensorTypeAndShape(value, &info));
-    const std::unique_ptr<OrtTensorTypeAndShapeInfo, void (*)(OrtTensorTypeAndShapeInfo*)> owner(
-        info, api_.ReleaseTensorTypeAndShapeInfo);
-    size_t rank = 0;
-    check(api_, api_.GetDimensionsCount(info, &rank));
-    require(rank <= kMaxRank, "input '", type_.inputs.at(index).name, "' has ", rank, " axes");
-    Shape shape;
-    shape.rank = static_cast<int>(rank);
-    check(api_, api_.GetDimensions(info, shape.dims.data(), rank));
-
-    void* data = nullptr;
-    check(api_, api_.GetTensorMutableData(const_cast<OrtValue*>(value), &data));
-    inputs.push_back(Tensor::contiguous(data, shape));
-  }
-  return inputs;
-}
-
-Tensor NodeKernel::allocate_output(OrtKernelContext* context, const Shape& shape) const {
-  OrtValue* value = nullptr;
-  check(api_, api_.KernelContext_GetOutput(context, 0, shape.dims.data(), shape.rank, &value));
-  void* data = nullptr;
-  check(api_, api_.GetTensorMutableData(value, &data));
-  return Tensor::contiguous(data, shape);
-}
-
-cuda::Queue NodeKernel::queue(OrtKernelContext* context) const {
-  // The provider returns each of its options in the bits of a pointer.
-  const auto option = [&](CudaResource id) {
-    void* bits = nullptr;
-    check(api_, api_.KernelContext_GetResource(context, kCudaResourceVersion, id, &bits));
-    return static_cast<int>(reinterpret_cast<intptr_t>(bits));
-  };
-  void* stream = nullptr;
-  check(api_, api_.KernelContext_GetGPUComputeStream(context, &stream));
-  return {cuda::device_with_id(option(kDeviceId)), static_cast<CUstream_st*>(stream),
-          option(kUseTf32) != 0 && cuda::environment_allows_tf32(), choice_};
+  return as_status(api_, subject_, [&] { Run(*this, context).compute(); });
 }
 
 }  // namespace convpack::ort

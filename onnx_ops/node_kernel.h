@@ -1,22 +1,23 @@
 #pragma once
 
-#include "kernels/contract/operator.h"
+#include "kernels/operators/operator.h"
 #include "onnx_ops/api.h"
 
 namespace convpack::ort {
 
+ONNXTensorElementDataType onnx_type(const Format& format);
+
 // One node of one session. `compute` may run on several threads at once.
 class NodeKernel {
  public:
-  NodeKernel(const OrtApi& api, const OperatorType& type, DataType element, bool on_gpu);
+  NodeKernel(const OrtApi& api, const OperatorType& type, const char* name, DataType element,
+             bool on_gpu);
 
   OrtStatus* configure(const OrtKernelInfo* info) noexcept;
   OrtStatus* compute(OrtKernelContext* context) const noexcept;
 
  private:
-  std::vector<Tensor> read_inputs(OrtKernelContext* context) const;
-  Tensor allocate_output(OrtKernelContext* context, const Shape& shape) const;
-  cuda::Queue queue(OrtKernelContext* context) const;
+  class Run;
 
   const OrtApi& api_;
   const OperatorType& type_;

@@ -17,6 +17,7 @@ enum class ElementType : int32_t {
   kFloat16 = 1,
   kInt8 = 2,
   kInt32 = 3,
+  kBool = 4,
   kUInt8 = 5,
   kBFloat16 = 7
 };
@@ -24,7 +25,15 @@ enum class Format : int32_t { kLinear = 0, kChannelsLastBy8 = 2, kChannelsLast =
 enum class FieldType : int32_t { kFloat32 = 1, kInt32 = 5, kChar = 6, kInt64 = 10 };
 enum class Capability : int32_t { kCore = 0, kBuild = 1, kRuntime = 2 };
 enum class Phase : int32_t { kBuild = 0, kRuntime = 1 };
-enum class Arithmetic : int32_t { kSum = 0, kProduct = 1, kMax = 2, kFloorDivide = 7 };
+enum class Arithmetic : int32_t {
+  kSum = 0,
+  kProduct = 1,
+  kMax = 2,
+  kMin = 3,
+  kSubtract = 4,
+  kLess = 6,
+  kFloorDivide = 7
+};
 
 struct Dims {
   int32_t rank;

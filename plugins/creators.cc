@@ -1,5 +1,5 @@
 // Offers every operator to TensorRT.
-#include "kernels/contract/require.h"
+#include "kernels/problem/require.h"
 #include "plugins/layer.h"
 
 namespace convpack::trt {
@@ -8,10 +8,12 @@ namespace {
 class LayerCreator final : public Creator {
  public:
   explicit LayerCreator(const OperatorType& type) : type_(type) {
-    const StoredFields blank(*type.create());
+    const StoredFields blank(*type.create(), {});
     for (int i = 0; i < blank.list().count; ++i) {
       names_.push_back({blank.list().fields[i].name, nullptr, blank.list().fields[i].type, 0});
     }
+    for (int bank = 0; type.is_region() && bank < steps::kBanks; ++bank)
+      names_.push_back({steps::kBankNames[bank], nullptr, FieldType::kInt32, 0});
     list_ = {static_cast<int32_t>(names_.size()), names_.data()};
   }
 

@@ -3,7 +3,7 @@
 #include <cstring>
 #include <string_view>
 
-#include "kernels/contract/require.h"
+#include "kernels/problem/require.h"
 
 namespace convpack::trt {
 namespace {
@@ -47,6 +47,13 @@ class FieldReader final : public AttributeVisitor {
     }
   }
 
+  // The field may be left out.
+  std::vector<int32_t> words(const char* name) const {
+    const Field* field = find(name);
+    if (field == nullptr || field->length == 0) return {};
+    return elements<int32_t>(expect(name, {FieldType::kInt32}, "32-bit words"));
+  }
+
  private:
   const Field& expect(const char* name, std::initializer_list<FieldType> types,
                       const char* kind) const {
@@ -77,7 +84,7 @@ class FieldReader final : public AttributeVisitor {
 
 }  // namespace
 
-void read_fields(const FieldList& fields, Phase phase, Operator& op) {
+OwnedWeights read_fields(const FieldList& fields, Phase phase, Operator& op) {
   require(fields.count == 0 || fields.fields != nullptr, "its list of fields is missing");
   FieldReader reader(fields);
   if (phase == Phase::kRuntime || reader.find(kVersionField) != nullptr) {
@@ -87,12 +94,24 @@ void read_fields(const FieldList& fields, Phase phase, Operator& op) {
             ", but this release reads up to ", kFormatVersion, ": upgrade convpack");
   }
   op.visit_attributes(reader);
-  op.prepare();
+  OwnedWeights owned;
+  steps::Weights weights;
+  for (int bank = 0; bank < steps::kBanks; ++bank) {
+    owned[bank] = reader.words(steps::kBankNames[bank]);
+    weights[bank] = {owned[bank].data(), int64_t(sizeof(int32_t) * owned[bank].size())};
+  }
+  op.prepare(weights);
+  return owned;
 }
 
-StoredFields::StoredFields(Operator& op) {
+StoredFields::StoredFields(Operator& op, const OwnedWeights& weights) {
   add(kVersionField, FieldType::kInt32, &kFormatVersion, 1);
   op.visit_attributes(*this);
+  for (int bank = 0; bank < steps::kBanks; ++bank) {
+    if (weights[bank].empty()) continue;
+    fields_.push_back({steps::kBankNames[bank], weights[bank].data(), FieldType::kInt32,
+                       int32_t(weights[bank].size())});
+  }
   list_ = {static_cast<int32_t>(fields_.size()), fields_.data()};
 }
 

@@ -3,7 +3,7 @@
 
 #include <deque>
 
-#include "kernels/contract/operator.h"
+#include "kernels/operators/operator.h"
 #include "plugins/abi.h"
 
 namespace convpack::trt {
@@ -11,13 +11,16 @@ namespace convpack::trt {
 // Of the serialized fields. A release reads every version up to its own.
 constexpr int32_t kFormatVersion = 1;
 
-// Fills in the attributes of `op` and prepares it. A stored engine must state its format version.
-void read_fields(const FieldList& fields, Phase phase, Operator& op);
+// A region's weights, as 32-bit words.
+using OwnedWeights = std::array<std::vector<int32_t>, steps::kBanks>;
 
-// Owns a copy of an operator's attributes, after the format version.
+// Fills in the attributes of `op` and prepares it. A stored engine must state its format version.
+OwnedWeights read_fields(const FieldList& fields, Phase phase, Operator& op);
+
+// Owns a copy of an operator's attributes, after the format version. It only points to weights.
 class StoredFields : private AttributeVisitor {
  public:
-  explicit StoredFields(Operator& op);
+  StoredFields(Operator& op, const OwnedWeights& weights);
   StoredFields(const StoredFields&) = delete;
 
   const FieldList& list() const { return list_; }

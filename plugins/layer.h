@@ -2,6 +2,7 @@
 
 #include <cstdio>
 
+#include "kernels/device/memory.h"
 #include "plugins/fields.h"
 
 namespace convpack::trt {
@@ -38,10 +39,11 @@ class Layer final : public Plugin, CoreCapability, BuildCapability, RuntimeCapab
   int32_t output_shapes(const ShapeExpression*, int32_t, const ShapeExpression*, int32_t,
                         ShapeExpression*, int32_t, ExpressionBuilder&) noexcept override;
   bool supports_format(int32_t, const DynamicDesc*, int32_t, int32_t) noexcept override;
-  int32_t output_count() const noexcept override { return 1; }
+  int32_t output_count() const noexcept override { return shared_->op->output_count(); }
+  // A plan for a smaller shape can need more than one for the largest, so each context has its own.
   size_t workspace_bytes(const DynamicDesc*, int32_t, const DynamicDesc*,
                          int32_t) const noexcept override {
-    return shared_->op->workspace_bytes();
+    return 0;
   }
   int32_t list_tactics(int32_t* tactics, int32_t count) noexcept override;
   int32_t tactic_count() noexcept override { return static_cast<int32_t>(tactics_.size()); }
@@ -56,15 +58,17 @@ class Layer final : public Plugin, CoreCapability, BuildCapability, RuntimeCapab
   Plugin* attach_to_context(void*) noexcept override { return clone(); }
   const FieldList* fields_to_serialize() noexcept override { return &shared_->fields.list(); }
 
-  // A checked call, as the contract takes it.
+  // A checked call, as an operator takes it.
   struct Call {
     DataType type;
-    std::vector<Tensor> inputs;
-    Tensor output;
+    std::vector<Tensor> inputs, outputs;
   };
 
-  Call bind(const TensorDesc* inputs, int count, const TensorDesc& output,
-            const void* const* input_data = nullptr, void* output_data = nullptr) const;
+  class Run;
+
+  Call bind(const TensorDesc* inputs, int count, const TensorDesc* outputs,
+            const void* const* input_data = nullptr, void* const* output_data = nullptr) const;
+  ElementType type_at(int position, ElementType own) const;
   bool is_supported(int position, const TensorDesc& tensor, ElementType like,
                     int input_count) const;
 
@@ -76,14 +80,16 @@ class Layer final : public Plugin, CoreCapability, BuildCapability, RuntimeCapab
   // What never changes, and so serves all clones.
   struct Shared {
     std::string layer_name;
+    OwnedWeights weights;
     std::unique_ptr<Operator> op;
-    StoredFields fields{*op};
+    StoredFields fields{*op, weights};
     std::string fingerprint = fields.fingerprint();
   };
 
   const OperatorType& type_;
   std::shared_ptr<const Shared> shared_;
   std::vector<int> tactics_;
+  std::vector<Memory> scratch_;  // The last is the largest. A captured graph may still use others.
   cuda::KernelChoice choice_ = cuda::KernelChoice::from_environment();
 };
 

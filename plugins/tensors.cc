@@ -1,8 +1,39 @@
 #include "plugins/tensors.h"
 
-#include "kernels/contract/require.h"
+#include "kernels/problem/require.h"
 
 namespace convpack::trt {
+
+namespace {
+
+class Algebra final : public SizeAlgebra {
+ public:
+  explicit Algebra(ExpressionFactory& factory) : factory_(factory) {}
+
+  Symbol constant(int64_t value) override { return factory_.constant(value); }
+
+  Symbol combine(SizeOp op, Symbol a, Symbol b) override {
+    constexpr Arithmetic kByOp[] = {
+        Arithmetic::kSum, Arithmetic::kSubtract,    Arithmetic::kProduct, Arithmetic::kMin,
+        Arithmetic::kMax, Arithmetic::kFloorDivide, Arithmetic::kLess};
+    return factory_.combine(kByOp[int(op)], *static_cast<const SizeExpression*>(a),
+                            *static_cast<const SizeExpression*>(b));
+  }
+
+ private:
+  ExpressionFactory& factory_;
+};
+
+}  // namespace
+
+ElementType element_type(const convpack::Format& format) {
+  if (format.is_truth()) return ElementType::kBool;
+  for (ElementType type : {ElementType::kFloat32, ElementType::kFloat16, ElementType::kBFloat16,
+                           ElementType::kInt8, ElementType::kUInt8}) {
+    if (data_type(type) == format.type) return type;
+  }
+  refuse("TensorRT passes no 16-bit integers to a plugin");
+}
 
 std::optional<DataType> data_type(ElementType type) {
   if (type == ElementType::kFloat32) return DataType::kFloat32;
@@ -38,36 +69,20 @@ Tensor tensor_of(const void* data, const Dims& dims, Format format) {
   return tensor;
 }
 
-ShapeExpression express(const std::vector<OutputAxis>& axes, const ShapeExpression* inputs,
-                        int input_count, ExpressionFactory& factory) {
-  const auto size_at = [&](OutputAxis::Source source) {
-    require(source.input < input_count && source.axis < inputs[source.input].rank, "input ",
-            source.input, " is missing, or has too few axes");
-    return inputs[source.input].sizes[source.axis];
-  };
-  ShapeExpression shape{static_cast<int32_t>(axes.size()), {}};
-  for (size_t i = 0; i < axes.size(); ++i) {
-    const Extent& extent = axes[i].extent;
-    const SizeExpression* size = nullptr;
-    // Steps that change nothing are left out, so that TensorRT can see which sizes are equal.
-    const auto apply = [&](Arithmetic step, int64_t operand, int64_t neutral) {
-      if (operand != neutral) size = factory.combine(step, *size, *factory.constant(operand));
-    };
-    if (extent.multiplier == 0) {
-      size = factory.constant(extent(0));
-    } else {
-      size = size_at(axes[i].source);
-      apply(Arithmetic::kProduct, extent.multiplier, 1);
-      apply(Arithmetic::kSum, extent.offset, 0);
-      apply(Arithmetic::kFloorDivide, extent.divisor, 1);
-      apply(Arithmetic::kMax, extent.minimum, 0);
-    }
-    if (axes[i].broadcasts_with) {
-      size = factory.combine(Arithmetic::kMax, *size, *size_at(*axes[i].broadcasts_with));
-    }
-    shape.sizes[i] = size;
+void express_shapes(const Operator& op, const ShapeExpression* inputs, int input_count,
+                    ShapeExpression* outputs, ExpressionFactory& factory) {
+  Algebra algebra(factory);
+  std::vector<SymbolicShape> shapes(input_count);
+  for (int i = 0; i < input_count; ++i) {
+    require(inputs[i].rank <= kMaxRank, "a tensor has ", inputs[i].rank, " axes");
+    for (int axis = 0; axis < inputs[i].rank; ++axis)
+      shapes[i].emplace_back(algebra, inputs[i].sizes[axis]);
   }
-  return shape;
+  for (const SymbolicShape& shape : op.output_shapes(shapes)) {
+    ShapeExpression& output = *outputs++ = {};
+    for (Size size : shape)
+      output.sizes[output.rank++] = static_cast<const SizeExpression*>(size.symbol(algebra));
+  }
 }
 
 }  // namespace convpack::trt

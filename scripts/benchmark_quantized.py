@@ -19,7 +19,7 @@ from convpack import _files, _runtime
 from convpack._bench.device_run import GRAPH, DeviceRun
 from convpack._graph import Array
 from convpack._rewrite import Options, rewrite_model
-from convpack._verify.compare import relative_error
+from convpack._rewriter.verify.compare import relative_error
 
 BATCH, SIZE = 64, 224
 # The format, the activations' type and the weights'.

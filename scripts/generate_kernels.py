@@ -111,7 +111,7 @@ def registry(every: list[Instance]) -> str:
     for direction, name in REGISTRIES.items():
         lines.append(f"constexpr GemmInstance k{name.title()}Instances[] = {{")
         lines += [*(f"    {{{each.key}}}," for each in every if each.direction == direction), "};"]
-    return source(["#pragma once", '#include "kernels/cuda/gemm/tiles.h"'], lines)
+    return source(["#pragma once", '#include "kernels/families/gemm_sm80/tiles.h"'], lines)
 
 
 def launchers(every: list[Instance]) -> str:
@@ -123,7 +123,7 @@ def launchers(every: list[Instance]) -> str:
         ]
         lines += [f"      {each.launcher}," for each in every if each.direction == direction]
         lines += ["  };", "  return kAll[instance];", "}"]
-    return source(['#include "kernels/cuda/gemm/tiles.h"'], lines)
+    return source(['#include "kernels/families/gemm_sm80/tiles.h"'], lines)
 
 
 def product(width: int, element: str, transposed: bool) -> str:
@@ -152,7 +152,7 @@ def wgmma(every: list[Instance]) -> str:
         for width, element, transposed in itertools.product(widths, WGMMA_OPERANDS, (False, True))
         if not transposed or "f16" in WGMMA_OPERANDS[element]
     ]
-    return source(["#pragma once", '#include "kernels/compute/portable.h"'], lines)
+    return source(["#pragma once", '#include "kernels/problem/portable.h"'], lines)
 
 
 def files() -> Iterator[tuple[str, str]]:

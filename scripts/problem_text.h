@@ -2,7 +2,7 @@
 //
 //   fp16 from=64,256,14,14 to=256,14,14 window=3,3 pads=1,1,1,1 residual
 //
-// That text does not hold a shift's directions. `runs=` may give them, as ShiftConv's `shifts`
+// That text does not hold a shift's directions. `runs=` may give them, as a shift step's `shifts`
 // does.
 #pragma once
 
@@ -12,7 +12,7 @@
 #include <stdexcept>
 #include <vector>
 
-#include "kernels/compute/shift.h"
+#include "kernels/problem/shift.h"
 
 namespace convpack {
 
@@ -55,6 +55,8 @@ class ParsedProblem {
                   : Image{data, n, c, h, w, h * w * c, 1, w * c, c};
   }
 
+  void vary(const Variation& variation) { conv.variation = &(variation_ = variation); }
+
   void read_plain(const Memory& memory) {
     const std::string from = has("from") ? "from" : "from_planes",
                       to = has("to") ? "to" : "to_planes";
@@ -89,50 +91,49 @@ class ParsedProblem {
     const Image& x = conv.x;
     const InnerLayer layer{memory.constants, conv.epilogue.table, {Activation::kRelu}};
     if (has("shift")) read_shift();
-    if (has("gate")) conv.gate = memory.constants;
+    if (has("gate")) vary(Gate{memory.constants});
     if (has("expand") || has("project")) {
-      block_ = {has("expand") ? layer : InnerLayer{}, layer,
-                has("project") ? memory.constants : nullptr};
-      conv.block = &block_;
+      vary(DepthwiseBlock{has("expand") ? layer : InnerLayer{}, layer,
+                          has("project") ? memory.constants : nullptr});
     }
     if (has("join") || has("norm")) {
       const std::string name = has("join") ? "join" : "norm";
       const int first = number(name, 1);
-      join_.inputs = {image(memory.x, false, x.n, first, x.h, x.w)};
+      Join join;
+      join.inputs = {image(memory.x, false, x.n, first, x.h, x.w)};
       if (first < x.c)
-        join_.inputs.push_back(image(memory.residual, false, x.n, x.c - first, x.h, x.w));
-      join_.norm = has("norm") ? layer.table : nullptr;
-      conv.join = &join_;
+        join.inputs.push_back(image(memory.residual, false, x.n, x.c - first, x.h, x.w));
+      join.norm = has("norm") ? layer.table : nullptr;
+      vary(join);
     }
     if (has("pool")) {
       const int size = number("pool", 0), stride = number("pool", 1);
       const WindowAxis axis{size, stride, 1, (size - 1) / 2, (size - 1) / 2};
-      pool_ = {{axis, axis}, conv.epilogue.y.h * stride, conv.epilogue.y.w * stride};
-      conv.pool = &pool_;
+      vary(StemEnds{
+          std::nullopt,
+          PoolAfter{{axis, axis}, conv.epilogue.y.h * stride, conv.epilogue.y.w * stride}});
     }
   }
 
   void read_shift() {
-    shift_.frames = Divisor(number("shift", 0));
-    shift_.common_run = number("shift", 1);
+    ShiftMap shift;
+    shift.frames = Divisor(number("shift", 0));
+    shift.common_run = number("shift", 1);
     const int runs = has("runs") ? fields_.at("runs").size() / 4 : 0;
     for (int run = 0, channel = 0; run < std::min(runs, ShiftMap::kMaxDirections); ++run) {
       const auto step = [&](int axis) {
         return static_cast<int8_t>(number("runs", 4 * run + 1 + axis));
       };
-      shift_.directions[run] = {step(0), step(1), step(2)};
+      shift.directions[run] = {step(0), step(1), step(2)};
       const int end = std::min(channel + number("runs", 4 * run), ShiftMap::kMaxChannels);
-      while (channel < end) shift_.direction_index[channel++] = run;
+      while (channel < end) shift.direction_index[channel++] = run;
     }
-    conv.shift = &shift_;
+    vary(shift);
   }
 
   std::string arithmetic_;
   std::map<std::string, std::vector<int>> fields_;
-  ShiftMap shift_;
-  Join join_;
-  DepthwiseBlock block_;
-  PoolAfter pool_;
+  Variation variation_;
 };
 
 }  // namespace convpack

@@ -8,29 +8,18 @@ import statistics
 import subprocess
 import sys
 
-from convpack._operators.shifts import ShiftConv, encode_runs
-from convpack._passes.align_shifts import align
-
 # Channels, image size and filters.
 TSM = [(64, 56, 64), (256, 56, 64), (256, 56, 128), (512, 28, 128), (512, 28, 256)]
 TSM += [(1024, 14, 256), (1024, 14, 512), (2048, 7, 512)]
 SHIFTNET = [(192, 56, 64), (384, 28, 128), (768, 14, 256), (1536, 7, 512)]
 
 
-def grid_shift(channels: int, stride: int) -> tuple[int, ...]:
-    """ShiftNet's nine groups, as the rewriter orders and pads them."""
+def grid_shift(channels: int) -> tuple[int, ...]:
+    """ShiftNet's nine groups, as the planner pads them."""
     edges = [channels * group // 9 for group in range(10)]
-    directions = [
-        (0, i // 3 - 1, i % 3 - 1) for i in range(9) for _ in range(edges[i], edges[i + 1])
-    ]
-    shift = ShiftConv(
-        x_layout="NHWC",
-        y_layout="NHWC",
-        filters=1,
-        shifts=encode_runs(directions),
-        strides=(stride, stride),
-    )
-    return align(shift)[0].shifts
+    lengths = [-(-(end - start) // 8) * 8 for start, end in itertools.pairwise(edges)]
+    lengths[-1] += -sum(lengths) % 16
+    return tuple(n for i, length in enumerate(lengths) for n in (length, 0, i // 3 - 1, i % 3 - 1))
 
 
 def layer(
@@ -56,7 +45,7 @@ def main(program: str) -> None:
         for n, (c, size, filters) in itertools.product((8, 64), TSM)
     ]
     layers += [
-        layer(n, size, filters, stride, 1, grid_shift(c, stride))
+        layer(n, size, filters, stride, 1, grid_shift(c))
         for n, (c, size, filters), stride in itertools.product((1, 64), SHIFTNET, (1, 2))
     ]
     problems = "".join(f"{plain}\n{plain} {shift}\n" for plain, shift in layers)

@@ -5,8 +5,9 @@
 #include <iostream>
 #include <random>
 
-#include "kernels/cuda/choice/survey.h"
-#include "kernels/cuda/support/check.h"
+#include "kernels/device/check.h"
+#include "kernels/device/graph.h"
+#include "kernels/plan/choice/survey.h"
 #include "scripts/problem_text.h"
 
 namespace {
@@ -62,7 +63,10 @@ int main() try {
     }
     std::cout << line;
     for (const cuda::ConvPlan& plan : cuda::conv_candidates(conv, queue)) {
-      const auto launch = [&](int i) { cuda::run_conv_plan(plan, for_launch(conv, i), queue); };
+      const auto launch = [&](int i, cudaStream_t on) {
+        cuda::run_conv_plan(plan, for_launch(conv, i),
+                            {queue.device, on, problem.allows_tf32(), choice});
+      };
       std::cout << " | " << plan.name() << ' ' << cuda::microseconds_per_launch(stream, launch)
                 << ' ' << cuda::estimated_cost(plan, conv, queue.device);
     }

@@ -1,9 +1,11 @@
-#include "kernels/operators/operators.h"
+#include "kernels/operators/opset1/operators.h"
+#include "kernels/operators/region.h"
 
 namespace convpack {
 
 const std::vector<OperatorType>& operator_types() {
   static const std::vector<OperatorType> types = {
+      region_type(),
       conv_bias_act_type(),
       conv_transpose_bias_act_type(),
       shift_conv_type(),

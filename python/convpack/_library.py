@@ -25,6 +25,7 @@ class OperatorDescription(TypedDict):
 
 class Description(TypedDict):
     operators: dict[str, OperatorDescription]
+    fusions: list[str]
     driver_cuda: int
     gpus: list[Gpu]
     obstacle: str

@@ -4,7 +4,7 @@
 //   choose CAPABILITY MULTIPROCESSORS SHARED_KIB_PER_BLOCK
 #include <iostream>
 
-#include "kernels/cuda/choice/tuning.h"
+#include "kernels/plan/choice/tuning.h"
 #include "scripts/problem_text.h"
 
 int main(int, char** arguments) {

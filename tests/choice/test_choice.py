@@ -8,7 +8,6 @@ import subprocess
 import pytest
 
 from convpack._bench import tuning
-from convpack._bench.survey import NodeTiming
 from support.instances import ROOT, generator
 from support.native import compile_cxx, compile_objects
 
@@ -43,14 +42,14 @@ class Choice:
 
 @pytest.fixture(scope="module")
 def program(tmp_path_factory):
-    folder, cuda = tmp_path_factory.mktemp("choose"), ROOT / "kernels/cuda"
+    folder, kernels = tmp_path_factory.mktemp("choose"), ROOT / "kernels"
     sources = [
-        *cuda.glob("choice/*cost.cc"),
-        *cuda.glob("**/*layout.cc"),
+        *kernels.glob("plan/choice/*.cc"),
+        *kernels.glob("families/*/*layout.cc"),
+        kernels / "families/depthwise/tiled.cc",
+        kernels / "families/gemm_sm80/shift_runs.cc",
         ROOT / "tests/choice/choose.cc",
     ]
-    others = "choice/plan", "choice/tuning", "depthwise/tiled", "gemm/shift_runs", "environment"
-    sources += [cuda / f"{name}.cc" for name in others]
     compile_cxx(*compile_objects(sources, folder), "-o", folder / "choose")
     return folder / "choose"
 
@@ -133,18 +132,14 @@ def test_the_generator_writes_each_instance_once_and_leaves_current_files_alone(
     assert not (tmp_path / "warp_gone.cu").exists()
 
 
-def timing(problem, **candidates):
-    return NodeTiming("", None, None, [], 0, problem, "", candidates)
-
-
 def test_tuning_overrides_the_estimate_on_its_own_gpu(choose, tuning_file, capfd):
     large, deep = choose(H100, LARGE, DEEP)
-    tuning.store([timing(DEEP, **{deep.kernel: 9, "window_32x32": 1})], "another GPU")
+    tuning.store({DEEP: {deep.kernel: 9, "window_32x32": 1}}, "another GPU")
     found = tuning.store(
-        [
-            timing(LARGE, **{large.kernel: 2.0, "window_64x64": 1.0}),
-            timing(DEEP, **{deep.kernel: 1.01, "window_64x64": 1.0}),
-        ],
+        {
+            LARGE: {large.kernel: 2.0, "window_64x64": 1.0},
+            DEEP: {deep.kernel: 1.01, "window_64x64": 1.0},
+        },
         "GPU",
     )
     assert (found.path, found.problems, found.changed) == (tuning_file, 2, 1)
@@ -193,5 +188,5 @@ def test_a_bad_tuning_file_is_ignored_with_one_warning(
 def test_tuning_again_mends_a_damaged_file_and_keeps_its_whole_entries(tuning_file):
     tuning_file.parent.mkdir(exist_ok=True)
     tuning_file.write_text(f"convpack tuning 1\n{ENTRY}noise\nGPU\t{DEEP}\twindow_6")
-    tuning.store([], "GPU")
+    tuning.store({}, "GPU")
     assert tuning_file.read_text() == f"convpack tuning 1\n{ENTRY}end\n"

@@ -44,6 +44,9 @@ struct Evaluator final : ExpressionFactory {
     if (step == Arithmetic::kSum) return constant(a.value + b.value);
     if (step == Arithmetic::kProduct) return constant(a.value * b.value);
     if (step == Arithmetic::kMax) return constant(std::max(a.value, b.value));
+    if (step == Arithmetic::kMin) return constant(std::min(a.value, b.value));
+    if (step == Arithmetic::kSubtract) return constant(a.value - b.value);
+    if (step == Arithmetic::kLess) return constant(a.value < b.value);
     EXPECT(step == Arithmetic::kFloorDivide);
     return constant(a.value / b.value - (a.value % b.value < 0));
   }

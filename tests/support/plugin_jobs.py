@@ -8,29 +8,18 @@ import numpy as np
 import onnx_ir as ir
 
 from support.instances import ROOT
-from support.native import compile_cxx, compile_objects
+from support.native import compile_cxx
 
 BUILD, RUNTIME = 0, 1
 FLOAT32, INT32, CHAR, INT64 = 1, 5, 6, 10
 LINEAR, HWC8, HWC = 0, 2, 8
 ELEMENT_TYPES = {ir.DataType.FLOAT: 0, ir.DataType.FLOAT16: 1, ir.DataType.BFLOAT16: 7}
 ELEMENT_TYPES |= {ir.DataType.INT8: 2, ir.DataType.INT32: 3, ir.DataType.UINT8: 5}
-SANITIZERS = ("-fsanitize=address,undefined", "-fno-sanitize=vptr", "-fno-sanitize-recover=all")
 
 
 def build_host(folder, *flags):
     compile_cxx(*flags, ROOT / "tests/plugins/host.cc", "-o", folder / "host", "-ldl")
     return folder / "host"
-
-
-def build_sanitized_library(folder):
-    """All but the CUDA files, whose functions only enqueue would call."""
-    sources = [*ROOT.glob("plugins/*.cc"), *ROOT.glob("kernels/*/**/*.cc")]
-    sources = [source for source in sources if source.parent.name != "calls"]
-    sources.remove(ROOT / "kernels/cuda/choice/survey.cc")  # It needs the CUDA runtime to load.
-    objects = compile_objects(sources, folder, *SANITIZERS, "-fPIC")
-    compile_cxx(*SANITIZERS, "-shared", "-Wl,-z,lazy", *objects, "-o", folder / "sanitized.so")
-    return folder / "sanitized.so"
 
 
 def fields_of(operator):

@@ -9,11 +9,12 @@ from convpack import _runtime
 from convpack._bench.device_run import GRAPH, DeviceRun
 from convpack._errors import ConvpackError, first_line
 from convpack._graph import Array
-from convpack._operators import is_fused
 from convpack._rewrite import Options, Progress, rewrite_model
-from convpack._verify.compare import allowed_drift
-from convpack._verify.evaluate import Feeds, widened
-from convpack._verify.feeds import open_inputs, random_feeds
+from convpack._rewriter.format.nodes import regions
+from convpack._rewriter.verify.compare import allowed_drift
+from convpack._rewriter.verify.evaluate import Feeds
+from convpack._rewriter.verify.feeds import open_inputs, random_feeds
+from convpack._rewriter.verify.widen import widened
 
 _STOCK_GRAPH_SETTINGS = (
     GRAPH,
@@ -78,7 +79,7 @@ class Entry:
 
 
 def enter(original: ir.Model, options: Options, progress: Progress) -> Entry:
-    if any(map(is_fused, original.graph.all_nodes())):
+    if regions(original):
         raise ConvpackError("this model is rewritten already: give the original, to compare with")
     if gap := _runtime.gpu_gap():
         raise ConvpackError(f"timing needs the GPU, but {gap}")
@@ -86,7 +87,7 @@ def enter(original: ir.Model, options: Options, progress: Progress) -> Entry:
         raise ConvpackError(f"the model leaves sizes open: give --input-shape {unknown[0]}=...")
     _runtime.import_onnxruntime().set_default_logger_severity(_ERRORS_ONLY)
     rewritten, _ = rewrite_model(original, options, progress)
-    feeds = random_feeds(original, options.input_shapes, open_size=0)
+    feeds = random_feeds(original, options.input_shapes, open_sizes=[0])
     return Entry(original, rewritten, feeds, options.precision == "keep")
 
 

@@ -7,8 +7,8 @@ import onnx_ir as ir
 
 from convpack import _runtime
 from convpack._graph import Array
-from convpack._verify.compare import relative_error
-from convpack._verify.evaluate import Feeds, serialized
+from convpack._rewriter.verify.compare import relative_error
+from convpack._rewriter.verify.evaluate import Feeds, serialized
 
 GRAPH = {"enable_cuda_graph": "1"}
 

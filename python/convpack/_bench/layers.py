@@ -1,4 +1,4 @@
-"""What a node's time is held against: the least that this GPU could need, and cuDNN's time."""
+"""What a layer's time is held against: the least that this GPU could need, and cuDNN's time."""
 
 import functools
 import math
@@ -9,104 +9,82 @@ import numpy as np
 import onnx_ir as ir
 
 from convpack._bench.device_run import GRAPH, DeviceRun
-from convpack._bench.survey import NodeTiming
+from convpack._bench.survey import LayerTiming
 from convpack._graph import Array
-from convpack._operators.base import Operator
-from convpack._operators.chains import Chain
-from convpack._operators.conv import ConvBiasAct, WithFilters
-from convpack._operators.conv_transpose import ConvTransposeBiasAct
-from convpack._operators.pointwise import Pointwise, WithParts
-from convpack._operators.pools import GlobalPool
-from convpack._operators.quantized import IntegerConvTranspose, IntegerShiftConv, QuantizedConv
-from convpack._operators.shifts import ShiftConv, WithShift
+from convpack._rewriter.format.steps import PRODUCTS, Step
 
 # A replay of one small node would time the host. So a graph holds this many, less one of one.
 _COPIES = 9
 
 
 @dataclass(frozen=True)
-class PlainConv:
-    """A convolution within a node, without what is fused with it."""
+class PlainProduct:
+    """A convolution or a matrix product within a layer, without what is fused with it."""
 
-    operator: WithFilters
-    batch: int
-    size: tuple[int, ...]
-
-    def result_size(self) -> tuple[int, ...]:
-        conv = self.operator
-        axes = zip(self.size, conv.total_pads(), conv.spans(), conv.strides, strict=True)
-        same = conv.auto_pad != "NOTSET"
-        return tuple(
-            (n - 1 if same else n + pads - span) // step + 1 for n, pads, span, step in axes
-        )
+    op_type: str
+    attributes: tuple[tuple[str, Any], ...]
+    x: tuple[int, ...]
+    weights: tuple[int, ...]
+    y: tuple[int, ...]
+    dtype: ir.DataType
+    """Of the weights."""
 
     def operations(self) -> int:
-        conv = self.operator
-        pixels = self.size if isinstance(conv, ConvTransposeBiasAct) else self.result_size()
-        weights = math.prod(conv.kernel_shape) * conv.filters * conv.channels // conv.group
-        return 2 * self.batch * math.prod(pixels) * weights
+        if self.op_type == "MatMul":
+            return 2 * math.prod(self.x) * self.y[-1]
+        rows = self.x if self.op_type == "ConvTranspose" else self.y
+        return 2 * math.prod(rows) * math.prod(self.weights[1:])
+
+    def timed_type(self) -> ir.DataType:
+        """ONNX Runtime has no bf16 or integer convolution on CUDA, so those are timed in fp16."""
+        return ir.DataType.FLOAT if self.dtype == ir.DataType.FLOAT else ir.DataType.FLOAT16
 
 
-def plain_convs(operator: Operator, x_shape: list[int]) -> list[PlainConv]:
-    sizes = dict(zip(operator.x_layout, x_shape, strict=True))
-    size = tuple(sizes[axis] for axis in "DHW" if axis in sizes) or (1, 1)
-    layers = (
-        [layer for _, layer in operator.layers()] if isinstance(operator, Chain) else [operator]
-    )
-    found = []
-    for layer in (
-        each.plain() if isinstance(each, QuantizedConv | IntegerConvTranspose) else each
-        for each in layers
-    ):
-        if isinstance(layer, GlobalPool):
-            size = (1, 1)
-        elif isinstance(layer, Pointwise | ShiftConv | IntegerShiftConv):
-            channels = sum(layer.parts) if isinstance(layer, WithParts) else sizes["C"]
-            strides = layer.strides if isinstance(layer, WithShift) else (1, 1)
-            found.append(PlainConv(_pointwise(channels, layer.filters, strides), sizes["N"], size))
-        elif isinstance(layer, WithFilters):
-            found.append(PlainConv(layer, sizes["N"], size))
-            size = found[-1].result_size()
-    return found
+def plain_products(layer: LayerTiming) -> list[PlainProduct]:
+    return [_plain_product(step, layer) for step in layer.steps if step.kind in PRODUCTS]
 
 
-def _pointwise(channels: int, filters: int, strides: tuple[int, ...]) -> ConvBiasAct:
-    return ConvBiasAct(
-        x_layout="NCHW",
-        y_layout="NCHW",
-        channels=channels,
-        filters=filters,
-        kernel_shape=(1, 1),
-        strides=strides,
-        dilations=(1, 1),
-        pads=(0, 0, 0, 0),
+def _plain_product(step: Step, layer: LayerTiming) -> PlainProduct:
+    x, weights, y = (layer.shapes[each] for each in (step["x"], step["w"], step))
+    dtype = step["w"].type.dtype
+    if step.kind == "matmul":
+        return PlainProduct("MatMul", (), x, (x[-1], y[-1]), y, dtype)
+    names = ("group", "strides", "dilations", "pads", "output_padding")
+    attributes = {name: step[name] for name in names if name in step.settings}
+    if same := step.get("same"):
+        del attributes["pads"]
+        attributes["auto_pad"] = f"SAME_{same.upper()}"
+    op_type = "Conv" if step.kind == "conv" else "ConvTranspose"
+    return PlainProduct(op_type, tuple(attributes.items()), x, weights, y, dtype)
+
+
+def moved_bytes(layer: LayerTiming) -> float:
+    """Of what the layer reads from others, and of its result."""
+    reads = {x for step in layer.steps for x in step.reads()} - set(layer.steps)
+    return sum(
+        math.prod(layer.shapes[step]) * step.type.dtype.itemsize
+        for step in (*reads, layer.steps[-1])
     )
 
 
-def floor_microseconds(node: NodeTiming) -> float:
+def floor_microseconds(layer: LayerTiming) -> float:
     """To do the products at the rate of a large one, or to move each tensor once."""
-    moved = sum(
-        math.prod(shape) * dtype.itemsize
-        for dtype, shape in zip(node.types, node.shapes, strict=True)
+    arithmetic = sum(
+        product.operations()
+        / (2 if product.dtype.itemsize <= 1 else 1)  # Tensor cores are twice as fast on bytes.
+        / operations_per_microsecond(product.timed_type())
+        for product in plain_products(layer)
     )
-    operations = sum(conv.operations() for conv in plain_convs(node.operator, node.shapes[0]))
-    speed_up = 2 if node.types[0].itemsize <= 1 else 1  # Of tensor cores on bytes.
-    return max(
-        operations / speed_up / operations_per_microsecond(_timed_type(node)),
-        moved / bytes_per_microsecond(),
-    )
+    return max(arithmetic, moved_bytes(layer) / bytes_per_microsecond())
 
 
-def cudnn_microseconds(node: NodeTiming) -> float | None:
-    """Of the node's convolutions alone, each in its better layout. None if it has none."""
-    convs = plain_convs(node.operator, node.shapes[0])
-    times = [min(_cudnn(conv, _timed_type(node), last) for last in (True, False)) for conv in convs]
+def cudnn_microseconds(layer: LayerTiming) -> float | None:
+    """Of the layer's products alone, each in its better layout. None if it has none."""
+    times = [
+        min(_stock(product, last) for last in {False, product.op_type != "MatMul"})
+        for product in plain_products(layer)
+    ]
     return sum(times) if times else None
-
-
-def _timed_type(node: NodeTiming) -> ir.DataType:
-    """ONNX Runtime has no bf16 or integer convolution on CUDA, so those are timed in fp16."""
-    return ir.DataType.FLOAT if node.types[0] == ir.DataType.FLOAT else ir.DataType.FLOAT16
 
 
 @functools.cache
@@ -123,17 +101,15 @@ def bytes_per_microsecond() -> float:
 
 
 @functools.cache
-def _cudnn(conv: PlainConv, dtype: ir.DataType, channels_last: bool) -> float:
-    operator = conv.operator
-    assert isinstance(operator, ConvBiasAct | ConvTransposeBiasAct)
-    op_type = "Conv" if isinstance(operator, ConvBiasAct) else "ConvTranspose"
-    attributes = operator.standard_window() | {"group": operator.group}
-    shape = (*conv.size, operator.channels) if channels_last else (operator.channels, *conv.size)
-    x, settings = (
-        _random((conv.batch, *shape), dtype),
+def _stock(product: PlainProduct, channels_last: bool) -> float:
+    shape = (product.x[0], *product.x[2:], product.x[1]) if channels_last else product.x
+    return _microseconds_each(
+        product.op_type,
+        _random(shape, product.timed_type()),
+        product.weights,
+        dict(product.attributes),
         {"prefer_nhwc": "1"} if channels_last else {},
     )
-    return _microseconds_each(op_type, x, operator.standard_weights_shape(), attributes, settings)
 
 
 def _random(shape: tuple[int, ...], dtype: ir.DataType, seed: int = 0) -> Array:

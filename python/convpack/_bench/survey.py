@@ -1,68 +1,88 @@
-"""Has the library time each of its nodes in place, and the kernels that each could use."""
+"""Has the library time each launch of its regions in place, and the kernels that each could use."""
 
 import contextlib
+import itertools
 import json
 import os
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import onnx_ir as ir
 
-from convpack import _graph
 from convpack._bench.device_run import DeviceRun
-from convpack._operators import is_fused, operator_of
-from convpack._operators.base import Operator
-from convpack._verify.evaluate import Feeds
+from convpack._rewriter.format.nodes import is_region, steps_of
+from convpack._rewriter.format.steps import Step
+from convpack._rewriter.verify.evaluate import Feeds
+
+Trials = Mapping[str, Mapping[str, float]]
+"""For each problem, the microseconds of some kernels, from the lowest estimate up."""
 
 
 @dataclass(frozen=True)
-class NodeTiming:
-    name: str
-    operator: Operator
-    types: list[ir.DataType]
-    shapes: list[list[int]]
-    """Both are of the inputs, and then of the output."""
+class LayerTiming:
+    """The launches that work for the same steps. Most often there is one."""
+
+    steps: list[Step]
+    shapes: Mapping[Step, tuple[int, ...]]
+    """Of the whole region."""
+    kernels: list[str]
     microseconds: float
-    problem: str
-    """Empty, as `kernel` is, unless the node is one convolution."""
-    kernel: str
-    candidates: dict[str, float]
+
+    def names(self) -> list[str]:
+        """Of the user's nodes."""
+        return list(dict.fromkeys(step.name for step in self.steps if step.name))
 
 
-def survey(model: ir.Model, feeds: Feeds, candidates: int = 0) -> list[NodeTiming]:
-    """In order of execution. `candidates` is how many of the most promising kernels to time."""
+@dataclass(frozen=True)
+class Survey:
+    layers: list[LayerTiming]
+    """In order of execution."""
+    trials: Trials
+
+
+def survey(model: ir.Model, feeds: Feeds, candidates: int = 0) -> Survey:
+    """`candidates` is how many of each convolution's most promising kernels to time."""
     model = model.clone()
-    nodes = [(node.name or "", node) for node in model.graph.all_nodes() if is_fused(node)]
     # A model's own names may repeat, or hold anything.
     for number, node in enumerate(model.graph.all_nodes()):
         node.name = str(number)
-    by_subject = {f"{node.op_type} node '{node.name}'": (name, node) for name, node in nodes}
+    regions = {
+        f"{node.op_type} node '{node.name}'": node
+        for node in filter(is_region, model.graph.all_nodes())
+    }
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "survey.txt")
         path.touch()
-        with _environment(CONVPACK_SURVEY=str(path), CONVPACK_SURVEY_CANDIDATES=str(candidates)):
+        with environment(CONVPACK_SURVEY=str(path), CONVPACK_SURVEY_CANDIDATES=str(candidates)):
             DeviceRun(model, feeds, {}, library=True, warm_up_runs=1)
         lines = [line.split("\t") for line in path.read_text().splitlines()]
 
-    timings = []
-    for subject, shapes, nanoseconds, *choice in lines:
-        name, node = by_subject[subject]
-        problem, kernel, *trials = choice or ("", "")
-        times = {key: int(time) / 1000 for key, time in zip(trials[::2], trials[1::2], strict=True)}
-        values = (*_graph.present_inputs(node), *node.outputs)
-        call = (
-            operator_of(node),
-            [value.dtype or ir.DataType.FLOAT for value in values],
-            json.loads(shapes),
-        )
-        timings.append(NodeTiming(name, *call, int(nanoseconds) / 1000, problem, kernel, times))
-    return timings
+    layers: list[LayerTiming] = []
+    trials = {}
+    for subject, text in lines:
+        record = json.loads(text)
+        layers += timed_layers(steps_of(regions[subject]), record)
+        for launch, (_, times) in zip(record["plan"]["launches"], record["times"], strict=True):
+            if times:
+                trials[launch["problem"]] = {name: time / 1000 for name, time in times.items()}
+    return Survey(layers, trials)
+
+
+def timed_layers(steps: Sequence[Step], record: Mapping[str, Any]) -> Iterator[LayerTiming]:
+    shapes = dict(zip(steps, map(tuple, record["shapes"]), strict=True))
+    launches = zip(record["plan"]["launches"], record["times"], strict=True)
+    for numbers, group in itertools.groupby(launches, key=lambda pair: pair[0]["steps"]):
+        timed = [(launch.get("kernel", launch["kind"]), time) for launch, (time, _) in group]
+        kernels = list(dict.fromkeys(kernel for kernel, _ in timed))
+        microseconds = sum(time for _, time in timed) / 1000
+        yield LayerTiming([steps[number] for number in numbers], shapes, kernels, microseconds)
 
 
 @contextlib.contextmanager
-def _environment(**variables: str) -> Iterator[None]:
+def environment(**variables: str) -> Iterator[None]:
     os.environ.update(variables)
     try:
         yield

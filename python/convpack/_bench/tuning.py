@@ -1,11 +1,10 @@
 """Writes the tuning file, which the library reads. docs/usage.md describes it."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from convpack import _files, _library
-from convpack._bench.survey import NodeTiming
+from convpack._bench.survey import Trials
 from convpack._errors import ConvpackError
 
 CANDIDATES = 16
@@ -25,15 +24,11 @@ class Tuned:
     """How many now get another kernel than the cost model's."""
 
 
-def store(timings: Sequence[NodeTiming], gpu: str) -> Tuned:
+def store(trials: Trials, gpu: str) -> Tuned:
     """Entries for other GPUs and other problems stay."""
     path = _library.tuning_path()
-    kernels, found, changed = (
-        _read(path),
-        {t.problem: t.candidates for t in timings if t.candidates},
-        0,
-    )
-    for problem, times in found.items():
+    kernels, changed = _read(path), 0
+    for problem, times in trials.items():
         estimated, fastest = next(iter(times)), min(times, key=times.__getitem__)
         gains = times[estimated] > _LEAST_GAIN * times[fastest]
         kernels[gpu, problem] = fastest if gains else estimated
@@ -45,7 +40,7 @@ def store(timings: Sequence[NodeTiming], gpu: str) -> Tuned:
         raise ConvpackError(f"cannot make {path.parent}: {error.strerror}") from error
     with _files.atomic(path) as place:
         place.write_text("\n".join((_HEAD, *lines, _FOOT, "")))
-    return Tuned(path, len(found), changed)
+    return Tuned(path, len(trials), changed)
 
 
 def check_replaceable() -> None:
@@ -56,7 +51,7 @@ def check_replaceable() -> None:
 def _read(path: Path) -> dict[tuple[str, str], str]:
     """What can be saved of a damaged file is. Someone else's file is never overwritten."""
     try:
-        head, *lines = path.read_text(errors="replace").splitlines() or [_HEAD]
+        head, *lines = path.read_text("utf-8-sig", errors="replace").splitlines() or [_HEAD]
     except FileNotFoundError:
         return {}
     except OSError as error:

@@ -6,7 +6,7 @@ from rich.text import Text
 
 from convpack import _files, _library
 from convpack._bench import contest, layers, tuning
-from convpack._bench.survey import NodeTiming, survey
+from convpack._bench.survey import LayerTiming, survey
 from convpack._cli import common
 from convpack._rewrite import Options
 
@@ -18,7 +18,7 @@ def bench(
     skip: common.SkipOption = None,
     input_shape: common.InputShapeOption = None,
     show_layers: Annotated[
-        bool, typer.Option("--layers", help="Time each new node too, beside its floor and cuDNN.")
+        bool, typer.Option("--layers", help="Time each layer too, beside its floor and cuDNN.")
     ] = False,
     tune: Annotated[
         bool, typer.Option("--tune", help="First time each layer's kernels, and store the fastest.")
@@ -33,15 +33,15 @@ def bench(
         tuned = table = None
         if tune:
             progress("Tuning")
-            timings = survey(entry.rewritten, entry.feeds, tuning.CANDIDATES)
-            tuned = tuning.store(timings, _library.describe()["gpus"][0]["name"])
+            trials = survey(entry.rewritten, entry.feeds, tuning.CANDIDATES).trials
+            tuned = tuning.store(trials, _library.describe()["gpus"][0]["name"])
         prepared = contest.prepare(entry, progress)
         progress("Timing")
         result = prepared.time()
         del prepared
         if show_layers:
             progress("Timing each layer")
-            table = _layer_table(survey(entry.rewritten, entry.feeds))
+            table = _layer_table(survey(entry.rewritten, entry.feeds).layers)
 
     _print_comparison(result)
     out = common.console()
@@ -49,7 +49,7 @@ def bench(
         out.print()
         out.print(table)
         out.print(
-            "Each node is timed alone. cuDNN's time is for its convolutions alone, in fp32 or fp16."
+            "Each row is timed alone. cuDNN's time is for its products alone, in fp32 or fp16."
         )
     if tuned is not None:
         out.print(
@@ -57,17 +57,22 @@ def bench(
         )
 
 
-def _layer_table(nodes: list[NodeTiming]) -> Table:
-    texts = (Column(header, overflow="fold") for header in ("Node", "Operator", "Output", "Kernel"))
+def _layer_table(timings: list[LayerTiming]) -> Table:
+    texts = (Column(header, overflow="fold") for header in ("Nodes", "Steps", "Output", "Kernel"))
     numbers = (Column(header, justify="right") for header in ("µs", "Floor", "cuDNN"))
     table = Table(*texts, *numbers, box=None, pad_edge=False)
     rows = [
-        (n.microseconds, layers.floor_microseconds(n), layers.cudnn_microseconds(n)) for n in nodes
+        (layer.microseconds, layers.floor_microseconds(layer), layers.cudnn_microseconds(layer))
+        for layer in timings
     ]
-    for node, row in zip(nodes, rows, strict=True):
-        shape = "x".join(map(str, node.shapes[-1]))
-        figures = ("" if time is None else f"{time:.1f}" for time in row)
-        table.add_row(Text(node.name), type(node.operator).__name__, shape, node.kernel, *figures)
+    for layer, row in zip(timings, rows, strict=True):
+        table.add_row(
+            Text("\n".join(layer.names())),
+            " ".join(step.kind for step in layer.steps),
+            "x".join(map(str, layer.shapes[layer.steps[-1]])),
+            " ".join(layer.kernels),
+            *("" if time is None else f"{time:.1f}" for time in row),
+        )
     totals = (sum(row[column] or 0 for row in rows) for column in range(3))
     table.add_row("total", "", "", "", *(f"{total:.1f}" for total in totals))
     return table

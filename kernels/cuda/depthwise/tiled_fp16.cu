@@ -1,7 +1,0 @@
-#include "kernels/cuda/depthwise/tiled.cuh"
-
-namespace convpack::cuda {
-
-template void launch_tiled_depthwise<__half>(const ConvPlan&, const Convolution&, const Queue&);
-
-}  // namespace convpack::cuda

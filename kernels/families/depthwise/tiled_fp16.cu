@@ -1,0 +1,7 @@
+#include "kernels/families/depthwise/tiled.cuh"
+
+namespace convpack::cuda {
+
+template void launch_tiled_depthwise<__half>(const ConvPlan&, const Convolution&, const Queue&);
+
+}  // namespace convpack::cuda

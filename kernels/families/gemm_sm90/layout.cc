@@ -1,0 +1,136 @@
+#include "kernels/families/gemm_sm90/layout.h"
+
+#include "kernels/families/gemm_sm80/shift_runs.h"
+
+namespace convpack::cuda {
+namespace {
+
+// The limits of a tensor map in im2col mode, whose fields are narrower in three dimensions.
+bool suits_im2col(const WindowAxis& axis, int limit) {
+  return axis.stride <= 8 && axis.span() <= limit && in_range(axis.pad_before, limit) &&
+         in_range(axis.pad_after, limit);
+}
+
+constexpr int kImageLimit = 128, kVolumeLimit = 16;
+
+bool suits_im2col(const Window& window, int limit = kImageLimit) {
+  return suits_im2col(window.h, limit) && suits_im2col(window.w, limit);
+}
+
+// The engine finds the output's size from the window by itself.
+bool gives_size(const WindowAxis& axis, int input, int output) {
+  const int room = input + axis.pad_before + axis.pad_after - axis.span();
+  return room >= 0 && room / axis.stride + 1 == output;
+}
+
+bool suits_input(const Convolution& conv) {
+  if (conv.has<ShiftMap>()) return true;  // Threads load it.
+  if (conv.has<Join>()) {
+    const Join& join = *conv.part<Join>();
+    return join.norm == nullptr && join.inputs.size() == 2 &&
+           join.inputs[0].c % slice_channels(conv.type) == 0 && suits_im2col(join.last_window);
+  }
+  // The last slice of a narrower group would read into the next one.
+  const bool whole_slices =
+      conv.groups == 1 || conv.group_channels() % slice_channels(conv.type) == 0;
+  // The engine pads with zeros.
+  const bool pads_right = conv.epilogue.bytes.x_zero_point == 0 || !conv.window.has_padding();
+  return !conv.has<Gate>() && pads_right && whole_slices && suits_window_map(conv);
+}
+
+}  // namespace
+
+bool suits_window_map(const Convolution& conv) {
+  const Image &x = conv.x, &y = conv.epilogue.y;
+  const Planes planes = conv.planes_or_one();
+  const int outputs = y.h / planes.output_rows.value();
+  const bool suits_axes =
+      !conv.has<Planes>()
+          ? suits_im2col(conv.window) && is_matrix(x)
+          : suits_im2col(conv.window, kVolumeLimit) && suits_im2col(planes.window, kVolumeLimit) &&
+                !planes.upsamples && gives_size(planes.window, planes.count, outputs);
+  return suits_axes && x.has_runs_of(kVectorBytes, conv.type) &&
+         planes.stride * size_of(conv.type) % kVectorBytes == 0 &&
+         gives_size(conv.window.h, x.h, planes.output_rows.value()) &&
+         gives_size(conv.window.w, x.w, y.w);
+}
+
+bool suits_shift_map(const Convolution& conv) {
+  const auto suits = [](const WindowAxis& axis, int input, int output) {
+    return suits_im2col(axis, kVolumeLimit) && gives_size(axis, input, output);
+  };
+  const Image &x = conv.x, &y = conv.epilogue.y;
+  return is_matrix(x) && suits(conv.window.h, x.h, y.h) && suits(conv.window.w, x.w, y.w);
+}
+
+bool is_matrix(const Image& image) {
+  const int64_t pitch = pixel_pitch(image);
+  return pitch >= image.c && (image.h == 1 || image.stride_h == pitch * image.w) &&
+         (image.n == 1 || image.stride_n == pitch * image.w * image.h);
+}
+
+bool suits_tensor_maps(const Convolution& conv) {
+  const Epilogue& epilogue = conv.epilogue;
+  const Image &y = epilogue.y, &residual = epilogue.residual;
+  const bool suits_residual =
+      epilogue.residual_place == Residual::kNone ||
+      (residual.pixels() == y.pixels() && residual.c == y.c && is_matrix(residual) &&
+       residual.has_runs_of(kVectorBytes, conv.type));
+  return conv.depth() > 0 && !conv.is_mixed() && epilogue.allows_vectors(conv.type) &&
+         y.has_runs_of(kVectorBytes, conv.type) && suits_residual && suits_input(conv);
+}
+
+WarpgroupLayout::WarpgroupLayout(const WarpgroupTile& tile, int splits, const Convolution& conv,
+                                 const Device& device)
+    : slices_per_tap(ceil_div(conv.group_channels(), slice_channels(conv.type))),
+      slices(conv.taps() * slices_per_tap),
+      slices_per_split(ceil_div(slices, splits)),
+      filter_tiles(ceil_div(conv.group_filters(), tile.filters)),
+      pixel_tiles(ceil_div(conv.epilogue.y.pixels(), tile.pixels)),
+      tiles(filter_tiles * pixel_tiles * conv.groups) {
+  const int warpgroups = tile.teams * tile.warpgroups;
+  const int patch_bytes =
+      tile.teams * tile.pixels * ceil_div(tile.filters, slice_channels(conv.type)) * kSliceBytes;
+  const int inbox_bytes = tile.pixels * tile.filters * sizeof(float) / splits * (splits - 1);
+  const int table_bytes = warpgroups *
+                          (conv.epilogue.post_affine || size_of(conv.type) == 1 ? 4 : 2) *
+                          tile.filters * sizeof(float);
+  const int rest = patch_bytes + inbox_bytes + table_bytes + kBarrierBytes;
+  const int budget = std::min(device.shared_bytes_per_block,
+                              device.shared_bytes_per_multiprocessor / tile.resident_blocks - 1024);
+
+  // A block that shares its tile with others takes no second one.
+  blocks = splits > 1 ? tiles : std::min(tiles, tile.resident_blocks * device.multiprocessors);
+  const int room = std::min(tile.stages, (budget - rest) / tile.stage_bytes());
+  stages = std::min<int64_t>(room, int64_t{slices_per_split} * ceil_div(tiles, blocks));
+  loaders_fence = slices == 1 && stages > kHandOverDelay && tiles > blocks * stages;
+  patches_at = stages * tile.stage_bytes();
+  inbox_at = patches_at + patch_bytes;
+  table_at = inbox_at + inbox_bytes;
+  barriers_at = table_at + table_bytes;
+  bytes = barriers_at + kBarrierBytes;
+
+  // Only the end of the filters clips a patch, and not the end of a tile or of a group.
+  const bool clips = conv.groups == 1
+                         ? tile.filters % slice_channels(conv.type) == 0 || filter_tiles == 1
+                         : tile.filters % slice_channels(conv.type) == 0 &&
+                               conv.group_filters() % tile.filters == 0;
+  const bool can_split =
+      tile.teams == 1 && tile.pixels == tile.rows() && (splits - 1) * slices_per_split < slices;
+  fits = room >= 3 && clips && (splits == 1 || can_split);
+}
+
+ShiftLoads ShiftLoads::of(const Convolution& conv, const ShiftRuns& shift,
+                          const WarpgroupLayout& layout) {
+  const uint64_t by_threads =
+      suits_shift_map(conv) && !layout.loaders_fence ? shift.mixed_slices : ~uint64_t{0};
+  // With no stride, other pixels want the rest of a line. With one, a narrow pixel's pieces are so
+  // short that DRAM serves a whole line as fast. A pixel of one line is fetched whole anyway.
+  constexpr int kNarrowPixelBytes = 512;
+  const int pixel_bytes = conv.x.c * size_of(conv.type);
+  const bool has_stride = conv.window.h.stride > 1 || conv.window.w.stride > 1;
+  return {by_threads, layout.loaders_fence ? 0 : by_threads,
+          has_stride ? pixel_bytes <= kNarrowPixelBytes : pixel_bytes > kSliceBytes};
+}
+
+}  // namespace convpack::cuda

@@ -1,0 +1,149 @@
+#include "kernels/families/gemm_sm90/tensor_maps.h"
+
+#include "kernels/device/check.h"
+#include "kernels/families/gemm_sm80/shift_runs.h"
+
+namespace convpack::cuda {
+namespace {
+
+struct Element {
+  // The tensor cores would cut the low bits of an fp32 operand off. The engine can round them.
+  explicit Element(DataType type, bool is_operand = true)
+      : bytes(size_of(type)),
+        per_slice(slice_channels(type)),
+        code(bytes == 1   ? CU_TENSOR_MAP_DATA_TYPE_UINT8
+             : bytes == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16
+             : is_operand ? CU_TENSOR_MAP_DATA_TYPE_TFLOAT32
+                          : CU_TENSOR_MAP_DATA_TYPE_FLOAT32) {}
+
+  cuuint64_t bytes;
+  cuuint32_t per_slice;
+  CUtensorMapDataType code;
+};
+
+// The library does not link the driver.
+template <class Function>
+Function* driver_function(const char* name) {
+  void* function = nullptr;
+  check(cudaGetDriverEntryPointByVersion(name, &function, 12000, cudaEnableDefault));
+  if (function == nullptr) check(cudaErrorSymbolNotFound);
+  return reinterpret_cast<Function*>(function);
+}
+
+// Encoding needs a current context, which a thread gets from its first call to the runtime.
+template <class Encode>
+CUtensorMap encoded(const Encode& encode) {
+  CUtensorMap map;
+  CUresult result = encode(&map);
+  if (result == CUDA_ERROR_INVALID_CONTEXT) {
+    check(cudaSetDevice(current_device().id));
+    result = encode(&map);
+  }
+  if (result == CUDA_SUCCESS) return map;
+  throw std::runtime_error("CUDA error " + std::to_string(result) + " in making a tensor map");
+}
+
+template <int Rank>
+CUtensorMap boxes(Element element, const void* data, const cuuint64_t (&sizes)[Rank],
+                  const cuuint64_t (&strides)[Rank - 1], const cuuint32_t (&box)[Rank]) {
+  static auto* const encode =
+      driver_function<decltype(cuTensorMapEncodeTiled)>("cuTensorMapEncodeTiled");
+  const cuuint32_t steps[] = {1, 1, 1};
+  return encoded([&](CUtensorMap* map) {
+    return encode(map, element.code, Rank, const_cast<void*>(data), sizes, strides, box, steps,
+                  CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+                  CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  });
+}
+
+CUtensorMap rows_of(Element element, const Image& image, int rows) {
+  return boxes<2>(element, image.data, {cuuint64_t(image.c), cuuint64_t(image.pixels())},
+                  {pixel_pitch(image) * element.bytes}, {element.per_slice, cuuint32_t(rows)});
+}
+
+// With `planes`, the map has a fifth axis.
+CUtensorMap windows_of(Element element, const Image& x, const Window& window, int pixels,
+                       const Planes* planes = nullptr) {
+  static auto* const encode =
+      driver_function<decltype(cuTensorMapEncodeIm2col)>("cuTensorMapEncodeIm2col");
+  cuuint64_t sizes[5] = {cuuint64_t(x.c)}, strides[4];
+  cuuint32_t steps[5] = {1}, rank = 1;
+  int lower[4], upper[4];
+  const auto add_axis = [&](int size, int stride, const WindowAxis& axis) {
+    // The corners bound the windows' origins, from the image's first and last pixel.
+    lower[rank - 1] = -axis.pad_before, upper[rank - 1] = axis.pad_after + 1 - axis.span();
+    strides[rank - 1] = (size > 1 ? stride : x.c) * element.bytes;
+    sizes[rank] = size, steps[rank++] = axis.stride;
+  };
+  add_axis(x.w, x.stride_w, window.w);
+  add_axis(x.h, x.stride_h, window.h);
+  if (planes != nullptr) add_axis(planes->count, planes->stride, planes->window);
+  add_axis(x.n, x.stride_n, {});
+  return encoded([&](CUtensorMap* map) {
+    return encode(map, element.code, rank, x.data, sizes, strides, lower, upper, element.per_slice,
+                  pixels, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+                  CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  });
+}
+
+CUtensorMap filters_of(const Convolution& conv, int filters) {
+  const Element element(conv.type);
+  const cuuint64_t channels = conv.group_channels();
+  return boxes<3>(element, conv.weights,
+                  {channels, cuuint64_t(conv.taps()), cuuint64_t(conv.epilogue.y.c)},
+                  {channels * element.bytes, conv.filter_stride * element.bytes},
+                  {element.per_slice, 1, cuuint32_t(filters)});
+}
+
+WindowAxis around_shift(int stride) {
+  return {2 * ShiftRuns::kReach + 1, stride, 1, ShiftRuns::kReach, ShiftRuns::kReach};
+}
+
+// The frames of a clip are the planes of a volume.
+CUtensorMap clips_of(const Convolution& conv, const Window& window, int pixels) {
+  const Planes frames{around_shift(1), conv.part<ShiftMap>()->frames.value(), conv.x.stride_n};
+  Image clips = conv.x;
+  clips.n /= frames.count;
+  if (clips.n > 1) clips.stride_n *= frames.count;
+  return windows_of(Element(conv.type), clips, window, pixels, &frames);
+}
+
+}  // namespace
+
+PixelMap::PixelMap(const Convolution& conv, int pixels)
+    : window(conv.window), planes(conv.planes_or_one()), has_planes(conv.has<Planes>()) {
+  const Element element(conv.type);
+  const Image& x = conv.has<Join>() ? conv.part<Join>()->inputs[0] : conv.x;
+  if (conv.has<ShiftMap>()) window = {around_shift(window.h.stride), around_shift(window.w.stride)};
+  is_rows = window.is_pointwise() && window.h.stride == 1 && window.w.stride == 1 && is_matrix(x) &&
+            !has_planes;
+  if (is_rows) {
+    map = rows_of(element, x, pixels);
+  } else if (!conv.has<ShiftMap>()) {
+    map = windows_of(element, x, window, pixels, conv.part<Planes>());
+  } else if (suits_shift_map(conv)) {
+    map = clips_of(conv, window, pixels);
+  }
+  window_rows = Divisor(window.h.size), window_columns = Divisor(window.w.size);
+}
+
+TensorMaps::TensorMaps(const WarpgroupTile& tile, const Convolution& conv)
+    : pixels(conv, tile.pixels), y_is_rows(is_matrix(conv.epilogue.y)) {
+  const Element element(conv.type), result(conv.type, /*is_operand=*/false);
+  filters = filters_of(conv, tile.filters);
+  y = y_is_rows ? rows_of(result, conv.epilogue.y, kPatchRows)
+                : windows_of(result, conv.epilogue.y, {}, kPatchRows);
+  if (conv.epilogue.residual_place != Residual::kNone) {
+    residual = rows_of(result, conv.epilogue.residual, kPatchRows);
+  }
+  if (conv.has<Join>()) {
+    joined_pixels = windows_of(element, conv.part<Join>()->inputs[1],
+                               conv.part<Join>()->last_window, tile.pixels);
+  }
+}
+
+CUtensorMap map_of_rows(const Image& image, DataType type, int rows) {
+  return rows_of(Element(type), image, rows);
+}
+
+}  // namespace convpack::cuda

@@ -1,0 +1,33 @@
+// Describes a convolution's operands to the copy engine. Every box is kSliceBytes wide and lands
+// swizzled, as the tensor cores read it. What lies outside a tensor reads as zero.
+#pragma once
+
+#include <cuda.h>
+
+#include "kernels/families/gemm_sm90/layout.h"
+
+namespace convpack::cuda {
+
+// For x, with all that it takes to find a tap.
+struct PixelMap {
+  PixelMap(const Convolution& conv, int pixels);
+
+  CUtensorMap map{};
+  Window window;
+  Planes planes;
+  Divisor window_rows, window_columns;
+  bool has_planes;
+  bool is_rows;  // Or else the map is in im2col mode.
+};
+
+struct TensorMaps {
+  TensorMaps(const WarpgroupTile& tile, const Convolution& conv);
+
+  PixelMap pixels;
+  CUtensorMap joined_pixels{}, filters{}, y{}, residual{};
+  bool y_is_rows;  // Or else `y` is in im2col mode, as `joined_pixels` is.
+};
+
+CUtensorMap map_of_rows(const Image& image, DataType type, int rows);
+
+}  // namespace convpack::cuda

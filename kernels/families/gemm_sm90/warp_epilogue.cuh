@@ -1,0 +1,338 @@
+// From one warp's sums to memory, in patches of kPatchRows pixels. The copy engine brings a patch
+// of the residual to shared memory, the warp replaces it with results, and the engine takes it
+// away.
+#pragma once
+
+#include "kernels/families/gemm_sm90/pipeline.cuh"
+#include "kernels/families/support/pairs.cuh"
+
+namespace convpack::cuda {
+
+template <class G>
+class WarpEpilogue {
+  using T = typename G::Element;
+  using Sum = typename G::Sum;
+  using Sums = Sum[G::kProducts][G::kFilters / 2];
+  // The registers take one part at a time. A patch of bytes is two parts wide.
+  static constexpr int kColumns = sizeof(T) == 4 || G::kFilters < 64 ? 32 : 64;
+  static constexpr int kAcross = G::kFilters / kColumns, kParts = G::kProducts * kAcross;
+  static constexpr int kPartsPerPatch = kIsByte<T> && kAcross > 1 ? 2 : 1;
+  static constexpr int kValues = kColumns / 2;  // Of a part, in each lane.
+  static_assert(kAcross % kPartsPerPatch == 0);
+  static constexpr int kSumBytes = 32 * sizeof(Sums);
+
+ public:
+  // `warp` counts the multiplying warps of the block.
+  __device__ WarpEpilogue(const typename G::Arguments& a, const Pipeline& pipeline, int warp)
+      : a_(a),
+        epilogue_(a.gemm.conv.epilogue),
+        warp_(warp),
+        memory_(pipeline.memory),
+        delivered_(pipeline.delivered[warp]) {}
+
+  // Starts the loads that `finish` needs. The whole warpgroup calls it.
+  __device__ void prepare(const BlockPlace& place) {
+    place_ = place;
+    table_is_new_ = place.first_filter != table_filter_;
+    if (table_is_new_) load_table();
+    if (lane() != 0 || !is_finisher() || !expects_delivery()) return;
+    int bytes = (splits() - 1) * kSumBytes;
+    if (has_residual()) {
+      wait_for_stores();
+#pragma unroll
+      for (int part = 0; part < kParts; part += kPartsPerPatch) {
+        if (!exists(part)) continue;
+        load_box(address(part), a_.maps.residual, delivered_, filter(part), pixel(part));
+        bytes += kPatchBytes;
+      }
+    }
+    delivered_.arrive_expecting(bytes);
+  }
+
+  __device__ void finish(Sums& sums) {
+    if (!is_finisher()) send(sums);
+    if (table_is_new_) {
+      wait_for_copies<0>();
+      synchronize_warpgroup(warp_ / 4);
+    }
+    if (!is_finisher()) return;
+    if (expects_delivery()) delivered_.wait(parity_), parity_ ^= 1;
+    if (splits() > 1) add_received(sums);
+    if (lane() == 0) wait_for_stores();
+    __syncwarp();
+    // A loop, so that the activations' code is there once.
+#pragma unroll 1
+    for (int part = 0; part < kParts; ++part) {
+      if (!exists(part)) continue;
+      float values[kValues];
+      take<0>(values, sums, part);
+      finish_part(values, part);
+    }
+  }
+
+  // Shared memory must outlive the engine's reads.
+  __device__ void leave() const {
+    if (lane() == 0) wait_for_stores();
+  }
+
+ private:
+  static __device__ int lane() { return threadIdx.x % 32; }
+  static __device__ int splits() { return G::kTeams == 1 ? gridDim.y : 1; }
+
+  // Where blocks share a tile, each finishes the rows of some of the warps.
+  __device__ int finisher() const { return warp_ & (splits() - 1); }
+  __device__ bool is_finisher() const { return splits() == 1 || finisher() == blockIdx.y; }
+
+  __device__ bool has_residual() const { return epilogue_.residual_place != Residual::kNone; }
+  __device__ bool expects_delivery() const { return has_residual() || splits() > 1; }
+
+  __device__ int pixel(int part) const {
+    const int product = warp_ / 4 % G::kWarpgroups * G::kProducts + part / kAcross;
+    return place_.first_pixel + 64 * product + warp_ % 4 * kPatchRows;
+  }
+
+  __device__ int filter(int part) const { return place_.first_filter + part % kAcross * kColumns; }
+
+  __device__ bool exists(int part) const {
+    return pixel(part) < place_.first_pixel + place_.pixels &&
+           part % kAcross * kColumns < place_.filters;
+  }
+
+  // Of the patch that holds it.
+  __device__ uint32_t address(int part) const {
+    return shared_address(memory_) + a_.layout.patches_at +
+           (warp_ * kParts + part) / kPartsPerPatch * kPatchBytes;
+  }
+
+  // Two scales and two biases for each pair of filters. Then the same for the post-affine, or the
+  // integer biases in the place of its scales.
+  __device__ int table_halves() const { return 1 + (kIsByte<T> || epilogue_.post_affine); }
+
+  __device__ float4* table() const {
+    return reinterpret_cast<float4*>(memory_ + a_.layout.table_at) +
+           warp_ / 4 * table_halves() * (G::kFilters / 2);
+  }
+
+  __device__ void load_table() {
+    if (table_filter_ >= 0) synchronize_warpgroup(warp_ / 4);
+    table_filter_ = place_.first_filter;
+    for (int i = threadIdx.x % 128; i < table_halves() * G::kFilters; i += 128) {
+      const int row = i / G::kFilters * 2 + i % 2, column = i % G::kFilters / 2 * 2;
+      const float* source = kIsByte<T> && row >= 2
+                                ? reinterpret_cast<const float*>(epilogue_.bytes.bias)
+                                : epilogue_.table + row * epilogue_.y.c;
+      copy_global_to_shared<8>(shared_address(table()) + 8 * i, source + table_filter_ + column,
+                               column < place_.filters);
+    }
+    commit_copies();
+  }
+
+  // Where the sums of the finisher's `sender`th neighbour go, from the start of shared memory.
+  __device__ int inbox(int sender) const {
+    const int own_warp = warp_ >> (__ffs(splits()) - 1);
+    return a_.layout.inbox_at + (own_warp * (splits() - 1) + sender) * kSumBytes + 16 * lane();
+  }
+
+  __device__ void send(const Sums& sums) const {
+    const int sender = blockIdx.y - (blockIdx.y > finisher());
+    const uint32_t target = in_block(finisher(), shared_address(memory_) + inbox(sender));
+    const uint32_t barrier = in_block(finisher(), delivered_.address);
+#pragma unroll
+    for (int i = 0; i < G::kProducts * G::kFilters / 2; i += 4) {
+      send_four(target + 128 * i, &sums[i / (G::kFilters / 2)][i % (G::kFilters / 2)], barrier);
+    }
+  }
+
+  __device__ void add_received(Sums& sums) const {
+#pragma unroll 1
+    for (int sender = 0; sender < splits() - 1; ++sender) {
+#pragma unroll
+      for (int i = 0; i < G::kProducts * G::kFilters / 2; i += 4) {
+        const auto theirs =
+            Run<Sum, 4>::load(reinterpret_cast<const Sum*>(memory_ + inbox(sender) + 128 * i));
+#pragma unroll
+        for (int j = 0; j < 4; ++j)
+          sums[i / (G::kFilters / 2)][i % (G::kFilters / 2) + j] += theirs.element[j];
+      }
+    }
+  }
+
+  // Registers have no addresses, so each part has a branch of its own.
+  template <int Part>
+  __device__ void take(float (&values)[kValues], Sums& sums, int part) const {
+    if constexpr (Part + 1 < kParts) {
+      if (part != Part) return take<Part + 1>(values, sums, part);
+    }
+    constexpr int kFirstPair = Part % kAcross * kColumns / 2;
+#pragma unroll
+    for (int i = 0; i < kValues; ++i) {
+      const Sum sum = copy_of(sums[Part / kAcross][Part % kAcross * kValues + i]);
+      if constexpr (kIsByte<T>) {
+        const int2 bias = reinterpret_cast<const int2&>(
+            table()[G::kFilters / 2 + kFirstPair + lane() % 4 + i / 4 * 4]);
+        values[i] = biased(sum, i % 2 ? bias.y : bias.x);
+      } else {
+        values[i] = sum;
+      }
+    }
+    with_table(values, kFirstPair,
+               [](float x, float scale, float bias) { return x * scale + bias; });
+  }
+
+  template <class Step>
+  __device__ void with_table(float (&values)[kValues], int first_pair, const Step& step) const {
+    const float4* pairs = table() + first_pair + lane() % 4;
+#pragma unroll
+    for (int i = 0; i < kValues; i += 2) {
+      const float4 pair = pairs[i / 4 * 4];
+      values[i] = step(values[i], pair.x, pair.z),
+      values[i + 1] = step(values[i + 1], pair.y, pair.w);
+    }
+  }
+
+  // Of the four fragments that hold `values[first]` and the seven after it.
+  __device__ uint32_t fragments_at(int part, int first) const {
+    return address(part) + swizzled(lane() % 16, 4 * first + lane() / 16 * 16);
+  }
+
+  // Of `values[i]` and the one after it.
+  template <class Pair>
+  __device__ Pair& pair_at(int part, int i) const {
+    char* patch = memory_ + (address(part) - shared_address(memory_));
+    const int column = part % kPartsPerPatch * kColumns + i / 4 * 8 + lane() % 4 * 2;
+    return *reinterpret_cast<Pair*>(patch + swizzled(lane() / 4 + i % 4 * 4, column * sizeof(T)));
+  }
+
+  __device__ void add_pair(float* values, float2 pair) const {
+    values[0] += epilogue_.residual_factor * pair.x,
+        values[1] += epilogue_.residual_factor * pair.y;
+  }
+
+  __device__ void add_residual(float (&values)[kValues], int part) const {
+    if constexpr (sizeof(T) == 4) {
+#pragma unroll
+      for (int i = 0; i < kValues; i += 2) {
+        const float2 pair = pair_at<float2>(part, i);
+        add_pair(values + i, pair);
+      }
+    } else {
+      add_halves(values, part);
+    }
+  }
+
+  __device__ void add_halves(float (&values)[kValues], int part) const {
+#pragma unroll
+    for (int first = 0; first < kValues; first += 8) {
+      uint32_t fragments[4];
+      load_fragments(fragments, fragments_at(part, first));
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const float2 pair = widened<T>(fragments[i]);
+        add_pair(values + first + 2 * i, pair);
+      }
+    }
+  }
+
+  __device__ void finish_part(float (&values)[kValues], int part) const {
+    if constexpr (kIsByte<T>) {
+      finish_bytes(values, part);
+    } else {
+      finish_floats(values, part);
+    }
+    if ((part + 1) % kPartsPerPatch != 0 && exists(part + 1)) return;
+    fence_for_engines();
+    __syncwarp();
+    if (lane() == 0) {
+      const int first = filter(part - part % kPartsPerPatch);
+      a_.maps.y_is_rows
+          ? store_box(a_.maps.y, address(part), first, pixel(part))
+          : store_pixels(a_.maps.y, address(part), first, a_.gemm.indexer(pixel(part)));
+    }
+    if constexpr (sizeof(T) == 2) {
+      if (epilogue_.patch_moments != nullptr) emit_moments(part);
+    }
+  }
+
+  // A lane takes two filters of the stored results. Distances from the first keep the squares
+  // small.
+  __device__ void emit_moments(int part) const {
+    const char* patch = memory_ + (address(part) - shared_address(memory_));
+    const auto read = [&](int row) {
+      return widened<T>(*reinterpret_cast<const uint32_t*>(patch + swizzled(row, 4 * lane())));
+    };
+    const int rows = min(kPatchRows, place_.first_pixel + place_.pixels - pixel(part));
+    if (2 * lane() < min(kColumns, place_.first_filter + place_.filters - filter(part))) {
+      const float2 first = read(0);
+      float2 sum{}, squares{};
+#pragma unroll 5
+      for (int row = 1; row < rows; ++row) {
+        const float2 pair = read(row), distance{pair.x - first.x, pair.y - first.y};
+        sum.x += distance.x, squares.x += distance.x * distance.x;
+        sum.y += distance.y, squares.y += distance.y * distance.y;
+      }
+      const float2 mean{sum.x / rows, sum.y / rows};
+      reinterpret_cast<float4*>(epilogue_.patch_moments + pixel(part) / kPatchRows * epilogue_.y.c +
+                                filter(part))[lane()] = {
+          first.x + mean.x, squares.x - mean.x * sum.x, first.y + mean.y,
+          squares.y - mean.y * sum.y};
+    }
+    __syncwarp();  // The next residual will land here.
+  }
+
+  __device__ void finish_bytes(float (&values)[kValues], int part) const {
+    const Requantization& bytes = epilogue_.bytes;
+    const auto pair = [&](int i) -> uint16_t& { return pair_at<uint16_t>(part, i); };
+    bytes.round_inner(values);
+    if (has_residual()) {
+#pragma unroll
+      for (int i = 0; i < kValues; i += 2) {
+        const uint32_t two = pair(i);
+        values[i] += bytes.addend(two, 0), values[i + 1] += bytes.addend(two, 1);
+      }
+    }
+    epilogue_.activation.apply(values);
+    uint32_t words[kValues / 4];
+    bytes.pack(words, values);
+#pragma unroll
+    for (int i = 0; i < kValues; i += 2) pair(i) = words[i / 4] >> i % 4 * 8;
+  }
+
+  __device__ void finish_floats(float (&values)[kValues], int part) const {
+    if (epilogue_.residual_place == Residual::kBefore) add_residual(values, part);
+    epilogue_.activation.apply(values);
+    if (epilogue_.post_affine) {
+      with_table(values, (G::kFilters + part % kAcross * kColumns) / 2,
+                 [&](float x, float scale, float bias) { return epilogue_.post(x, scale, bias); });
+    }
+    if (epilogue_.residual_place == Residual::kAfter) add_residual(values, part);
+    if constexpr (sizeof(T) == 4) {
+#pragma unroll
+      for (int i = 0; i < kValues; i += 2) pair_at<float2>(part, i) = {values[i], values[i + 1]};
+    } else {
+      put_halves(values, part);
+    }
+  }
+
+  __device__ void put_halves(const float (&values)[kValues], int part) const {
+#pragma unroll
+    for (int first = 0; first < kValues; first += 8) {
+      uint32_t fragments[4];
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        fragments[i] = narrowed<T>(values[first + 2 * i], values[first + 2 * i + 1]);
+      }
+      store_fragments(fragments_at(part, first), fragments);
+    }
+  }
+
+  const typename G::Arguments& a_;
+  const Epilogue& epilogue_;
+  int warp_;
+  char* memory_;
+  Barrier delivered_;
+  BlockPlace place_;
+  int parity_ = 0, table_filter_ = -1;
+  bool table_is_new_;
+};
+
+}  // namespace convpack::cuda

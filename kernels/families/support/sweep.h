@@ -1,0 +1,21 @@
+#pragma once
+
+#include "kernels/problem/portable.h"
+
+namespace convpack::cuda {
+
+// The order in which a kernel takes its tiles, which never changes a result. Each launch runs
+// against the one before it, and so starts on the part of its input that is still in L2.
+struct Sweep {
+  static Sweep next(int tiles) {
+    thread_local bool backwards = false;
+    backwards = !backwards;
+    return backwards ? Sweep{tiles - 1, -1} : Sweep{0, 1};
+  }
+
+  CONVPACK_PORTABLE int operator()(int index) const { return first + step * index; }
+
+  int first, step;
+};
+
+}  // namespace convpack::cuda

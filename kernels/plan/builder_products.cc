@@ -1,0 +1,462 @@
+// Convolutions and matrix products, with all that is fused into them.
+#include <numeric>
+
+#include "kernels/families/stem/stem.h"
+#include "kernels/plan/builder.h"
+#include "kernels/plan/choice/tuning.h"
+#include "kernels/problem/phase.h"
+
+namespace convpack::plan {
+namespace {
+
+using steps::Product;
+
+// The fewest of a layer's groups that together fill whole runs on both sides, or 0.
+int groups_to_join(const Product& product) {
+  const auto needed = [&](int count) { return 8 / std::gcd(8, count / product.groups); };
+  const int together = std::max(needed(product.channels), needed(product.filters));
+  return product.groups % together == 0 ? together : 0;
+}
+
+// The order in which a view holds its channels, if a shuffle or a flattening has left them in a
+// dense block. The weights then take that order, and nothing moves.
+std::optional<std::pair<View, ChannelOrder>> unshuffled(const View& view, int axis) {
+  auto axes = view.by_axis();
+  if (!axes || (*axes)[axis].size() < 2) return std::nullopt;
+  ChannelOrder order(view.shape[axis], kNone);
+  for (int channel = 0; channel < int(order.size()); ++channel) {
+    int64_t at = 0, rest = channel;
+    for (auto span = (*axes)[axis].rbegin(); span != (*axes)[axis].rend(); ++span)
+      at += rest % span->size * span->stride, rest /= span->size;
+    if (at < 0 || at >= int64_t(order.size()) || order[at] != kNone) return std::nullopt;
+    order[at] = channel;
+  }
+  (*axes)[axis] = {{view.shape[axis], 1}};
+  const std::optional<View> result = view.with(view.shape, *axes);
+  return result ? std::optional(std::pair{*result, order}) : std::nullopt;
+}
+
+}  // namespace
+
+class Builder::ProductBuilder {
+ public:
+  ProductBuilder(Builder& builder, int result)
+      : builder_(builder),
+        graph_(builder.graph_),
+        packer_(builder.packer_),
+        result_(result),
+        layer_(*builder.layers_.at[result]),
+        finish_(layer_.finish),
+        product_(graph_.product(layer_.step)),
+        first_(layer_.expansion   ? *layer_.expansion
+               : layer_.depthwise ? *layer_.depthwise
+               : layer_.squeeze   ? *layer_.squeeze
+                                  : layer_),
+        shape_(layer_.leaves_program ? graph_.job.shapes.of_core(layer_.step)
+                                     : graph_.shape(result)),
+        axis_(product_.is_conv() ? 1 : folded(shape_).rank - 1) {}
+
+  View build() {
+    choose_orders();
+    x_ = images_of_x();
+    const View y = place_result();
+    y_ = images_of(y.reshaped(folded(y.shape)), axis_, filters_.size());
+    if (finish_.residual != kNone) residual_ = images_of_residual();
+    layer_.squeeze                          ? add_excitation()
+    : product_.kind == Product::kTransposed ? add_transposed()
+                                            : add_forward();
+    return layer_.leaves_program ? builder_.build_program(result_, y) : y;
+  }
+
+ private:
+  // A product's rows are the pixels of images with one or two axes.
+  Shape folded(const Shape& shape) const {
+    if (product_.is_conv() || shape.rank <= 3 || layer_.shift != kNone) return shape;
+    const int last = shape.rank - 1;
+    return {shape.elements() / shape.elements(last - 1), shape[last - 1], shape[last]};
+  }
+
+  // Zero weights fill the channels up to whole runs, and join narrow groups.
+  void choose_orders() {
+    constexpr int kMostJoinedChannels = 256;
+    const int channels = graph_.product(first_.step).channels, filters = product_.filters;
+    int x_width = padded_width(channels), y_width = padded_width(filters);
+    if (is_depthwise(product_.channels, product_.groups)) {
+      groups_ = filters == product_.channels ? y_width : product_.groups;
+      if (filters != product_.channels) x_width = channels, y_width = filters;
+    } else if (product_.groups > 1 &&
+               (groups_to_join(product_) || channels > kMostJoinedChannels)) {
+      groups_ = product_.groups / std::max(groups_to_join(product_), 1);
+      x_width = channels, y_width = filters;
+    } else if (channels <= cuda::StemLayout::kChannels && product_.groups == 1 && is_stem()) {
+      x_width = size_of(layer_.type) == 1 ? 4 : channels;
+    }
+    channels_ = layer_.x_order.empty() ? in_order(channels, x_width) : layer_.x_order;
+    filters_ = layer_.y_order.empty() ? in_order(filters, y_width) : layer_.y_order;
+  }
+
+  bool is_stem() const {
+    const bool is_alone = !layer_.is_fused() || layer_.conversion || layer_.pool != kNone;
+    const WindowAxis& planes = product_.window.declared(0);
+    const bool is_flat = product_.window.rank() < 3 ||
+                         (product_.kind == Product::kConv && planes.size == 1 &&
+                          planes.stride == 1 && planes.pad_before + planes.pad_after == 0);
+    return product_.is_conv() && is_alone && is_flat &&
+           (is_half(layer_.type) || size_of(layer_.type) != 2);
+  }
+
+  ImageBatch images_of_x() {
+    View x = builder_.view_of(layer_.x);
+    const bool is_image = product_.is_conv() || layer_.shift != kNone || layer_.squeeze;
+    if (!is_image) x = x.reshaped(folded(x.shape));
+    const int axis = is_image ? 1 : x.shape.rank - 1, width = channels_.size();
+    if (!layer_.x_order.empty()) return images_of(x, axis, width);
+
+    const bool reads_any_layout = width == x.shape[axis] && width <= 4 && is_stem() &&
+                                  !is_integer(layer_.type) && product_.window.rank() < 3;
+    if (layer_.conversion || (reads_any_layout && x.format == layer_.operand))
+      return images_of(builder_.plain(x), axis, width);
+    if (groups_ == 1 && product_.groups == 1 && !layer_.is_fused()) {
+      if (const auto found = unshuffled(x, axis)) {
+        x = found->first;
+        std::copy(found->second.begin(), found->second.end(), channels_.begin());
+      }
+    }
+    const bool is_dense = layer_.squeeze || (layer_.shortcut && !reads_shortcut_first());
+    return images_of(builder_.arranged(x, axis, layer_.operand, width == 3 ? 4 : width, is_dense),
+                     axis, width);
+  }
+
+  ImageBatch images_of_residual() {
+    const View& given = builder_.view_of(finish_.residual);
+    // Along the other axes, the kernels broadcast by themselves.
+    Shape own = shape_;
+    const int axis = product_.is_conv() ? 1 : shape_.rank - 1;
+    for (int i = 0, missing = own.rank - given.shape.rank; i < own.rank; ++i) {
+      if (i != axis && own.rank == 4 && product_.is_conv() &&
+          (i < missing || given.shape[i - missing] == 1))
+        own[i] = 1;
+    }
+    const View wide = builder_.expanded(given, own).reshaped(folded(own));
+    return images_of(builder_.arranged(wide, axis_, wide.format, filters_.size()), axis_,
+                     filters_.size());
+  }
+
+  // A light layer writes any layout itself. A heavy one is faster with a copy after it.
+  bool is_light() const {
+    const double products =
+        1.0 * shape_.elements() * product_.taps() * product_.channels / product_.groups;
+    return groups_ == 1 && !layer_.expansion && !layer_.depthwise && layer_.pool == kNone &&
+           !layer_.squeeze &&
+           (products < 1 << 26 || (product_.taps() == 1 && product_.filters <= 32));
+  }
+
+  View place_result() {
+    const int axis = product_.is_conv() ? 1 : shape_.rank - 1;
+    const Format format = !layer_.leaves_program    ? graph_.format(result_)
+                          : is_integer(layer_.type) ? Format{}
+                                                    : layer_.operand;
+    Shape shape = shape_;
+    if (!layer_.y_order.empty()) shape[axis] = filters_.size();
+    format_ = format;
+    const auto home = layer_.leaves_program || !layer_.y_order.empty()
+                          ? std::nullopt
+                          : builder_.placement_.home(result_, axis);
+    if (home && home->reshaped(folded(shape)).is_regular() &&
+        (product_.window.rank() < 3 || home->sliced(1, 0, 1)->spans.size() <= 1)) {
+      if (is_written_by(*home, axis, filters_.size())) return *home;
+      if (is_light() && (home->spare == 0 || home->inner_axis() == axis)) {
+        filters_ = in_order(product_.filters, home->width(axis));
+        return *home;
+      }
+    }
+    return builder_.placement_.fresh(format, shape, axis, filters_.size());
+  }
+
+  Epilogue integer_epilogue(const Filters& filters) const {
+    const int lowest = lowest_of(layer_.type);
+    const Format residual = finish_.residual != kNone ? graph_.format(finish_.residual) : Format{};
+    Epilogue epilogue;
+    Requantization& q = epilogue.bytes;
+    // The output's scale moves into what comes before it where it can, which saves the kernels a
+    // step.
+    const bool commutes = finish_.activation <= Activation::kRelu;
+    const float moved = commutes ? format_.scale : 1;
+    epilogue.table =
+        packer_.table({&finish_.before}, filters_, finish_.inner ? finish_.inner->scale : moved);
+    epilogue.activation = finish_.compiled();
+    if (!format_.fills_type()) {
+      float low = (format_.lowest - format_.zero) * (format_.scale / moved);
+      float high = (format_.highest - format_.zero) * (format_.scale / moved);
+      if (finish_.activation == Activation::kRelu) low = std::max(low, 0.f);
+      if (finish_.activation == Activation::kClip) {
+        const auto within = [low, high](float bound) { return std::clamp(bound, low, high); };
+        std::tie(low, high) = std::pair{within(finish_.alpha), within(finish_.beta)};
+      }
+      epilogue.activation = {Activation::kClip, low, high};
+    }
+    epilogue.residual_place = finish_.place;
+    q.bias = packer_.integer_bias(filters, layer_.operand.zero);
+    q.sign_bit = -lowest, q.x_zero_point = layer_.operand.zero;
+    if (const auto& inner = finish_.inner) {
+      q.inner_scale = inner->scale / moved;
+      q.inner_min = inner->lowest - inner->zero, q.inner_max = inner->highest - inner->zero;
+    }
+    q.residual_scale = residual.scale / moved, q.y_reciprocal = moved / format_.scale;
+    q.residual_zero = q.kRounder + (residual.zero - lowest);
+    q.y_zero = q.kRounder - (format_.zero - lowest);
+    q.writes_floats = !is_integer(format_.type);
+    return epilogue;
+  }
+
+  // All but the images and the window.
+  Convolution described(const Filters& filters, const Filters* second = nullptr) const {
+    Convolution conv{layer_.type};
+    conv.weights = packer_.weights(filters, second);
+    conv.groups = filters.groups;
+    conv.epilogue = is_integer(layer_.type) ? integer_epilogue(filters)
+                                            : builder_.float_epilogue(finish_, filters_);
+    return conv;
+  }
+
+  Filters filters_of(const Layer& layer, const ChannelOrder& from, const ChannelOrder& to,
+                     int groups) const {
+    return {layer.step, layer.type, from, to, groups, all_taps(graph_.product(layer.step))};
+  }
+
+  InnerLayer inner(const Layer& layer, const ChannelOrder& from, const ChannelOrder& to,
+                   int groups) const {
+    return {packer_.weights(filters_of(layer, from, to, groups)),
+            packer_.table({&layer.finish.before}, to), layer.finish.compiled()};
+  }
+
+  void add_excitation() {
+    const int count = product_.channels;
+    const ChannelOrder hidden = in_order(count, count);
+    Excitation e{layer_.type,
+                 {},
+                 {},
+                 count,
+                 inner(first_, channels_, hidden, 1),
+                 inner(layer_, hidden, filters_, 1)};
+    builder_.for_each_piece({x_, y_}, 1, [&](const auto& images) {
+      e.x = images[0], e.y = images[1];
+      builder_.add(e);
+    });
+  }
+
+  // Only the last input of a join can have strides.
+  bool reads_shortcut_first() const {
+    const SlidingWindow& window = product_.window;
+    return window.declared(1).stride > 1 || window.declared(2).stride > 1;
+  }
+
+  Window window_of(const Layer& layer, const ImageBatch& x) const {
+    const SlidingWindow& window = graph_.product(layer.step).window;
+    return {window.bound(1, x.sizes[kH]), window.bound(2, x.sizes[kW])};
+  }
+
+  void add_forward() {
+    if (layer_.expansion || layer_.depthwise) return add_block();
+    if (layer_.shortcut) return add_joined();
+    Convolution conv = described(filters_of(layer_, channels_, filters_, groups_));
+    conv.window = layer_.shift != kNone ? shift_window(graph_, layer_) : window_of(layer_, x_);
+    const int width = channels_.size();
+    if (layer_.shift != kNone) {
+      const ShiftAttributes& shift = *graph_[layer_.shift].as<steps::Shift>()->attributes;
+      add(conv, {}, shift.frames(), [&](Convolution& own, const Volume&) {
+        return reordered(shift.bind(own.x), shift.channels(), channels_);
+      });
+    } else if (layer_.gate != kNone) {
+      const View gate =
+          builder_.arranged(builder_.view_of(layer_.gate), 1, layer_.operand, width, true);
+      add(conv, images_of(gate, 1, width), 1,
+          [](Convolution&, const Volume& side) { return Gate{side.data}; });
+    } else if (layer_.norm) {
+      const float* norm = packer_.table({&*layer_.norm}, channels_);
+      add(conv, {}, 1, [&](Convolution& own, const Volume&) { return Join{{own.x}, {}, norm}; });
+    } else if (layer_.conversion || layer_.pool != kNone) {
+      add(conv, {}, 1, [ends = stem_ends()](Convolution&, const Volume&) { return ends; });
+    } else if (product_.window.rank() == 3 && width <= 4 && is_stem()) {
+      // Its planes are images of their own, which the kernel for few channels takes.
+      for (ImageBatch* batch : {&x_, &y_, &residual_}) *batch = planes_as_images(*batch);
+      add(conv);
+    } else if (product_.window.rank() == 3) {
+      add_volume(conv, Planes{product_.window.bound(0, x_.sizes[kD])});
+    } else {
+      add(conv);
+    }
+  }
+
+  StemEnds stem_ends() const {
+    StemEnds ends;
+    if (const auto& affine = layer_.conversion) {
+      ends.before = Conversion{builder_.view_of(layer_.x).format.type};
+      std::copy(affine->scale.begin(), affine->scale.end(), ends.before->scale);
+      std::copy(affine->bias.begin(), affine->bias.end(), ends.before->bias);
+    }
+    if (layer_.pool != kNone) {
+      const SlidingWindow& window = graph_[layer_.pool].as<steps::Pool>()->window;
+      const Shape& own = graph_.shape(layer_.step);
+      ends.after = {{window.bound(1, own[2]), window.bound(2, own[3])}, int(own[2]), int(own[3])};
+    }
+    return ends;
+  }
+
+  void add_block() {
+    const Layer& middle = layer_.depthwise ? *layer_.depthwise : layer_;
+    const int count = graph_.product(middle.step).filters, width = padded_width(count);
+    const ChannelOrder hidden = in_order(count, width);
+    Convolution conv =
+        described(filters_of(layer_, hidden, filters_, layer_.depthwise ? 1 : width));
+    DepthwiseBlock block;
+    if (layer_.expansion) block.expansion = inner(first_, channels_, hidden, 1);
+    if (layer_.depthwise) {
+      block.depthwise = inner(middle, hidden, hidden, width);
+      block.projection = std::exchange(conv.weights, block.depthwise.weights);
+    }
+    conv.groups = width, conv.window = window_of(middle, x_);
+    add(conv, {}, 1, [&](Convolution&, const Volume&) { return block; });
+  }
+
+  void add_joined() {
+    const Layer& other = *layer_.shortcut;
+    const int count = graph_.product(other.step).channels, width = padded_width(count);
+    const bool swaps = reads_shortcut_first();
+    ImageBatch side = images_of(
+        builder_.arranged(builder_.view_of(other.x), 1, other.operand, width, swaps), 1, width);
+    Filters first = filters_of(layer_, channels_, filters_, 1),
+            last = filters_of(other, in_order(count, width), filters_, 1);
+    if (swaps) std::swap(first, last), std::swap(x_, side);
+    const Window strides = window_of(swaps ? layer_ : other, side);
+    add(described(first, &last), side, 1, [&](Convolution& own, const Volume& second) {
+      const Join join{{own.x, second}, strides};
+      own.x.c += second.c;
+      return join;
+    });
+  }
+
+  void add_volume(const Convolution& conv, Planes planes) {
+    planes.output_rows = Divisor(y_.sizes[kH]);
+    add(conv, x_, 1, [&](Convolution&, const Volume& x) {
+      planes.count = x.d, planes.stride = x.stride_d;
+      return planes;
+    });
+  }
+
+  void add_transposed() {
+    const SlidingWindow& window = product_.window;
+    Filters filters = filters_of(layer_, channels_, filters_, groups_);
+    if (window.rank() == 3) {
+      // A stride becomes zeros between the inputs, and the taps run backwards.
+      const auto reversed = [&](int index, Axis role) {
+        const WindowAxis& axis = window.declared(index);
+        WindowAxis own{axis.size, 1, axis.dilation, axis.span() - 1 - axis.pad_before};
+        own.pad_after = own.inputs_for(y_.sizes[role]) - own.pad_before -
+                        ((x_.sizes[role] - 1) * axis.stride + 1);
+        return own;
+      };
+      std::reverse(filters.taps.begin(), filters.taps.end());
+      Convolution conv = described(filters);
+      conv.window = {reversed(1, kH), reversed(2, kW)};
+      const auto spacing = [&](int index) { return Divisor(window.declared(index).stride); };
+      return add_volume(conv,
+                        {reversed(0, kD), 0, 0, {}, true, spacing(0), spacing(1), spacing(2)});
+    }
+
+    const WindowAxis h = window.declared(1), w = window.declared(2);
+    const ImageBatch y = y_, residual = residual_;
+    for (int number = 0; number < h.stride * w.stride; ++number) {
+      Phase phase{{h, number / w.stride}, {w, number % w.stride}};
+      if (phase.h.outputs(y.sizes[kH]) == 0 || phase.w.outputs(y.sizes[kW]) == 0) continue;
+      if (!phase.has_taps()) phase.h.taps = phase.w.taps = 0;
+      filters.taps.assign(!phase.has_taps(), kNone);
+      for (int tap = 0; tap < phase.h.taps * phase.w.taps; ++tap) {
+        filters.taps.push_back((phase.h.last_tap - tap / phase.w.taps * phase.h.tap_step()) *
+                                   w.size +
+                               phase.w.last_tap - tap % phase.w.taps * phase.w.tap_step());
+      }
+      y_ = part_of(y, phase), residual_ = part_of(residual, phase);
+      Convolution conv = described(filters);
+      conv.window = {phase.h.window(x_.sizes[kH], y_.sizes[kH]),
+                     phase.w.window(x_.sizes[kW], y_.sizes[kW])};
+      add(conv);
+    }
+  }
+
+  static ImageBatch part_of(ImageBatch batch, const Phase& phase) {
+    for (const auto& [role, own] : {std::pair{kH, phase.h}, {kW, phase.w}}) {
+      batch = batch.slice(role, own.first_output, own.outputs(batch.sizes[role]));
+      batch.strides[role] *= own.axis.stride;
+    }
+    return batch;
+  }
+
+  void add(const Convolution& conv) {
+    add(conv, {}, 1, [](Convolution&, const Volume&) { return std::optional<Variation>(); });
+  }
+
+  // `vary` gets each piece of the batch, with that of `side`, and gives its variation.
+  template <class Vary>
+  void add(const Convolution& whole, const ImageBatch& side, int frames, const Vary& vary) {
+    builder_.for_each_piece(
+        {y_, x_, residual_, side}, frames, [&](const std::vector<Volume>& images) {
+          Convolution conv = whole;
+          conv.x = images[1], conv.epilogue.y = images[0].stacked().value();
+          if (finish_.residual != kNone) conv.epilogue.residual = images[2].stacked().value();
+          const std::optional<Variation> variation = vary(conv, images[3]);
+          const auto owned = variation ? std::make_shared<Variation>(*variation) : nullptr;
+          conv.variation = owned.get();
+          conv.filter_stride = conv.has<DepthwiseBlock>() ? 0 : conv.padded_depth();
+          Launch& launch = builder_.add(conv);
+          launch.variation = owned;
+          launch.kernel = cuda::choose_conv_plan(conv, graph_.job.queue, earlier_texts(conv));
+        });
+  }
+
+  // A tuning file may know the layer from before its channels were padded and its edges arranged.
+  std::vector<std::string> earlier_texts(Convolution conv) const {
+    if (graph_.job.queue.choice.tuning == nullptr) return {};
+    Variation variation = conv.variation ? *conv.variation : Variation{};
+    if (conv.variation != nullptr) conv.variation = &variation;
+    if (auto* ends = std::get_if<StemEnds>(&variation)) ends->before.reset();
+    if (const auto* concat = graph_[layer_.x].as<steps::Concat>(); concat && layer_.norm) {
+      auto& inputs = std::get<Join>(variation).inputs;
+      inputs.resize(concat->parts.size());
+      inputs[0].c = graph_.shape(concat->parts[0])[1];
+    }
+    if (!layer_.shortcut && layer_.x_order.empty() && conv.x.c > 4)
+      conv.x.c = graph_.product(first_.step).channels;
+    if (layer_.y_order.empty()) conv.epilogue.y.c = product_.filters;
+    if (conv.groups > product_.groups && !conv.has<DepthwiseBlock>()) conv.groups = product_.groups;
+    std::vector<std::string> texts;
+    for (int layouts = 0; layouts < 4; ++layouts) {
+      conv.x.stride_c = layouts % 2 == 0, conv.epilogue.y.stride_c = layouts < 2;
+      texts.push_back(cuda::problem_text(conv, graph_.job.queue));
+    }
+    return texts;
+  }
+
+  Builder& builder_;
+  const Graph& graph_;
+  const Packer& packer_;
+  const int result_;
+  const Layer& layer_;
+  const Finish& finish_;
+  const Product& product_;
+  const Layer& first_;  // That reads x.
+  const Shape shape_;
+  const int axis_;  // Of the folded result's channels.
+  ChannelOrder channels_, filters_;
+  int groups_ = 1;
+  Format format_;
+  ImageBatch x_, y_, residual_;
+};
+
+View Builder::build_layer(int step) {
+  steps_ = layers_.at[step]->steps;
+  std::sort(steps_.begin(), steps_.end());
+  return ProductBuilder(*this, step).build();
+}
+
+}  // namespace convpack::plan

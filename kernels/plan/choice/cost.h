@@ -1,0 +1,27 @@
+// Estimates in microseconds, fitted to timings on an H100. In each,
+// the busiest multiprocessor does the work of all its blocks, and waits out one block's latency for
+// each wave of them.
+#pragma once
+
+#include <cmath>
+
+#include "kernels/plan/choice/candidates.h"
+
+namespace convpack::cuda {
+
+// Two things that overlap, though not perfectly.
+inline double overlapped(double first, double second) {
+  return std::sqrt(std::sqrt(first * first * first * first + second * second * second * second));
+}
+
+// To move each operand once.
+double memory_microseconds(const Convolution& conv, const Device& device);
+
+double warp_gemm_microseconds(const ConvPlan& plan, const Convolution& conv, const Device& device);
+double warpgroup_gemm_microseconds(const ConvPlan& plan, const Convolution& conv,
+                                   const Device& device);
+double streamed_microseconds(const ConvPlan& plan, const Convolution& conv, const Device& device);
+double byte_strip_microseconds(const ConvPlan& plan, const Convolution& conv, const Device& device);
+double depthwise_microseconds(const ConvPlan& plan, const Convolution& conv, const Device& device);
+
+}  // namespace convpack::cuda

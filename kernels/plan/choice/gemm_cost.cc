@@ -1,0 +1,114 @@
+// A unit tile is 64x64.
+#include "generated/registry.h"
+#include "kernels/families/gemm_sm90/layout.h"
+#include "kernels/plan/choice/cost.h"
+
+namespace convpack::cuda {
+
+double warp_gemm_microseconds(const ConvPlan& plan, const Convolution& conv, const Device& device) {
+  constexpr double kLaunch = 1.13;
+  constexpr double kBlockSetup = 0.11;
+  constexpr double kFinish = 0.43;
+  constexpr double kLoadSlice = 0.167;  // Loads, not products, bound this main loop.
+  constexpr double kLoadWords = 0.145, kLoadElements = 0.9;  // Extra, for 64 pixels.
+  constexpr double kIndexPixels = 0.0254, kAdjustPixels = 0.0664;
+  constexpr double kExchangeSums = 1.14;  // Within a cluster.
+  constexpr double kSliceLatency = 0.141, kSliceLatencyPerTile = 0.0789, kAdjustLatency = 0.0102;
+  constexpr double kResidualLatency = 0.218, kSeekPart = 0.0992;
+  constexpr double kBlockLatency = 0.231, kClusterLatency = 1.42;
+  // The parts of a shifted cache line belong to different slices of different pixels.
+  constexpr double kShiftRefetch = 0.164;
+
+  const WarpTile& tile = kWarpTiles[plan.tile];
+  const int slices = ceil_div(depth_slices(conv), plan.splits);
+  const int filter_tiles = ceil_div(conv.group_filters(), tile.filters);
+  const int64_t all_blocks = int64_t{ceil_div(conv.epilogue.y.pixels(), tile.pixels)} *
+                             filter_tiles * conv.groups * plan.splits;
+  const int64_t blocks = ceil_div<int64_t>(all_blocks, device.multiprocessors);
+  const int resident =
+      std::min(tile.resident_blocks, device.resident_blocks(tile.shared_bytes(slices)));
+  const int64_t waves = ceil_div<int64_t>(blocks, resident);
+
+  const double area = tile.pixels * tile.filters / (64.0 * 64.0);
+  const bool by_element = plan.path == ConvPath::kGather || plan.path == ConvPath::kAnyShift ||
+                          plan.path == ConvPath::kAnyVolume;
+  const bool adjusts = conv.has<Gate>() || (conv.has<Join>() && conv.part<Join>()->norm != nullptr);
+  const double per_pixels =
+      by_element * kLoadElements + (plan.path == ConvPath::kWindowWords) * kLoadWords +
+      (plan.path != ConvPath::kPointwise) * kIndexPixels + adjusts * kAdjustPixels;
+  const double used = std::min(1.0, 1.0 * conv.depth() * size_of(conv.type) / kSliceBytes);
+  const double load =
+      kLoadSlice * used * (tile.pixels + tile.filters) / 128 + per_pixels * tile.pixels / 64;
+  const bool split = plan.splits > 1,
+             has_residual = conv.epilogue.residual_place != Residual::kNone;
+  const double work = kBlockSetup + slices * load + (split ? kExchangeSums : kFinish) * area;
+  const double latency =
+      kBlockLatency +
+      slices * (kSliceLatency + kSliceLatencyPerTile * area + adjusts * kAdjustLatency) +
+      split * kClusterLatency + has_residual * kResidualLatency * area +
+      (conv.has<Join>()) * kSeekPart * slices;
+  const double refetching = 1 + (conv.has<ShiftMap>()) * kShiftRefetch * std::log2(filter_tiles);
+  return kLaunch + overlapped(blocks * work + waves * latency,
+                              refetching * memory_microseconds(conv, device));
+}
+
+double warpgroup_gemm_microseconds(const ConvPlan& plan, const Convolution& conv,
+                                   const Device& device) {
+  constexpr double kStart = 0.317;
+  constexpr double kMultiply = 0.0301;
+  // For 64 rows. The last is extra, for a slice that the channels do not fill.
+  constexpr double kLoadPixels = 0.069, kLoadWindows = 0.0544, kLoadShifted = 0.1;
+  constexpr double kLoadFilters = 0.062, kLoadPastEnd = 0.0581;
+  constexpr double kRoundTrip = 0.344;  // Over the stages, the least that a slice takes.
+  constexpr double kTileSetup = 0.979, kTileWork = 0.498;
+  constexpr double kFinishPatch = 0.157, kFinishResidual = 0.145, kFinishBytes = 0.103;
+  constexpr double kCluster = 0.195, kExchange = 0.142;
+  // A lone team has nothing to overlap the long epilogue of bytes with.
+  constexpr double kBytesAlone = 0.05;
+  // A strided shift of an input beyond L2 gets its short pieces from DRAM, and a block has nothing
+  // else to do while it waits for those of its first tile.
+  constexpr double kColdShift = 0.6;
+  constexpr int64_t kL2Bytes = 50 << 20;
+  constexpr double kTmaShiftRefetch = 0.0245;
+
+  const WarpgroupTile& tile = kWarpgroupTiles[plan.tile];
+  const WarpgroupLayout layout(tile, plan.splits, conv, device);
+  // A cluster must fit in one group of multiprocessors, which leaves some over.
+  const int usable = plan.splits > 2 ? device.multiprocessors * 7 / 8 : device.multiprocessors;
+  const int tiles = ceil_div(layout.tiles * plan.splits, usable);
+  const int together = std::min(tiles, tile.teams * tile.resident_blocks);
+
+  const double area = tile.rows() * tile.filters / (64.0 * 64.0);
+  const double pixels = conv.has<ShiftMap>() ? kLoadShifted
+                        : conv.taps() > 1    ? kLoadWindows
+                                             : kLoadPixels;
+  const double past_end = conv.group_channels() % slice_channels(conv.type) != 0
+                              ? kLoadPastEnd / layout.slices_per_tap
+                              : 0;
+  const double load = ((pixels + past_end) * tile.pixels + kLoadFilters * tile.filters) / 64;
+  const bool refills =
+      layout.slices_per_split * ceil_div(layout.tiles, layout.blocks) > layout.stages;
+  const double round_trip =
+      refills * kRoundTrip / layout.stages / std::min(tiles, tile.resident_blocks);
+  const double products =
+      layout.slices_per_split * overlapped(overlapped(kMultiply * area, load), round_trip);
+  const bool has_residual = conv.epilogue.residual_place != Residual::kNone;
+  const double patches = 1.0 * tile.rows() / (64 * tile.warpgroups) *
+                         std::min(tile.filters, conv.group_filters()) / 64;
+  const double finish = kTileSetup +
+                        patches * (kFinishPatch + has_residual * kFinishResidual +
+                                   (size_of(conv.type) == 1) * kFinishBytes) +
+                        (plan.splits > 1) * (kCluster + kExchange * area * std::log2(plan.splits));
+  const double alone =
+      (tile.teams == 1 && size_of(conv.type) == 1) * (tile.warpgroups - 1) * kBytesAlone;
+  const double compute = (1 + alone) * overlapped(tiles * (products + kTileWork * area) + finish,
+                                                  ceil_div(tiles, together) * (products + finish));
+  const double refetching =
+      1 + (conv.has<ShiftMap>()) * kTmaShiftRefetch * std::log2(layout.filter_tiles);
+  const bool is_cold = conv.has<ShiftMap>() && conv.x.pixels() > conv.epilogue.y.pixels() &&
+                       int64_t{conv.x.pixels()} * conv.x.c * size_of(conv.type) > kL2Bytes;
+  return kStart + is_cold * kColdShift * area +
+         overlapped(compute, refetching * memory_microseconds(conv, device));
+}
+
+}  // namespace convpack::cuda

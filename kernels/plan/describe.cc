@@ -1,0 +1,40 @@
+#include <sstream>
+
+#include "kernels/plan/choice/tuning.h"
+#include "kernels/plan/plan.h"
+
+namespace convpack::plan {
+namespace {
+
+void write_list(std::ostream& out, const char* name, const std::vector<int>& numbers) {
+  out << ", \"" << name << "\": " << SymbolicShape(numbers.begin(), numbers.end());
+}
+
+}  // namespace
+
+const char* kind_of(const Problem& problem) {
+  constexpr const char* kKinds[] = {"convolution", "excitation", "map",      "norm", "pool",
+                                    "reduce",      "requantize", "resample", "shift"};
+  static_assert(std::size(kKinds) == std::variant_size_v<Problem>);
+  return kKinds[problem.index()];
+}
+
+std::string describe(const Plan& plan, const cuda::Queue& queue, const char* line_end) {
+  std::ostringstream out;
+  out << "{\"scratch_bytes\": " << plan.scratch_bytes
+      << ", \"overlaps\": " << (plan.overlaps ? "true" : "false") << ", \"launches\": [";
+  for (const Launch& launch : plan.launches) {
+    out << (&launch == plan.launches.data() ? "" : ",") << line_end << "{\"kind\": \""
+        << kind_of(launch.problem) << '"';
+    write_list(out, "steps", launch.steps);
+    if (plan.overlaps) write_list(out, "after", launch.after);
+    if (const auto* conv = std::get_if<Convolution>(&launch.problem)) {
+      out << ", \"problem\": \"" << cuda::problem_text(*conv, queue) << "\", \"kernel\": \""
+          << launch.kernel.name() << '"';
+    }
+    out << '}';
+  }
+  return out.str() + "]}";
+}
+
+}  // namespace convpack::plan

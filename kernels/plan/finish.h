@@ -1,0 +1,43 @@
+// The programs that kernels have compiled in: see problem/epilogue.h for their order.
+#pragma once
+
+#include "kernels/plan/graph.h"
+
+namespace convpack::plan {
+
+// A scale and a bias for each channel.
+struct Affine {
+  explicit Affine(int channels = 0) : scale(channels, 1.0), bias(channels, 0.0) {}
+
+  void append(const Affine& outer);
+  bool fits_floats() const;
+
+  std::vector<double> scale, bias;
+};
+
+struct Finish {
+  Activation compiled() const { return {activation, alpha, beta}; }
+
+  // No more than a scale, a bias and an activation.
+  bool is_plain() const { return residual == kNone && !after && !inner; }
+  bool is_affine() const { return is_plain() && activation == Activation::kIdentity; }
+
+  Affine before;
+  std::optional<Format> inner;  // A grid to which the result is rounded before it goes on.
+  int residual = kNone;
+  Residual place = Residual::kNone;
+  Activation::Kind activation = Activation::kIdentity;
+  float alpha = 0, beta = 0;
+  std::optional<Affine> after;
+  bool after_is_slopes = false;
+};
+
+// The step's whole program, applied to `source` after `start`, if it has that form. `source` is a
+// tensor, or kNone for the core's result, and has its channels along `axis`.
+std::optional<Finish> match_finish(const Graph& graph, int step, int source, int axis,
+                                   Affine start);
+
+// The tensor that a map's first instruction works on, if it has the map's shape.
+int source_of_map(const Graph& graph, int step);
+
+}  // namespace convpack::plan

@@ -1,0 +1,41 @@
+// A region at given sizes, with the questions that the planner asks of it.
+#pragma once
+
+#include "kernels/plan/plan.h"
+
+namespace convpack::plan {
+
+using steps::kNone;
+
+class Graph {
+ public:
+  explicit Graph(const Job& job);
+
+  int size() const { return job.region.steps.size(); }
+  const steps::Step& operator[](int step) const { return job.region.steps[step]; }
+  const steps::Product& product(int step) const { return *(*this)[step].as<steps::Product>(); }
+  const Shape& shape(int step) const { return shapes_[step]; }
+
+  // As it is stored, which inside a region need not be as the step states it.
+  const Format& format(int step) const { return formats_[step]; }
+
+  bool is_needed(int step) const { return reads_[step] > 0 || (*this)[step].is<steps::Output>(); }
+
+  // The step that reads it, if there is only one, and that reads it once.
+  int sole_reader(int step) const { return reads_[step] == 1 ? readers_[step] : kNone; }
+
+  bool allows(const char* feature) const {
+    return job.queue.choice.without.find(feature) == std::string::npos;
+  }
+
+  const Job& job;
+
+ private:
+  void choose_formats();
+
+  std::vector<Shape> shapes_;
+  std::vector<Format> formats_;
+  std::vector<int> reads_, readers_;
+};
+
+}  // namespace convpack::plan

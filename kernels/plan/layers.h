@@ -1,0 +1,70 @@
+// Each convolution or product, with all that its kernel takes over from the steps around it.
+#pragma once
+
+#include "kernels/plan/finish.h"
+
+namespace convpack::plan {
+
+// For each channel in memory, the one that it holds, or kNone for padding.
+using ChannelOrder = std::vector<int>;
+
+ChannelOrder in_order(int channels, int width);
+
+// The width in memory at which every fast kernel takes so many channels.
+int padded_width(int channels);
+
+struct Layer {
+  bool is_fused() const {
+    return shift != kNone || gate != kNone || norm || conversion || pool != kNone || shortcut ||
+           expansion || depthwise || squeeze;
+  }
+
+  int step;  // Of the product.
+  int x;
+  DataType type;   // Of both operands.
+  Format operand;  // In which it reads x.
+  Finish finish;
+  bool leaves_program;     // Then the finish is only the core's, and a map follows.
+  std::vector<int> steps;  // All that it stands for.
+
+  // Each of these is the work of one fusion.
+  int shift = kNone, gate = kNone, pool = kNone;
+  std::optional<Affine> norm, conversion;
+  std::unique_ptr<Layer> shortcut, expansion, depthwise, squeeze;
+  ChannelOrder x_order, y_order;  // If they are not the natural ones.
+};
+
+struct Layers {
+  enum Fate { kOwn, kAbsorbed, kPassedThrough };
+
+  explicit Layers(const Graph& graph);
+
+  // The layer that computes that tensor for one reader alone.
+  Layer* before(int tensor) const {
+    return graph.sole_reader(tensor) != kNone ? at[tensor].get() : nullptr;
+  }
+
+  // Makes `layer` stand for that step too. Gives the step's own layer, if it had one.
+  std::unique_ptr<Layer> absorb(Layer& layer, int step);
+
+  const Graph& graph;
+  std::vector<std::unique_ptr<Layer>> at;  // By the step whose result they give.
+  std::vector<Fate> fates;
+};
+
+// Whether a convolution of that type can store such a result itself.
+bool can_write(DataType type, const Finish& finish, const Format& result, const Graph& graph);
+
+void fuse(Layers& layers);
+std::vector<std::string> fusion_names();
+
+// Reorders the filters before a shift, so that each 16 bytes of its input share a direction.
+void align_shift(Layers& layers, int result);
+
+// The strides of a layer and of its shift together.
+Window shift_window(const Graph& graph, const Layer& layer);
+
+// Padding moves as the channel before it does.
+ShiftMap reordered(ShiftMap map, int channels, const ChannelOrder& order);
+
+}  // namespace convpack::plan

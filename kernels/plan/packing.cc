@@ -1,0 +1,154 @@
+#include "kernels/plan/packing.h"
+
+#include <cstring>
+
+namespace convpack::plan {
+namespace {
+
+using steps::Product;
+
+enum Purpose { kWeights, kIntegerBias, kTable, kPlain };
+
+void extend(Constants::Key& key, const Filters& filters) {
+  key.insert(key.end(), {filters.step, int(filters.type), filters.groups});
+  for (const auto* list : {&filters.channels, &filters.filters, &filters.taps}) {
+    key.push_back(list->size());
+    key.insert(key.end(), list->begin(), list->end());
+  }
+}
+
+// Calls `visit(row, column, index)` for each weight that is not padding. A column counts the taps,
+// and within each the channels of a group. `index` is into the step's constant.
+template <class Visit>
+void for_each_weight(const Product& product, const Filters& part, const Visit& visit) {
+  const int channels = product.channels / product.groups,
+            filters = product.filters / product.groups;
+  const int columns = part.channels.size() / part.groups, rows = part.filters.size() / part.groups;
+  const bool filters_first =
+      product.kind == Product::kConv || product.kind == Product::kMatMulTransposed;
+  for (int row = 0; row < int(part.filters.size()); ++row) {
+    const int filter = part.filters[row], group = filter / filters;
+    for (int column = 0; filter != kNone && column < columns; ++column) {
+      const int channel = part.channels[row / rows * columns + column];
+      if (!in_range(channel - group * channels, channels)) continue;
+      const int pair = filters_first ? filter * channels + (channel - group * channels)
+                                     : channel * filters + (filter - group * filters);
+      for (int tap = 0; tap < int(part.taps.size()); ++tap) {
+        if (part.taps[tap] != kNone)
+          visit(row, tap * columns + column, pair * product.taps() + part.taps[tap]);
+      }
+    }
+  }
+}
+
+// Calls `visit(row, column, weight)`, with the weights' zero points taken out.
+template <class Visit>
+void for_each_integer(const Graph& graph, const Filters& part, const Visit& visit) {
+  const Product& product = graph.product(part.step);
+  const steps::Constant& weights = graph.job.region.constant(product.weights);
+  const auto* zeros = product.zeros == kNone ? nullptr : &graph.job.region.constant(product.zeros);
+  const int limit = size_of(part.type) == 1 ? 128 : 32768;
+  for_each_weight(product, part, [&](int row, int column, int index) {
+    const float zero = zeros ? (*zeros)[zeros->elements > 1 ? part.filters[row] : 0] : 0;
+    const float weight = weights[index] - zero;
+    require(weight >= -limit && weight < limit, "a weight of ", weight, " is too large for its x");
+    visit(row, column, int(weight));
+  });
+}
+
+int64_t depth_of(const Filters& part) {
+  return int64_t(part.taps.size()) * (part.channels.size() / part.groups);
+}
+
+template <class Value>
+void put(std::vector<char>& bytes, int64_t index, Value value) {
+  std::memcpy(bytes.data() + index * sizeof value, &value, sizeof value);
+}
+
+}  // namespace
+
+std::vector<int> all_taps(const Product& product) {
+  return in_order(product.taps(), product.taps());
+}
+
+const void* Packer::weights(const Filters& first, const Filters* second) const {
+  Constants::Key key{kWeights};
+  extend(key, first);
+  if (second != nullptr) extend(key, *second);
+  return graph_.job.constants.get(key, [&] {
+    const int element = size_of(first.type);
+    const int64_t rows = first.filters.size(),
+                  depth = depth_of(first) + (second ? depth_of(*second) : 0);
+    const bool by_tap = is_depthwise(first.channels.size(), first.groups);
+    const int64_t pitch =
+        by_tap ? depth
+               : round_up<int64_t>(depth, element == 1 ? kByteFilterAlignment : kFilterAlignment);
+    require(rows * pitch <= kMaxElements, "its padded weights exceed ", kMaxElements, " elements");
+    std::vector<char> packed(rows * pitch * element);
+    const auto pack = [&](const Filters& part, int64_t start) {
+      const auto place = [&](int row, int column) {
+        return by_tap ? column * rows + row : row * pitch + start + column;
+      };
+      if (is_integer(part.type)) {
+        return for_each_integer(graph_, part, [&](int row, int column, int weight) {
+          element == 1 ? put(packed, place(row, column), int8_t(weight))
+                       : put(packed, place(row, column), int16_t(weight));
+        });
+      }
+      const Product& product = graph_.product(part.step);
+      const void* source = graph_.job.region.constant(product.weights).data;
+      for_each_weight(product, part, [&](int row, int column, int index) {
+        element == 2 ? put(packed, place(row, column), static_cast<const uint16_t*>(source)[index])
+                     : put(packed, place(row, column), static_cast<const float*>(source)[index]);
+      });
+    };
+    pack(first, 0);
+    if (second != nullptr) pack(*second, depth_of(first));
+    return packed;
+  });
+}
+
+const int* Packer::integer_bias(const Filters& filters, int zero_point) const {
+  Constants::Key key{kIntegerBias, zero_point};
+  extend(key, filters);
+  return static_cast<const int*>(graph_.job.constants.get(key, [&] {
+    std::vector<int64_t> sums(filters.filters.size());
+    for_each_integer(graph_, filters, [&](int row, int, int weight) { sums[row] += weight; });
+    const bool is_wide = size_of(filters.type) == 2;
+    std::vector<char> bias(sums.size() * (is_wide ? 8 : 4));
+    for (size_t row = 0; row < sums.size(); ++row) {
+      const int64_t share = -zero_point * sums[row];
+      is_wide ? put(bias, row, share) : put(bias, row, uint32_t(share));
+    }
+    return bias;
+  }));
+}
+
+// A table is small, and so is its own key.
+const float* Packer::table(std::initializer_list<const Affine*> rows, const ChannelOrder& order,
+                           double divisor) const {
+  Constants::Key key{kTable};
+  key.reserve(1 + 2 * rows.size() * order.size());
+  for (const Affine* affine : rows) {
+    if (affine == nullptr) continue;
+    for (const std::vector<double>* row : {&affine->scale, &affine->bias}) {
+      for (int channel : order) {
+        const float value = channel == kNone ? 0 : (*row)[channel] / divisor;
+        std::memcpy(&key.emplace_back(), &value, sizeof value);
+      }
+    }
+  }
+  return static_cast<const float*>(graph_.job.constants.get(key, [&] {
+    return std::vector<char>(reinterpret_cast<const char*>(key.data() + 1),
+                             reinterpret_cast<const char*>(key.data() + key.size()));
+  }));
+}
+
+const void* Packer::plain(int step, const void* data, int64_t bytes) const {
+  return graph_.job.constants.get({kPlain, step}, [&] {
+    return std::vector<char>(static_cast<const char*>(data),
+                             static_cast<const char*>(data) + bytes);
+  });
+}
+
+}  // namespace convpack::plan

@@ -1,0 +1,41 @@
+// Brings weights from ONNX's layout to the kernels', and builds their tables.
+#pragma once
+
+#include "kernels/plan/layers.h"
+
+namespace convpack::plan {
+
+// Some of a product's weights, as a kernel meets them.
+struct Filters {
+  int step;
+  DataType type;  // Of x.
+  ChannelOrder channels, filters;
+  int groups = 1;         // Each may join several of the step's own, with zeros between them.
+  std::vector<int> taps;  // In the order of the kernel's window. kNone stands for zeros.
+};
+
+std::vector<int> all_taps(const steps::Product& product);
+
+class Packer {
+ public:
+  explicit Packer(const Graph& graph) : graph_(graph) {}
+
+  // Depthwise weights are [taps, filters]. All others are [filters, taps * channels of a group],
+  // with each row padded as Convolution::padded_depth says. A second part continues the rows.
+  const void* weights(const Filters& first, const Filters* second = nullptr) const;
+
+  // Takes the share of x's zero point out of each sum: int32, or int64 for 16 bits.
+  const int* integer_bias(const Filters& filters, int zero_point) const;
+
+  // The scales and the biases of each, with zeros for padding.
+  const float* table(std::initializer_list<const Affine*> rows, const ChannelOrder& order,
+                     double divisor = 1) const;
+
+  // A step's constant as it is.
+  const void* plain(int step, const void* data, int64_t bytes) const;
+
+ private:
+  const Graph& graph_;
+};
+
+}  // namespace convpack::plan

@@ -1,0 +1,11 @@
+#pragma once
+
+#include "kernels/plan/plan.h"
+
+namespace convpack::plan {
+
+// Finds which launches may run side by side, and gives each buffer after the first `edges` a place
+// in the scratch memory that nothing else uses meanwhile.
+void schedule(Plan& plan, const std::vector<int64_t>& buffer_bytes, int edges, bool may_overlap);
+
+}  // namespace convpack::plan

@@ -1,0 +1,109 @@
+#pragma once
+
+#include <cmath>
+
+#include "kernels/problem/portable.h"
+
+namespace convpack {
+
+// The instructions of docs/regions.md that kernels have compiled in, with b and c as alpha and
+// beta.
+class Activation {
+ public:
+  enum Kind {
+    kIdentity,
+    kRelu,
+    kClip,
+    kLeakyRelu,
+    kHardSigmoid,
+    kHardSwish,
+    kSigmoid,
+    kSilu,
+    kGelu,
+    kGeluTanh,
+    kMish,
+    kElu,
+  };
+
+  Activation(Kind kind = kIdentity, float alpha = 0, float beta = 0)
+      : flag_(1 << kind), alpha_(alpha), beta_(beta) {}
+
+  // Takes many values so that the branch on the kind is paid once for all of them.
+  template <int Count>
+  CONVPACK_PORTABLE void apply(float (&values)[Count]) const {
+    const float a = alpha_, b = beta_;
+    if (is(kIdentity)) return;
+    if (is(kRelu)) return each(values, [](float x) { return larger(x, 0.f); });
+    if (is(kClip)) return each(values, [=](float x) { return smaller(larger(x, a), b); });
+    if (is(kSilu)) return each(values, [=](float x) { return x * sigmoid(a * x); });
+    if (is(kHardSwish)) return each(values, [=](float x) { return x * saturated(a * x + b); });
+    if (is(kLeakyRelu)) return each(values, [=](float x) { return x < 0.f ? a * x : x; });
+    if (is(kSigmoid)) return each(values, [=](float x) { return sigmoid(a * x); });
+    if (is(kHardSigmoid))
+      return each(values, [=](float x) { return smaller(larger(a * x + b, 0.f), 1.f); });
+    if (is(kGelu)) return each(values, [=](float x) { return 0.5f * x * (1.f + erff(a * x)); });
+    if (is(kMish)) return each(values, [](float x) { return mish(x); });
+    if (is(kElu)) return each(values, [=](float x) { return x < 0.f ? a * (exp(x) - 1.f) : x; });
+    each(values, [=](float x) { return x * sigmoid(2.f * x * (a + b * x * x)); });
+  }
+
+  bool is_lean() const { return is(kIdentity) || is(kRelu); }
+
+  // For a kernel that has no room for the code of the others.
+  template <int Count>
+  CONVPACK_PORTABLE void apply_lean(float (&values)[Count]) const {
+    if (is(kRelu)) each(values, [](float x) { return larger(x, 0.f); });
+  }
+
+  static CONVPACK_PORTABLE float sigmoid(float x) {
+#ifdef __CUDA_ARCH__
+    // __expf and __fdividef add steps for subnormal values, which cannot matter beside the 1.
+    float y = -1.44269504f * x;
+    asm("ex2.approx.ftz.f32 %0, %0; add.f32 %0, %0, 1.0; rcp.approx.ftz.f32 %0, %0;" : "+f"(y));
+    return y;
+#else
+    return 1.f / (1.f + std::exp(-x));
+#endif
+  }
+
+  // tanh(softplus(x)) is a ratio of polynomials in exp(x), and 1 in fp32 from 10 on.
+  static CONVPACK_PORTABLE float mish(float x) {
+    const float e = exp(fminf(x, 20.f)), n = e * (e + 2.f);
+#ifdef __CUDA_ARCH__
+    return x * __fdividef(n, n + 2.f);
+#else
+    return x * (n / (n + 2.f));
+#endif
+  }
+
+ private:
+  // Comparisons would be gathered into a switch, which costs the GPU a load and an indirect jump.
+  CONVPACK_PORTABLE bool is(Kind other) const { return flag_ & 1 << other; }
+
+  template <int Count, class Function>
+  static CONVPACK_PORTABLE void each(float (&values)[Count], Function function) {
+    CONVPACK_UNROLL
+    for (int i = 0; i < Count; ++i) values[i] = function(values[i]);
+  }
+
+  static CONVPACK_PORTABLE float saturated(float x) {
+#ifdef __CUDA_ARCH__
+    return __saturatef(x);
+#else
+    return fminf(fmaxf(x, 0.f), 1.f);
+#endif
+  }
+
+  static CONVPACK_PORTABLE float exp(float x) {
+#ifdef __CUDA_ARCH__
+    return __expf(x);
+#else
+    return std::exp(x);
+#endif
+  }
+
+  int flag_;
+  float alpha_, beta_;
+};
+
+}  // namespace convpack

@@ -1,0 +1,131 @@
+#pragma once
+
+#include "kernels/problem/epilogue.h"
+#include "kernels/problem/variation.h"
+
+namespace convpack {
+
+// Dense filters are padded with zeros to a multiple of this, so that each starts 16-byte aligned.
+constexpr int kFilterAlignment = 8, kByteFilterAlignment = 16;
+
+// Depthwise weights are [taps, filters]; all others are [filters, taps * channels of a group].
+constexpr bool is_depthwise(int64_t channels, int64_t groups) {
+  return groups > 1 && groups == channels;
+}
+
+struct Convolution {
+  DataType type;
+  Image x;
+  const void* weights;
+  int filter_stride;  // Between the starts of two dense filters.
+  Window window;
+  int groups;
+  Epilogue epilogue;
+
+  const Variation* variation = nullptr;  // In host memory.
+
+  template <class Part>
+  const Part* part() const {
+    return std::get_if<Part>(variation);
+  }
+
+  template <class Part>
+  bool has() const {
+    return part<Part>() != nullptr;
+  }
+
+  const PoolAfter* pool_after() const {
+    return has<StemEnds>() && part<StemEnds>()->after ? &*part<StemEnds>()->after : nullptr;
+  }
+
+  // Whether the operands are packed or the result changes type, which few kernels can do.
+  bool is_mixed() const {
+    return bits_of(type) == 4 || epilogue.bytes.weight_zeros != nullptr ||
+           epilogue.bytes.writes_floats;
+  }
+
+  // Whether the sums take 64 bits.
+  bool is_wide() const {
+    return type == DataType::kFloat64 || (is_integer(type) && bits_of(type) == 16);
+  }
+
+  Planes planes_or_one() const {
+    return has<Planes>() ? *part<Planes>() : Planes::one(epilogue.y.h);
+  }
+  int taps() const { return window.taps() * (has<Planes>() ? part<Planes>()->window.size : 1); }
+
+  bool depthwise() const { return is_depthwise(x.c, groups); }
+  int group_channels() const { return x.c / groups; }
+  int group_filters() const { return epilogue.y.c / groups; }
+  int depth() const { return taps() * group_channels(); }
+  int padded_depth() const {
+    return round_up(depth(), size_of(type) == 1 ? kByteFilterAlignment : kFilterAlignment);
+  }
+
+  // What a source outside the image reads.
+  template <class T>
+  CONVPACK_PORTABLE T padding() const {
+    if constexpr (std::is_integral_v<T>)
+      return static_cast<T>(epilogue.bytes.x_zero_point);
+    else
+      return T{};
+  }
+};
+
+// One output of a dense or grouped convolution, with no regard for speed.
+template <class T>
+struct DenseOutput {
+  Convolution conv;
+
+  void operator()(Pixel pixel, int filter) const {
+    const int channels = conv.group_channels();
+    const int first_channel = filter / conv.group_filters() * channels;
+    const auto* weights =
+        static_cast<const WeightOf<T>*>(conv.weights) + filter * conv.filter_stride;
+    const Pixel origin = conv.window.origin(pixel);
+    SumOf<T> sum[1] = {};
+    for (int r = 0; r < conv.window.h.size; ++r) {
+      for (int s = 0; s < conv.window.w.size; ++s, weights += channels) {
+        const Pixel source = conv.window.tap(origin, r, s);
+        const bool inside = conv.x.contains(source.h, source.w);
+        if (!inside && !kIsByte<T>) continue;
+        for (int c = 0; c < channels; ++c) {
+          const T x = inside ? *conv.x.at<const T>(source, first_channel + c) : conv.padding<T>();
+          sum[0] += static_cast<SumOf<T>>(x) * static_cast<SumOf<T>>(weights[c]);
+        }
+      }
+    }
+    conv.epilogue.finish<T>(sum, pixel, filter);
+  }
+};
+
+// `Width` channels of one pixel of a depthwise convolution with any window.
+// More than one needs vector access, and as many filters as channels.
+template <class T, int Width>
+struct DepthwiseOutput {
+  Convolution conv;
+  Divisor filters_per_channel{conv.group_filters()};
+
+  CONVPACK_PORTABLE void operator()(Pixel pixel, int filter) const {
+    const int channel = filters_per_channel.divide(filter).quotient;
+    const auto* weights = static_cast<const WeightOf<T>*>(conv.weights) + filter;
+    const Pixel origin = conv.window.origin(pixel);
+    SumOf<T> sums[Width] = {};
+    for (int r = 0; r < conv.window.h.size; ++r) {
+      for (int s = 0; s < conv.window.w.size; ++s, weights += conv.epilogue.y.c) {
+        const Pixel source = conv.window.tap(origin, r, s);
+        const bool inside = conv.x.contains(source.h, source.w);
+        auto x = Run<T, Width>::load_or_zero(conv.x.at<const T>(source, channel), inside);
+        if (kIsByte<T> && !inside) x = Run<T, Width>::filled(conv.padding<T>());
+        const auto weight = Run<WeightOf<T>, Width>::load(weights);
+        CONVPACK_UNROLL
+        for (int i = 0; i < Width; ++i) {
+          sums[i] += static_cast<SumOf<T>>(x.element[i]) * static_cast<SumOf<T>>(weight.element[i]);
+        }
+      }
+    }
+    conv.epilogue.finish<T>(sums, pixel, filter);
+  }
+};
+
+}  // namespace convpack

@@ -1,0 +1,19 @@
+// The gate of squeeze-and-excite: each image's channel means, through two small layers.
+#pragma once
+
+#include "kernels/problem/epilogue.h"
+#include "kernels/problem/variation.h"
+
+namespace convpack {
+
+// The type has 16 bits and `x` is dense and channels-last.
+struct Excitation {
+  static constexpr int kMaxChannels = 4096;  // Of either layer.
+
+  DataType type;
+  Image x, y;
+  int hidden;
+  InnerLayer squeeze, excite;
+};
+
+}  // namespace convpack

@@ -1,0 +1,86 @@
+// The steps of the epilogue that only integer tensors have. Those on bytes serve int8 and uint8
+// alike.
+#pragma once
+
+#include <cmath>
+
+#include "kernels/problem/portable.h"
+
+namespace convpack {
+
+struct Requantization {
+  // A model may quantize the convolution's own result before it goes on. Its rounding is kept, and
+  // the values then arrive in its steps.
+  template <int Count>
+  CONVPACK_PORTABLE void round_inner(float (&values)[Count]) const {
+    if (inner_scale == 0) return;
+    CONVPACK_UNROLL
+    for (int i = 0; i < Count; ++i) {
+      values[i] =
+          (fminf(fmaxf(values[i], inner_min), inner_max) + kRounder - kRounder) * inner_scale;
+    }
+  }
+
+  // Of the `index`th of four bytes. Conversions are slow on a GPU, so it goes into a float's low
+  // bits.
+  CONVPACK_PORTABLE float addend(uint32_t residuals, int index) const {
+    residuals ^= 0x01010101u * sign_bit;
+#ifdef __CUDA_ARCH__
+    const float offset =
+        __uint_as_float(__byte_perm(residuals, __float_as_uint(kRounder), 0x7640 + index));
+#else
+    const float offset = kRounder + (residuals >> 8 * index & 0xff);
+#endif
+    return (offset - residual_zero) * residual_scale;
+  }
+
+  // Turns values into the words of their bytes. A last word may hold two.
+  template <int Count>
+  CONVPACK_PORTABLE void pack(uint32_t (&words)[(Count + 3) / 4], float (&values)[Count]) const {
+    // The zero point comes after the rounding, or an odd one would turn ties to odd.
+    if (y_reciprocal != 1 || y_zero != kRounder) {
+      CONVPACK_UNROLL
+      for (int i = 0; i < Count; ++i) values[i] = fmaf(values[i], y_reciprocal, kRounder) - y_zero;
+    }
+    CONVPACK_UNROLL
+    for (int i = 0; i < Count; i += 4) {
+      const uint32_t upper = i + 3 < Count ? shifted_in(0, values[i + 2], values[i + 3]) : 0;
+      words[i / 4] = shifted_in(upper, values[i], values[i + (Count > 1)]) ^ 0x01010101u * sign_bit;
+    }
+  }
+
+  // Rounds and saturates two values, into the low bytes.
+  static CONVPACK_PORTABLE uint32_t shifted_in(uint32_t upper, float first, float second) {
+#ifdef __CUDA_ARCH__
+    asm("{ .reg .s32 a, b; cvt.rni.s32.f32 a, %1; cvt.rni.s32.f32 b, %2;"
+        "cvt.pack.sat.u8.s32.b32 %0, b, a, %0; }"
+        : "+r"(upper)
+        : "f"(first), "f"(second));
+    return upper;
+#else
+    const auto saturated = [](float x) { return uint32_t(rintf(fminf(fmaxf(x, 0), 255))); };
+    return upper << 16 | saturated(second) << 8 | saturated(first);
+#endif
+  }
+
+  // Beside this, a float has no fraction left: adding it rounds half to even, into the low bits.
+  static constexpr float kRounder = 3 << 22;
+
+  const int* bias = nullptr;  // 64-bit numbers for a 16-bit type. Null in fixed point.
+  int sign_bit = 0;  // Adding or flipping it makes an integer unsigned, and keeps the order.
+  int x_zero_point = 0;
+  float inner_scale = 0, inner_min = 0, inner_max = 0;
+  float residual_scale = 0, y_reciprocal = 1;
+  float residual_zero = 0, y_zero = 0;  // kRounder plus, and minus, the zero point made unsigned.
+  bool writes_floats = false;
+  float* peak = nullptr;  // Is raised to the largest magnitude, before the output's scale.
+  const int* weight_zeros = nullptr;  // If set, the weights have four bits and these zero points.
+};
+
+// The zero point's share of a sum may overflow before the bias takes it away again.
+CONVPACK_PORTABLE float biased(int sum, int bias) {
+  return static_cast<float>(
+      static_cast<int>(static_cast<uint32_t>(sum) + static_cast<uint32_t>(bias)));
+}
+
+}  // namespace convpack

@@ -1,0 +1,69 @@
+// What a convolution can do besides sliding a window over one image. It has at most one of these.
+#pragma once
+
+#include <optional>
+#include <variant>
+#include <vector>
+
+#include "kernels/problem/activation.h"
+#include "kernels/problem/planes.h"
+#include "kernels/problem/shift_map.h"
+
+namespace convpack {
+
+// The input of a 1x1 convolution is several images, channel after channel, and its `x` gives only
+// their sizes. All but the last are dense. Like a Gate and a DepthwiseBlock, it needs a 16-bit type
+// and channels-last inputs in whole runs of 16 bytes.
+struct Join {
+  static constexpr int kMaxInputs = 64;
+
+  std::vector<Image> inputs;
+  Window last_window;           // One tap: the strides at which the last input is read.
+  const float* norm = nullptr;  // Rows of scale and bias, which a ReLU follows.
+};
+
+// A factor for each channel of each image of a 1x1 convolution's input.
+struct Gate {
+  const void* factors;
+};
+
+// A layer whose result stays on the chip. Its epilogue is a scale, a bias and an activation.
+struct InnerLayer {
+  const void* weights = nullptr;  // Null if there is no such layer.
+  const float* table = nullptr;
+  Activation activation;
+};
+
+// A depthwise convolution with a 1x1 one before it, after it, or both. The last of the layers has
+// the convolution's epilogue, and `window` and `groups` are the depthwise layer's.
+struct DepthwiseBlock {
+  // A block keeps all of a pixel's input in shared memory, and all of its output in registers.
+  static constexpr int kMaxExpandedChannels = 192, kMaxProjectedFilters = 32;
+
+  InnerLayer expansion, depthwise;
+  const void* projection = nullptr;
+};
+
+// A max-pool takes the convolution's result, which has no residual.
+struct PoolAfter {
+  static constexpr int kMaxSize = 4;
+
+  Window window;
+  int height, width;  // Of the convolution's own result.
+};
+
+// The input is fp32 or uint8, and each channel is scaled and shifted as it is read.
+struct Conversion {
+  DataType type;
+  float scale[4], bias[4];
+};
+
+// Around a network's first convolution, which has up to four channels.
+struct StemEnds {
+  std::optional<Conversion> before;
+  std::optional<PoolAfter> after;
+};
+
+using Variation = std::variant<ShiftMap, Join, Gate, DepthwiseBlock, StemEnds, Planes>;
+
+}  // namespace convpack

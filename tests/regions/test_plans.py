@@ -1,0 +1,158 @@
+"""What the planner fuses, what it leaves in place, and how much memory it takes."""
+
+import math
+
+import pytest
+
+from convpack import _library
+from support.regions import Region
+
+GRID = [(c % 9 // 3 - 1, c % 3 - 1) for c in range(72)]
+
+
+def requantization(region):
+    x = region.input(2, 16, 6, 6, dtype="i8:0.05:3")
+    w = region.constant(16, 16, 1, 1, scale=20, dtype="i8")
+    window = {"group": 1, "strides": (1, 1), "dilations": (1, 1), "pads": (0,) * 4}
+    y = region.core(
+        "conv", x.shape, to="i8:0.25:0", x=x, w=w, scale=region.constant(1, scale=0.02), **window
+    )
+    return region.map(f"add {y} {x} | relu %1", x.shape, "i8:0.25:0")
+
+
+def shift_in_loads(region):
+    return region.conv(region.shift(region.input(2, 72, 6, 7), GRID), 16)
+
+
+def stem_with_pool(region):
+    return region.pool(region.conv(region.input(2, 3, 30, 34), 32, 7, "relu %0", 2), "max", 3, 2)
+
+
+def picture_in_loads(region):
+    x = region.transpose(region.input(2, 20, 24, 3, dtype="u8"), 0, 3, 1, 2)
+    mean = region.constant(3, 1, 1)
+    return region.conv(region.map(f"div {x} 255 | sub %1 {mean}", x.shape), 16, 3)
+
+
+def squeeze_excite(region):
+    mean = region.reduce(region.input(2, 32, 5, 5), "mean", (2, 3))
+    return region.conv(region.conv(mean, 8, 1, "relu %0"), 32, 1, "sigmoid %0 1")
+
+
+def expanded_depthwise(region):
+    wide = region.conv(region.input(2, 16, 9, 9), 96, 1, "clip %0 0 6")
+    return region.depthwise(wide, 3, "clip %0 0 6")
+
+
+def inverted_residual(region):
+    return region.conv(expanded_depthwise(region), 16)
+
+
+def separable(region):
+    return region.conv(region.depthwise(region.input(2, 32, 9, 9), 3, "relu %0"), 16)
+
+
+def gate_in_loads(region):
+    x, gate = region.input(2, 32, 5, 5), region.input(2, 32, 1, 1)
+    return region.conv(region.map(f"mul {gate} {x}", x.shape), 16)
+
+
+def norm_in_loads(region):
+    x, scale, bias = region.input(2, 32, 5, 5), region.constant(32, 1, 1), region.constant(32, 1, 1)
+    return region.conv(region.map(f"affine {x} {scale} {bias} | relu %1", x.shape), 16)
+
+
+def projection_shortcut(region):
+    shortcut = region.conv(region.input(2, 16, 10, 10), 32, stride=2)
+    return region.conv(region.input(2, 24, 5, 5), 32, 1, f"add %0 {shortcut} | relu %1")
+
+
+def aligned_shift(region):
+    return region.conv(region.shift(region.conv(region.input(2, 16, 6, 7), 72, 3), GRID), 16)
+
+
+@pytest.mark.parametrize("name", _library.describe()["fusions"])
+def test_a_fusion_applies_and_keeps_the_result(device, monkeypatch, name):
+    region = Region()
+    region.output(globals()[name](region))
+    fused = region.plan()["launches"]
+    products = [kind for kind in region.kinds() if kind in ("convolution", "excitation")]
+    assert len(products) == (2 if name == "aligned_shift" else 1)
+    region.check(device)
+    monkeypatch.setenv("CONVPACK_WITHOUT", name)
+    assert region.plan()["launches"] != fused
+    region.check(device)
+
+
+def launches_between(middle, channels=32):
+    """What a block takes when convolutions stand on both sides of it."""
+    region = Region()
+    x = region.conv(region.input(2, 3, 12, 12), channels, 3, "relu %0")
+    region.output(region.conv(middle(region, x), 16, 3))
+    return region, region.kinds()[1:-1]
+
+
+def split_stage(region, x):
+    left, right = region.slice(x, 1, 0, 16), region.slice(x, 1, 16, 32)
+    return region.concat(left, right, region.conv(right, 16, 3, f"silu %0 1 | add %1 {right}"))
+
+
+def dense_block(region, x):
+    parts = [x]
+    for _ in range(3):
+        parts.append(region.conv(region.concat(*parts), 16, 3, "leaky_relu %0 0.2"))
+    return region.conv(region.concat(*parts), 32, 3, f"mul %0 0.2 | add %1 {x}")
+
+
+def skip_connection(region, x):
+    deep = region.conv(region.pool(x, "max", 2, 2), 24, 3)
+    return region.concat(x, region.resize(deep, x.shape[2:]))
+
+
+def shuffled(region, x):
+    return region.shuffle(region.concat(x, region.conv(x, 32, 3)), 2)
+
+
+def odd_channels(region, x):
+    return region.depthwise(region.conv(region.conv(x, 58, 3), 111, 3), 7)
+
+
+def prelu(region, x):
+    return region.conv(x, 32, 3, f"leaky_relu %0 {region.constant(32, 1, 1)}")
+
+
+@pytest.mark.parametrize(
+    ("middle", "launches"),
+    [
+        (split_stage, ["convolution"]),
+        (dense_block, ["convolution"] * 4),
+        (skip_connection, ["pool", "convolution", "resample"]),
+        (shuffled, ["convolution"]),
+        (odd_channels, ["convolution"] * 3),
+        (prelu, ["convolution"]),
+    ],
+)
+def test_nothing_is_copied(device, middle, launches):
+    region, found = launches_between(middle)
+    assert found == launches
+    region.check(device)
+
+
+def test_odd_channel_counts_get_the_fast_kernels():
+    launches = launches_between(odd_channels, 19)[0].plan()["launches"]
+    slow = ("gather", "words", "depthwise_any")
+    assert not [each["kernel"] for each in launches[1:] if each["kernel"].startswith(slow)]
+
+
+def test_a_chain_needs_memory_for_two_tensors():
+    region = Region()
+    x = region.input(4, 3, 32, 32)
+    for _ in range(20):
+        x = region.conv(x, 64, 3, "relu %0")
+    assert region.output(x).plan()["scratch_bytes"] <= 2 * (2 * math.prod(x.shape) + 1024)
+
+
+def test_small_branches_overlap(device):
+    region, _ = launches_between(lambda r, x: r.concat(r.conv(x, 16, 3), r.conv(x, 16, 5)))
+    assert [launch["after"] for launch in region.plan()["launches"]] == [[], [0], [0], [2, 1]]
+    region.check(device)

@@ -1,0 +1,138 @@
+"""Random regions, with awkward channel counts and every kind of step."""
+
+import math
+
+from support.regions import Region
+
+CHANNELS = (1, 3, 4, 8, 12, 16, 19, 24, 32, 58, 64)
+ACTIVATIONS = (
+    *("relu {}", "clip {} 0 6", "leaky_relu {} 0.1", "silu {} 1", "sigmoid {} 1", "mish {}"),
+    *("hard_swish {} 0.16666667 0.5", "gelu {} 0.70710677", "elu {} 1", "tanh {}", "abs {}"),
+)
+
+
+class Grower:
+    def __init__(self, seed, dtype):
+        self.region = Region(dtype, seed)
+        self.random = self.region.random
+        sizes = [self.pick(1, 2, 5, 8, 11) for _ in range(self.pick(1, 2, 2, 2, 2, 2, 3))]
+        self.tensors = [self.region.input(self.pick(1, 2, 3), self.pick(*CHANNELS), *sizes)]
+
+    def pick(self, *choices):
+        return choices[self.random.integers(len(choices))]
+
+    def like(self, shape, but_axis=None):
+        def key(sizes):
+            return [size for axis, size in enumerate(sizes) if axis != but_axis]
+
+        return [x for x in self.tensors if key(x.shape) == key(shape)]
+
+    def program(self, shape, first="%0", at_least=0):
+        instructions = []
+        for _ in range(max(at_least, self.pick(0, 1, 1, 2, 3))):
+            last = f"%{len(instructions)}" if instructions else first
+            per_channel = (shape[1], *[1] * (len(shape) - 2))
+            kind = self.pick("activation", "activation", "residual", "residual", "channel", "any")
+            if kind == "residual" and (others := self.like(shape)):
+                instructions.append(f"{self.pick('add', 'add', 'max')} {last} {self.pick(*others)}")
+            elif kind == "channel":
+                a, b = (self.region.constant(*per_channel, scale=0.7) for _ in "ab")
+                instructions.append(self.pick(f"affine {last} {a} {b}", f"leaky_relu {last} {a}"))
+            elif kind == "any":
+                other = self.region.constant(*(self.pick(1, size) for size in shape), scale=0.7)
+                instructions.append(self.pick(f"sub {other} {last}", f"mul {last} 0.2"))
+            else:
+                instructions.append(self.pick(*ACTIVATIONS).format(last))
+        return " | ".join(instructions)
+
+    def conv(self, x):
+        group = self.pick(1, 1, 1, x.shape[1], math.gcd(x.shape[1], self.pick(2, 3, 4)))
+        filters = self.pick(x.shape[1], group * max(1, self.pick(*CHANNELS) // group))
+        kernel, stride = self.pick(1, 1, 3, 3, 5), self.pick(1, 1, 1, 2)
+        shape = (x.shape[0], filters, *(-(-size // stride) for size in x.shape[2:]))
+        program, dilation = self.program(shape), self.pick(1, 1, 1, 2)
+        return self.region.conv(x, filters, kernel, program, stride, group, dilation)
+
+    def block(self, x):
+        region, wide = self.region, self.pick(16, 24, 58, 96)
+        y = region.depthwise(region.conv(x, wide, 1, "relu %0"), self.pick(3, 5), "silu %0 1")
+        if self.pick(0, 1):
+            mean = region.reduce(y, "mean", range(2, len(y.shape)))
+            gate = region.conv(region.conv(mean, 6, 1, "relu %0"), wide, 1, "sigmoid %0 1")
+            y = region.map(f"mul {y} {gate}", y.shape)
+        return region.conv(y, x.shape[1], 1, self.program(x.shape))
+
+    def conv_transpose(self, x):
+        stride, group = self.pick(1, 2), self.pick(1, 1, x.shape[1])
+        filters = x.shape[1] if group > 1 else self.pick(*CHANNELS)
+        return self.region.conv_transpose(x, filters, self.pick(1, 2, 3), stride, "relu %0", group)
+
+    def matmul(self, x):
+        last = self.region.transpose(x, 0, *range(2, len(x.shape)), 1)
+        y = self.region.matmul(last, self.pick(*CHANNELS), self.pick("", "gelu %0 0.70710677"))
+        return self.region.transpose(y, 0, len(x.shape) - 1, *range(1, len(x.shape) - 1))
+
+    def map(self, x):
+        return self.region.map(self.program(x.shape, x, at_least=1), x.shape)
+
+    def pool(self, x):
+        stride = self.pick(1, 2)
+        program = self.program(x.shape) if stride == 1 else ""
+        return self.region.pool(x, self.pick("max", "average"), self.pick(3, 5), stride, program)
+
+    def reduce(self, x):
+        axes = self.pick([1], range(2, len(x.shape)), [len(x.shape) - 1])
+        y = self.region.reduce(x, self.pick("mean", "max", "min"), axes)
+        return self.region.map(f"sub {x} {y}", x.shape)
+
+    def softmax(self, x):
+        return self.region.core("softmax", x.shape, x=x, axes=[self.random.integers(len(x.shape))])
+
+    def resize(self, x):
+        sizes = [self.pick(2 * size, 2 * size, size + 1) for size in x.shape[2:]]
+        mode = self.pick(("nearest", "asymmetric"), ("linear", "half_pixel"))
+        return self.region.resize(x, sizes, *mode, self.program((*x.shape[:2], *sizes)))
+
+    def pad(self, x):
+        pads = [self.pick(0, 0, 1) for _ in range(2 * len(x.shape))]
+        return self.region.pad(x, pads, self.pick("constant", "edge"))
+
+    def shift(self, x):
+        if len(x.shape) != 4:
+            return x
+        interleaved, count = self.pick(0, 1), x.shape[1]
+        groups = [c % 9 if interleaved else c * 9 // count for c in range(count)]
+        y = self.region.shift(
+            x, [(g // 3 - 1, g % 3 - 1) for g in groups], self.pick("zero", "wrap")
+        )
+        return self.region.conv(y, self.pick(*CHANNELS)) if self.pick(0, 1, 1) else y
+
+    def concat(self, x):
+        axis = self.pick(1, 1, 1, 0, len(x.shape) - 1)
+        others = [self.pick(*self.like(x.shape, axis)) for _ in range(self.pick(1, 2))]
+        return self.region.concat(*others, x, axis=axis)
+
+    def slice(self, x):
+        axis = self.pick(1, 1, 1, *range(len(x.shape)))
+        size = x.shape[axis]
+        half = (size + 1) // 2
+        ends = self.pick((0, half, 1), (size - half, size, 1), (0, size, 2), (-1, -size - 1, -1))
+        return self.region.slice(x, axis, *ends)
+
+    def rearrange(self, x):
+        if len(x.shape) != 4 or x.shape[1] % 4 or not self.pick(0, 1, 1, 1):
+            return self.region.transpose(x, 0, *self.random.permutation(range(1, len(x.shape))))
+        return self.pick(self.region.shuffle, self.region.pixel_shuffle)(x, 2)
+
+
+def random_region(seed, dtype, most_elements=40_000):
+    grower = Grower(seed, dtype)
+    kinds = ["conv"] * 7 + ["concat"] * 3 + ["slice", "rearrange", "map"] * 2 + ["block", "shift"]
+    kinds += ["conv_transpose", "matmul", "pool", "reduce", "softmax", "resize", "pad"]
+    for _ in range(grower.pick(2, 5, 9, 14)):
+        x = grower.pick(*grower.tensors[-1:] * 5, *grower.tensors[-3:])
+        y = getattr(grower, grower.pick(*kinds))(x)
+        if math.prod(y.shape) <= most_elements:
+            grower.tensors.append(y)
+    others = [grower.pick(*grower.tensors) for _ in range(grower.pick(0, 0, 1, 2))]
+    return grower.region.output(grower.tensors[-1], *others)
