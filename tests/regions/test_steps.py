@@ -1,12 +1,18 @@
 """Each kind of step that is no convolution, and each instruction."""
 
 import itertools
+import re
 
 import numpy as np
 import pytest
 
 from convpack._rewriter.instructions import INSTRUCTIONS
+from support.instances import ROOT
 from support.regions import TOLERANCES, Region
+
+OPERAND_COUNTS = dict(
+    re.findall(r'X\(k\w+, +"(\w+)", +(\d)', (ROOT / "kernels/problem/instructions.h").read_text())
+)
 
 dtypes = pytest.mark.parametrize("dtype", TOLERANCES)
 
@@ -17,13 +23,13 @@ def both_layouts(region, *shape):
     return x, region.conv(x, shape[1])
 
 
-@pytest.mark.parametrize("name", INSTRUCTIONS)
+@pytest.mark.parametrize("name", sorted({*INSTRUCTIONS, *OPERAND_COUNTS}))
 def test_an_instruction(device, name):
     region, values = Region("f32"), [-20, -2.5, -1, -0.5, 0, 0.25, 0.5, 1, 1.5, 2, 3, 20]
     x = region.input(1, 12, 1, values=values)
     other = region.input(12, values=values[::-1])
     last = region.input(values=4.0)
-    operands = " ".join(map(str, [x, other, last][: INSTRUCTIONS[name].operands]))
+    operands = " ".join(map(str, [x, other, last][: int(OPERAND_COUNTS[name])]))
     region.output(region.map(f"{name} {operands}", (1, 12, 12)))
     (got,), (want,) = region.run(device), region.expected()
     np.testing.assert_allclose(got, want, rtol=1e-5, atol=1e-6)
