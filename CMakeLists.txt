@@ -49,11 +49,12 @@ include_directories("${PROJECT_SOURCE_DIR}" "${PROJECT_BINARY_DIR}")
 include_directories(SYSTEM ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
 
 # wgmma exists on sm_90 alone, and no later GPU can compile it.
-file(GLOB hopper_sources "${generated}/warpgroup_*.cu")
+file(GLOB hopper_sources "${generated}/warpgroup_*.cu" kernels/families/*/on_warpgroups.cu)
 add_library(convpack_hopper OBJECT ${hopper_sources})
 set_target_properties(convpack_hopper PROPERTIES CUDA_ARCHITECTURES 90a-real)
 
 file(GLOB_RECURSE kernel_sources CONFIGURE_DEPENDS kernels/*.cc kernels/*.cu)
+list(REMOVE_ITEM kernel_sources ${hopper_sources})
 file(GLOB instance_sources "${generated}/warp_*.cu" "${generated}/*.cc")
 add_library(convpack_kernels OBJECT ${kernel_sources} ${instance_sources})
 target_link_libraries(convpack_kernels PUBLIC ${CMAKE_DL_LIBS} $<TARGET_OBJECTS:convpack_hopper>)

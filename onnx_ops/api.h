@@ -4,12 +4,16 @@
 
 #include <onnxruntime_c_api.h>
 
+#include <atomic>
 #include <stdexcept>
 #include <string>
 
 namespace convpack::ort {
 
 constexpr uint32_t kApiVersion = 18;
+
+// Of the runtime that registered the library. What is newer than kApiVersion must ask it first.
+inline std::atomic<int> runtime_version{kApiVersion};
 
 inline void check(const OrtApi& api, OrtStatus* status) {
   if (status == nullptr) return;

@@ -1,5 +1,7 @@
 #include "onnx_ops/node_kernel.h"
 
+#include <cstring>
+
 #include "kernels/device/memory.h"
 #include "kernels/problem/require.h"
 
@@ -7,7 +9,7 @@ namespace convpack::ort {
 namespace {
 
 // Of the CUDA provider's resources. Their header is missing from some of ONNX Runtime's packages.
-constexpr int kCudaResourceVersion = 3, kUseTf32 = 10011;
+constexpr int kCudaResourceVersion = 3, kHostAllocator = 10003, kUseTf32 = 10011;
 
 class AttributeReader final : public AttributeVisitor {
  public:
@@ -99,6 +101,26 @@ steps::Weights read_weights(const OrtApi& api, const OrtKernelInfo* info) {
   return weights;
 }
 
+// A provider that is a plugin keeps its options among the session's entries, under several
+// prefixes, and convpack.session repeats the CUDA provider's there.
+bool session_forbids_tf32(const OrtApi& api, const OrtKernelInfo* info) {
+  constexpr int kFirstWithEntries = 24;
+  if (runtime_version < kFirstWithEntries) return false;
+  OrtKeyValuePairs* entries = nullptr;
+  check(api, api.KernelInfo_GetConfigEntries(info, &entries));
+  const char *const *keys = nullptr, *const *values = nullptr;
+  size_t count = 0;
+  api.GetKeyValuePairs(entries, &keys, &values, &count);
+  bool forbids = false;
+  for (size_t i = 0; i < count; ++i) {
+    const std::string_view key = keys[i];
+    const bool is_false = std::strcspn(values[i], "0fF") == 0 && *values[i] != '\0';
+    forbids = forbids || (key.substr(key.rfind('.') + 1) == "use_tf32" && is_false);
+  }
+  api.ReleaseKeyValuePairs(entries);
+  return forbids;
+}
+
 }  // namespace
 
 ONNXTensorElementDataType onnx_type(const Format& format) {
@@ -118,6 +140,7 @@ NodeKernel::NodeKernel(const OrtApi& api, const OperatorType& type, const char* 
 OrtStatus* NodeKernel::configure(const OrtKernelInfo* info) noexcept {
   return as_status(api_, subject_, [&] {
     subject_ += " node '" + node_name(api_, info) + "'";
+    allows_tf32_ = cuda::environment_allows_tf32() && !session_forbids_tf32(api_, info);
     AttributeReader reader(api_, info);
     operator_ = type_.create();
     operator_->visit_attributes(reader);
@@ -200,17 +223,22 @@ class NodeKernel::Run final : Host {
   // A stream that another provider made gives device 0 whatever was asked, and the tensors do not.
   cuda::Queue queue() const {
     int device = 0;
-    void *stream = nullptr, *uses_tf32 = nullptr;
+    void* stream = nullptr;
     check(api_, api_.MemoryInfoGetId(place_, &device));
     check(api_, api_.KernelContext_GetGPUComputeStream(context_, &stream));
-    // The provider returns each of its options in the bits of a pointer. One that has no such
-    // option gets the CUDA provider's default.
-    OrtStatus* failure =
-        api_.KernelContext_GetResource(context_, kCudaResourceVersion, kUseTf32, &uses_tf32);
-    const bool allows_tf32 = failure != nullptr || uses_tf32 != nullptr;
-    api_.ReleaseStatus(failure);
-    return {cuda::device_with_id(device), static_cast<CUstream_st*>(stream),
-            allows_tf32 && cuda::environment_allows_tf32(), kernel_.choice_};
+    // The provider returns each of its options in the bits of a pointer. A stream with no resources
+    // at all gets the provider's default.
+    const bool allows_tf32 =
+        kernel_.allows_tf32_ && (has_resource(kUseTf32) || !has_resource(kHostAllocator));
+    return {cuda::device_with_id(device), static_cast<CUstream_st*>(stream), allows_tf32,
+            kernel_.choice_};
+  }
+
+  bool has_resource(int id) const {
+    void* resource = nullptr;
+    api_.ReleaseStatus(
+        api_.KernelContext_GetResource(context_, kCudaResourceVersion, id, &resource));
+    return resource != nullptr;
   }
 
   const NodeKernel& kernel_;

@@ -22,7 +22,7 @@ class NodeKernel {
   const OrtApi& api_;
   const OperatorType& type_;
   DataType element_;
-  bool on_gpu_;
+  bool on_gpu_, allows_tf32_ = false;
   std::string subject_;
   std::unique_ptr<Operator> operator_;
   cuda::KernelChoice choice_ = cuda::KernelChoice::from_environment();

@@ -94,13 +94,14 @@ class CustomOp : public OrtCustomOp {
 };
 
 // Sessions keep pointers to the domain and its operators, so neither is ever freed.
-OrtCustomOpDomain* create_domain(const OrtApi& api, bool knows_four_bits) {
+OrtCustomOpDomain* create_domain(const OrtApi& api) {
+  constexpr int kFirstWithFourBits = 19;
   auto& ops = *new std::deque<CustomOp>;
   OrtCustomOpDomain* domain = nullptr;
   check(api, api.CreateCustomOpDomain(kDomain, &domain));
   for (const OperatorType& type : operator_types()) {
     for (DataType element : type.types) {
-      if (bits_of(element) == 4 && !knows_four_bits) continue;
+      if (bits_of(element) == 4 && runtime_version < kFirstWithFourBits) continue;
       for (int number = 0; number < (type.is_region() ? kRegionNames : 1); ++number) {
         const std::string name = type.name + (type.is_region() ? '_' + std::to_string(number) : "");
         for (bool on_gpu : {true, false})
@@ -134,10 +135,10 @@ extern "C" __attribute__((visibility("default"))) OrtStatus* RegisterCustomOps(
     // With nothing registered, each node runs on the function that the model carries.
     const std::string obstacle = convpack::cuda::installed_driver().obstacle();
     if (!obstacle.empty()) return warn_once(obstacle);
-    constexpr int kFirstWithFourBits = 19;
-    static OrtCustomOpDomain* const domain =
-        create_domain(*api, std::atoi(base->GetVersionString() + 2) >= kFirstWithFourBits ||
-                                *base->GetVersionString() > '1');
+    int major = 0, minor = 0;
+    std::sscanf(base->GetVersionString(), "%d.%d", &major, &minor);
+    runtime_version = 100 * (major - 1) + minor;
+    static OrtCustomOpDomain* const domain = create_domain(*api);
     check(*api, api->AddCustomOpDomain(options, domain));
   });
 }

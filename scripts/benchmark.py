@@ -1,7 +1,7 @@
 """Export the benchmark's networks, and time each beside its peers on this machine's GPU.
 
 Prints the table of docs/performance.md, and writes it and the README's chart to the folder.
-Needs PyTorch and torchvision, besides convpack[gpu].
+Needs PyTorch and torchvision besides convpack[gpu], and for the field, timm and transformers.
 """
 
 import multiprocessing
@@ -16,15 +16,11 @@ from typing import Annotated, TypeVar
 import typer
 
 from benchmark_report import Compiled, Result, chart, table
+from benchmark_sets import CLASSIFIERS, FIELD, setting_of
 from convpack import _files
 from convpack._bench import contest
 from convpack._bench.device_run import median_milliseconds
 from convpack._rewrite import Options
-
-MODELS = (
-    *("resnet50", "mobilenet_v2", "mobilenet_v3_large", "efficientnet_b0", "densenet121"),
-    *("tsm_resnet50", "shiftnet"),
-)
 
 Outcome = TypeVar("Outcome")
 
@@ -33,19 +29,21 @@ Outcome = TypeVar("Outcome")
 class Row:
     name: str
     batch: int
-    size: int
+    shape: tuple[int, ...]
     half: bool
     rewrite_all: bool
     folder: Path
 
 
 def prepare_onnx(row: Row) -> Callable[[], contest.Comparison]:
-    path = row.folder / f"{row.name}.{row.batch}x{row.size}.{'fp16' if row.half else 'fp32'}.onnx"
+    path = (
+        row.folder / f"{row.name}.{row.batch}x{row.shape[-1]}.{'fp16' if row.half else 'fp32'}.onnx"
+    )
     if not path.exists():
         import benchmark_models
 
         with _files.atomic(path) as place:
-            benchmark_models.export(row.name, row.batch, row.size, row.half, place)
+            benchmark_models.export(row.name, row.batch, row.shape, row.half, place)
     # The contest checks the results on the GPU, which is quicker than on the CPU.
     options = Options(rewrite_all=row.rewrite_all, verify=False)
     entry = contest.enter(_files.load(path), options, lambda step: None)
@@ -56,8 +54,8 @@ def prepare_onnx(row: Row) -> Callable[[], contest.Comparison]:
 def prepare_compiled(row: Row) -> Callable[[], Compiled]:
     import benchmark_models
 
-    replay, error = benchmark_models.compiled(row.name, row.batch, row.size, row.half)
-    floor = benchmark_models.layer_floor(row.name, row.batch, row.size, row.half)
+    replay, error = benchmark_models.compiled(row.name, row.batch, row.shape, row.half)
+    floor = benchmark_models.layer_floor(row.name, row.batch, row.shape, row.half)
     return lambda: Compiled(median_milliseconds(replay), error, floor)
 
 
@@ -97,10 +95,16 @@ def measure_all(rows: list[Row], jobs: int, with_compile: bool) -> Iterator[Resu
 
 def main(
     models: Annotated[
-        list[str] | None, typer.Argument(help="unet, or any torchvision name.")
+        list[str] | None,
+        typer.Argument(help="Of benchmark_sets.py, or unet, or any torchvision name."),
     ] = None,
-    batch: Annotated[list[int] | None, typer.Option(help="By default, 1 and 64.")] = None,
-    size: Annotated[int, typer.Option(help="Of the images.")] = 224,
+    field: Annotated[
+        bool, typer.Option("--field", help="The field, and not the classifiers.")
+    ] = False,
+    batch: Annotated[
+        list[int] | None, typer.Option(help="By default, each model's own two.")
+    ] = None,
+    size: Annotated[int | None, typer.Option(help="Of the images.")] = None,
     half: Annotated[bool, typer.Option("--fp16/--fp32")] = True,
     rewrite_all: Annotated[bool, typer.Option("--all")] = False,
     with_compile: Annotated[
@@ -113,14 +117,14 @@ def main(
     rows = [
         Row(
             name,
-            max(images, 8) if name.startswith("tsm") else images,
-            size,
+            images,
+            (3, size, size) if size else setting_of(name).shape,
             half,
             rewrite_all,
             folder,
         )
-        for name in models or MODELS
-        for images in batch or (1, 64)
+        for name in models or (FIELD if field else CLASSIFIERS)
+        for images in batch or setting_of(name).batches
     ]
     results = []
     try:

@@ -11,9 +11,14 @@ import torch._inductor.config
 import torchvision
 from torch import nn
 
+import benchmark_field
+from benchmark_sets import setting_of
+
 FRAMES = 8
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 H100_OPERATIONS_PER_MS, H100_BYTES_PER_MS = 798e9, 3.0e9
+
+Shape = tuple[int, ...]
 
 
 class TemporalShift(nn.Module):
@@ -118,28 +123,33 @@ NETWORKS: dict[str, Callable[[], nn.Module]] = {
     "tsm_resnet50": tsm_resnet50,
     "shiftnet": shiftnet,
     "unet": UNet,
+    "small_unet": lambda: UNet((32, 64, 128, 256, 512)),
+    **benchmark_field.NETWORKS,
 }
 
 
 def build(name: str, half: bool) -> nn.Module:
-    """One of NETWORKS, or any of torchvision's classifiers."""
+    """One of NETWORKS, or any of torchvision's."""
     torch.manual_seed(0)
     network = NETWORKS[name]() if name in NETWORKS else torchvision.models.get_model(name)
     # Statistics from one random batch keep the activations of order 1.
     for module in network.modules():
-        if isinstance(module, nn.BatchNorm2d):
+        if isinstance(module, nn.BatchNorm2d | nn.BatchNorm3d):
             module.momentum = 1.0
+    setting = setting_of(name)
     with torch.no_grad():
-        network.to(DEVICE).train()(random_images(FRAMES, 224, half=False))
+        network.to(DEVICE).train()(
+            random_images(min(FRAMES, setting.batches[-1]), setting.shape, half=False)
+        )
     return network.eval().to(torch.float16 if half else torch.float32)
 
 
-def random_images(batch: int, size: int, half: bool) -> torch.Tensor:
-    return torch.randn(batch, 3, size, size).to(DEVICE, torch.float16 if half else torch.float32)
+def random_images(batch: int, shape: Shape, half: bool) -> torch.Tensor:
+    return torch.randn(batch, *shape).to(DEVICE, torch.float16 if half else torch.float32)
 
 
-def export(name: str, batch: int, size: int, half: bool, path: Path) -> None:
-    network, x = build(name, half), random_images(batch, size, half)
+def export(name: str, batch: int, shape: Shape, half: bool, path: Path) -> None:
+    network, x = build(name, half), random_images(batch, shape, half)
     with warnings.catch_warnings(), torch.no_grad():
         warnings.simplefilter("ignore")
         torch.onnx.export(network, (x,), path, input_names=["x"], opset_version=17, dynamo=False)
@@ -147,12 +157,13 @@ def export(name: str, batch: int, size: int, half: bool, path: Path) -> None:
     torch.cuda.empty_cache()  # Other rows share the GPU.
 
 
-def compiled(name: str, batch: int, size: int, half: bool) -> tuple[Callable[[], None], float]:
+def compiled(name: str, batch: int, shape: Shape, half: bool) -> tuple[Callable[[], None], float]:
     """A replay of torch.compile's CUDA graph, and its error against strict fp32."""
     torch._inductor.config.freezing = True
     torch._inductor.config.compile_threads = 4  # Other rows compile at the same time.
-    network = build(name, half).to(memory_format=torch.channels_last)
-    x = random_images(batch, size, half).contiguous(memory_format=torch.channels_last)
+    layout = torch.channels_last if len(shape) == 3 else torch.channels_last_3d
+    network = build(name, half).to(memory_format=layout)
+    x = random_images(batch, shape, half).contiguous(memory_format=layout)
     with torch.no_grad():
         with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
             exact = copy.deepcopy(network).float()(x.float())
@@ -173,7 +184,7 @@ def compiled(name: str, batch: int, size: int, half: bool) -> tuple[Callable[[],
     return replay, float((y - exact).abs().max() / exact.abs().max())
 
 
-def layer_floor(name: str, batch: int, size: int, half: bool) -> float:
+def layer_floor(name: str, batch: int, shape: Shape, half: bool) -> float:
     """In milliseconds: what an H100 needs for each layer's products, or for its memory traffic."""
     times = []
 
@@ -185,9 +196,9 @@ def layer_floor(name: str, batch: int, size: int, half: bool) -> float:
 
     network = build(name, half)
     for module in network.modules():
-        if isinstance(module, nn.Conv2d | nn.ConvTranspose2d | nn.Linear):
+        if isinstance(module, nn.Conv2d | nn.Conv3d | nn.ConvTranspose2d | nn.Linear):
             module.register_forward_hook(note)
     with torch.no_grad():
-        network(random_images(batch, size, half))
+        network(random_images(batch, shape, half))
     torch.cuda.empty_cache()
     return float(sum(times))

@@ -21,7 +21,7 @@ from convpack._graph import Array
 from convpack._rewrite import Options, rewrite_model
 from convpack._rewriter.verify.compare import relative_error
 
-BATCH, SIZE = 64, 224
+BATCH, SHAPE = 64, (3, 224, 224)
 # The format, the activations' type and the weights'.
 FORMS = {
     "fp16": None,
@@ -33,7 +33,7 @@ FORMS = {
 
 
 def images(count: int) -> Array:
-    return np.random.default_rng(0).standard_normal((count, 3, SIZE, SIZE), np.float32)
+    return np.random.default_rng(0).standard_normal((count, *SHAPE), np.float32)
 
 
 class Calibration:
@@ -48,7 +48,7 @@ def prepare(name: str, form: str, folder: Path) -> Path:
     import benchmark_models
 
     path, settings = folder / f"{name}.{list(FORMS).index(form)}.onnx", FORMS[form]
-    benchmark_models.export(name, 4 if settings else BATCH, SIZE, settings is None, path)
+    benchmark_models.export(name, 4 if settings else BATCH, SHAPE, settings is None, path)
     if settings:
         logging.disable(logging.WARNING)
         activations, weights = (quantization.QuantType[kind] for kind in settings[1:])

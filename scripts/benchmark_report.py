@@ -4,17 +4,8 @@ import statistics
 from dataclasses import dataclass
 from xml.sax.saxutils import escape
 
+from benchmark_sets import setting_of
 from convpack._bench.contest import Comparison
-
-TITLES = {
-    "resnet50": "ResNet-50",
-    "mobilenet_v2": "MobileNetV2",
-    "mobilenet_v3_large": "MobileNetV3-Large",
-    "efficientnet_b0": "EfficientNet-B0",
-    "densenet121": "DenseNet-121",
-    "tsm_resnet50": "TSM ResNet-50",
-    "shiftnet": "ShiftNet",
-}
 
 
 @dataclass(frozen=True)
@@ -33,7 +24,7 @@ class Result:
 
     @property
     def title(self) -> str:
-        return TITLES.get(self.name, self.name)
+        return setting_of(self.name).title
 
     def replay_times(self) -> dict[str, float]:
         best, ours = self.onnx.stock_best, self.onnx.convpack_graph

@@ -41,6 +41,7 @@ PATHS = {
     "anyvolume": "kAnyVolume",
     "unpack": "kUnpack",
     "pairs": "kWindowPairs",
+    "halo": "kHalo",
 }
 # Each direction has a registry of its own.
 REGISTRIES = {"forward": "gemm", "weights": "gradient"}
@@ -144,6 +145,23 @@ __device__ __forceinline__ void start{"_transposed" * transposed}_product(
 }}"""
 
 
+def product_from_registers(width: int, element: str) -> str:
+    """Adds to the sums. Its right operand is transposed."""
+    count = width // 2
+    places, rows = (
+        ", ".join(f"%{i}" for i in own) for own in (range(count), range(count, count + 4))
+    )
+    sums = ", ".join(f'"+f"(sums[{i}])' for i in range(count))
+    return f"""
+__device__ __forceinline__ void start_product_from_registers(
+    {element}, float (&sums)[{count}], const uint32_t (&rows)[4], uint64_t columns) {{
+  asm volatile("wgmma.mma_async.sync.aligned.m64n{width}{WGMMA_OPERANDS[element]} "
+               "{{{places}}}, {{{rows}}}, %{count + 4}, 1, 1, 1, 1;"
+               : {sums}
+               : "r"(rows[0]), "r"(rows[1]), "r"(rows[2]), "r"(rows[3]), "l"(columns));
+}}"""
+
+
 def wgmma(every: list[Instance]) -> str:
     """Inline PTX must name each of its up to 128 registers, so there is one function a width."""
     widths = sorted({each.shape["filters"] for each in every if each.path.startswith("tma")})
@@ -152,6 +170,8 @@ def wgmma(every: list[Instance]) -> str:
         for width, element, transposed in itertools.product(widths, WGMMA_OPERANDS, (False, True))
         if not transposed or "f16" in WGMMA_OPERANDS[element]
     ]
+    halves = [element for element, operands in WGMMA_OPERANDS.items() if "f16" in operands]
+    lines += itertools.starmap(product_from_registers, itertools.product(widths, halves))
     return source(["#pragma once", '#include "kernels/problem/portable.h"'], lines)
 
 

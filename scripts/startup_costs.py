@@ -1,4 +1,4 @@
-"""The time to the first result and the GPU memory of each model that benchmark.py has rewritten.
+"""Start-up time, GPU memory and planning time of each model that benchmark.py has rewritten.
 
 python scripts/startup_costs.py build/benchmark
 
@@ -7,6 +7,7 @@ Each runs in a new process with default options, while nothing else uses the GPU
 
 import ctypes
 import multiprocessing
+import statistics
 import sys
 import threading
 import time
@@ -17,7 +18,10 @@ from pathlib import Path
 import numpy as np
 
 import convpack
-from convpack import _runtime
+from convpack import _files, _runtime
+from convpack._bench.plans import plans
+from convpack._rewriter.format.nodes import regions, steps_of
+from convpack._rewriter.verify.feeds import random_feeds
 
 
 def used_bytes(driver: ctypes.CDLL) -> int:
@@ -69,6 +73,15 @@ def measure(
         all_ready.wait()
 
 
+def planning_milliseconds(path: Path) -> float:
+    """For a new shape, once the weights are packed."""
+    model = _files.load(path)
+    (region,) = regions(model)
+    shapes = [array.shape for array in random_feeds(model, {}, open_sizes=[0]).values()]
+    _, *later = plans(steps_of(region), *[shapes] * 6)
+    return float(statistics.median(plan["microseconds"] for plan in later)) / 1000
+
+
 def main(folder: Path) -> None:
     rewritten = sorted(folder.glob("*.convpack.onnx"))
     paths = [
@@ -78,8 +91,9 @@ def main(folder: Path) -> None:
     with context.Manager() as manager, ProcessPoolExecutor(len(paths), context) as pool:
         shared = manager.Barrier(len(paths)), manager.Lock()
         costs = [job.result() for job in [pool.submit(measure, path, *shared) for path in paths]]
-    for path, stock, ours in zip(paths[::2], costs[::2], costs[1::2], strict=True):
-        print(f"| {path.stem} | {stock[0]:.2f} | {ours[0]:.2f} | {stock[1]:.0f} | {ours[1]:.0f} |")
+    for path, stock, ours in zip(rewritten, costs[::2], costs[1::2], strict=True):
+        seconds, megabytes = f"{stock[0]:.2f} | {ours[0]:.2f}", f"{stock[1]:.0f} | {ours[1]:.0f}"
+        print(f"| {path.stem} | {seconds} | {megabytes} | {planning_milliseconds(path):.2f} |")
 
 
 if __name__ == "__main__":

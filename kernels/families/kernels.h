@@ -17,6 +17,9 @@ void run(const Reducing&, const Queue& queue);
 void run(const Requantizing&, const Queue& queue);
 void run(const Resampling&, const Queue& queue);
 void run(const Shifting&, const Queue& queue);
+void run(const Standardization&, const Queue& queue);
+void run(const Multiplication&, const Queue& queue);
+void run(const Attention&, const Queue& queue);
 
 // Whether `run` would fill Epilogue::patch_moments, with a row of y.c for each patch of
 // pixels.

@@ -70,7 +70,13 @@ void Builder::build_step(int step) {
     view = build_reduce(step);
   } else if (own.is<BatchNorm>()) {
     view = build_batch_norm(step);
-  } else if (own.is<Resize, Pad, Gather>()) {
+  } else if (own.is<Norm>()) {
+    view = build_norm(step);
+  } else if (own.is<steps::Multiplication>()) {
+    view = build_multiplication(step);
+  } else if (own.is<steps::Attention>()) {
+    view = build_attention(step);
+  } else if (own.is<Resize, Pad, Gather, Roll>()) {
     view = build_resampling(step);
   } else if (own.is<Concat>()) {
     view = build_concat(step);

@@ -27,6 +27,9 @@ inline GridImage on_grid(const Image& image, const Format& format) {
 
 ImageBatch planes_as_images(const ImageBatch& batch);
 
+// The distance between pixels, if it is the same for all. 0 for a single one.
+std::optional<int64_t> even_pitch(const View& view, int axis);
+
 class Builder {
  public:
   Builder(const Graph& graph, const Layers& layers);
@@ -48,6 +51,7 @@ class Builder {
   View dense_copy(const View& view);
   View plain(const View& view) { return view.plain() ? view : dense_copy(view); }
   View expanded(const View& view, const Shape& shape);
+  View transposed(const View& view, const std::vector<int>& order);
 
   // Channels-last with evenly spaced pixels, in that format, and padded to `width`. If `is_dense`,
   // nothing lies between the pixels.
@@ -74,6 +78,19 @@ class Builder {
   void pool(const Pooling& kind, const ImageBatch& x, const Format& from, const ImageBatch& y,
             const Format& to);
   void resample(const View& x, const View& y, std::vector<AxisSampler> samplers, float fill);
+
+  // builder_norms.cc
+  View build_norm(int step);
+  View standardized(const steps::Norm& norm, const View& x, int axis, int groups,
+                    const Finish& finish, const Format& format, std::optional<View> y);
+
+  // builder_attention.cc
+  View build_multiplication(int step);
+  View build_attention(int step);
+  View with_rows(const View& view, const Format& format);
+  View bias_of(int tensor, const Format& operands, int64_t keys);
+  View room_like(int step, const View& like, const Format& format);
+  View finished(int step, const View& core);
 
   // builder_products.cc
   View build_layer(int step);

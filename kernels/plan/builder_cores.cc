@@ -145,7 +145,7 @@ View Builder::build_reduce(int step) {
   const Format format = is_alone ? graph_.format(step) : kFloats;
   View x = plain(view_of(graph_[step].x));
   if (x.is_empty()) {
-    const float nothing[] = {NAN, 0, -INFINITY, INFINITY};
+    const float nothing[] = {NAN, 0, -INFINITY, INFINITY, 0};
     return build_core(step, format, 0, 0, [&](const View& y) {
       map(copying({Program::Operand::kNumber, 0, nothing[int(reducer)]}), y, {});
     });
@@ -238,6 +238,9 @@ View Builder::build_resampling(int step) {
       x = *x.sliced(axis, first, x.shape[axis] - first + std::min<int64_t>(after, 0));
       if (before > 0 || after > 0)
         sampler.sampling = pad->sampling, sampler.before = std::max<int64_t>(before, 0);
+    } else if (const auto* roll = own.as<Roll>()) {
+      sampler.before = roll->shifts[axis] % shape[axis];
+      if (sampler.before != 0) sampler.sampling = Sampling::kWrap;
     } else if (const auto* gather = own.as<Gather>(); gather && gather->axis == axis) {
       sampler.sampling = Sampling::kListed;
       sampler.list = static_cast<const int*>(

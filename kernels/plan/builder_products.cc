@@ -105,7 +105,36 @@ class Builder::ProductBuilder {
            (is_half(layer_.type) || size_of(layer_.type) != 2);
   }
 
+  // The first layer of a vision transformer. The stem has no room for such windows.
+  bool cuts_patches() const {
+    constexpr int kLeastTaps = 50;
+    const auto tiles = [&](int index) {
+      const WindowAxis axis = product_.window.bound(index, graph_.shape(layer_.x)[1 + index]);
+      return axis.size == axis.stride && axis.dilation == 1 &&
+             axis.pad_before + axis.pad_after == 0;
+    };
+    return product_.kind == Product::kConv && product_.window.rank() == 2 && product_.groups == 1 &&
+           product_.channels <= cuda::StemLayout::kChannels && product_.taps() >= kLeastTaps &&
+           !layer_.is_fused() && !is_integer(layer_.type) && tiles(1) && tiles(2);
+  }
+
+  // Each window becomes one pixel's channels.
+  ImageBatch images_of_patches() {
+    const int64_t images = shape_[0], rows = shape_[2], columns = shape_[3];
+    const auto [h, w] =
+        std::pair{product_.window.declared(1).size, product_.window.declared(2).size};
+    const View whole = builder_.plain(builder_.view_of(layer_.x));
+    const View used = *whole.sliced(2, 0, rows * h)->sliced(3, 0, columns * w);
+    const int depth = product_.channels * h * w, width = round_up(depth, kFilterAlignment);
+    const View patches = builder_.transposed(
+        used.reshaped({images, product_.channels, rows, h, columns, w}), {0, 1, 3, 5, 2, 4});
+    return images_of(builder_.arranged(patches.reshaped({images, depth, rows, columns}), 1,
+                                       layer_.operand, width),
+                     1, width);
+  }
+
   ImageBatch images_of_x() {
+    if (cuts_patches()) return images_of_patches();
     View x = builder_.view_of(layer_.x);
     const bool is_image = product_.is_conv() || layer_.shift != kNone || layer_.squeeze;
     if (!is_image) x = x.reshaped(folded(x.shape));
@@ -259,6 +288,12 @@ class Builder::ProductBuilder {
   void add_forward() {
     if (layer_.expansion || layer_.depthwise) return add_block();
     if (layer_.shortcut) return add_joined();
+    if (cuts_patches()) {
+      Filters filters =
+          filters_of(layer_, in_order(product_.channels, product_.channels), filters_, 1);
+      filters.has_taps_inside = true;
+      return add(described(filters));
+    }
     Convolution conv = described(filters_of(layer_, channels_, filters_, groups_));
     conv.window = layer_.shift != kNone ? shift_window(graph_, layer_) : window_of(layer_, x_);
     const int width = channels_.size();

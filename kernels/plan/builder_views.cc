@@ -5,14 +5,6 @@ namespace {
 
 using namespace steps;
 
-// The distance between pixels, if it is the same for all. 0 for a single one.
-std::optional<int64_t> even_pitch(const View& view, int axis) {
-  const std::optional<View> pixels = view.sliced(axis, 0, 1);
-  if (!pixels || pixels->spans.size() > 1) return std::nullopt;
-  if (pixels->spans.empty()) return 0;
-  return pixels->spans[0].stride > 0 ? std::optional(pixels->spans[0].stride) : std::nullopt;
-}
-
 // All parts as one view, if they lie side by side already.
 std::optional<View> joined(const std::vector<View>& parts, int axis, const Shape& shape) {
   std::optional<Tensor> whole = parts[0].plain();
@@ -30,11 +22,19 @@ std::optional<View> joined(const std::vector<View>& parts, int axis, const Shape
 
 }  // namespace
 
+std::optional<int64_t> even_pitch(const View& view, int axis) {
+  const std::optional<View> pixels = view.sliced(axis, 0, 1);
+  if (!pixels || pixels->spans.size() > 1) return std::nullopt;
+  if (pixels->spans.empty()) return 0;
+  return pixels->spans[0].stride > 0 ? std::optional(pixels->spans[0].stride) : std::nullopt;
+}
+
 View Builder::build_view(int step) {
   const Step& own = graph_[step];
   const Shape& shape = graph_.shape(step);
+  if (const auto* transpose = own.as<Transpose>())
+    return transposed(view_of(own.x), transpose->order);
   const auto attempt = [&](const View& x) -> std::optional<View> {
-    if (const auto* transpose = own.as<Transpose>()) return x.transposed(transpose->order);
     if (const auto* slice = own.as<Slice>()) {
       return x.sliced(slice->axis, graph_.job.shapes.first_of_slice(step), shape[slice->axis],
                       slice->step);
@@ -76,6 +76,11 @@ View Builder::dense_copy(const View& view) {
 View Builder::expanded(const View& view, const Shape& shape) {
   const std::optional<View> wide = view.expanded(shape);
   return wide ? *wide : dense_copy(view).expanded(shape).value();
+}
+
+View Builder::transposed(const View& view, const std::vector<int>& order) {
+  const std::optional<View> moved = view.transposed(order);
+  return moved ? *moved : dense_copy(view).transposed(order).value();
 }
 
 View Builder::arranged(const View& view, int axis, const Format& format, int64_t width,

@@ -13,8 +13,9 @@ void write_list(std::ostream& out, const char* name, const std::vector<int>& num
 }  // namespace
 
 const char* kind_of(const Problem& problem) {
-  constexpr const char* kKinds[] = {"convolution", "excitation", "map",      "norm", "pool",
-                                    "reduce",      "requantize", "resample", "shift"};
+  constexpr const char* kKinds[] = {"convolution", "excitation",  "map",        "norm",
+                                    "pool",        "reduce",      "requantize", "resample",
+                                    "shift",       "standardize", "product",    "attention"};
   static_assert(std::size(kKinds) == std::variant_size_v<Problem>);
   return kKinds[problem.index()];
 }

@@ -7,10 +7,10 @@ namespace {
 
 using steps::Product;
 
-enum Purpose { kWeights, kIntegerBias, kTable, kPlain };
+enum Purpose { kWeights, kIntegerBias, kTable, kPaddedRows, kPlain };
 
 void extend(Constants::Key& key, const Filters& filters) {
-  key.insert(key.end(), {filters.step, int(filters.type), filters.groups});
+  key.insert(key.end(), {filters.step, int(filters.type), filters.groups, filters.has_taps_inside});
   for (const auto* list : {&filters.channels, &filters.filters, &filters.taps}) {
     key.push_back(list->size());
     key.insert(key.end(), list->begin(), list->end());
@@ -34,8 +34,9 @@ void for_each_weight(const Product& product, const Filters& part, const Visit& v
       const int pair = filters_first ? filter * channels + (channel - group * channels)
                                      : channel * filters + (filter - group * filters);
       for (int tap = 0; tap < int(part.taps.size()); ++tap) {
-        if (part.taps[tap] != kNone)
-          visit(row, tap * columns + column, pair * product.taps() + part.taps[tap]);
+        const int place =
+            part.has_taps_inside ? column * part.taps.size() + tap : tap * columns + column;
+        if (part.taps[tap] != kNone) visit(row, place, pair * product.taps() + part.taps[tap]);
       }
     }
   }
@@ -142,6 +143,20 @@ const float* Packer::table(std::initializer_list<const Affine*> rows, const Chan
     return std::vector<char>(reinterpret_cast<const char*>(key.data() + 1),
                              reinterpret_cast<const char*>(key.data() + key.size()));
   }));
+}
+
+const void* Packer::padded_rows(int step, int64_t length, int64_t width) const {
+  return graph_.job.constants.get({kPaddedRows, step}, [&] {
+    const steps::Constant& constant = graph_.job.region.constant(step);
+    const int64_t rows = constant.elements / length, element = size_of(constant.type);
+    std::vector<char> padded(rows * width * element);
+    for (int64_t row = 0; row < rows; ++row) {
+      std::memcpy(&padded[row * width * element],
+                  static_cast<const char*>(constant.data) + row * length * element,
+                  length * element);
+    }
+    return padded;
+  });
 }
 
 const void* Packer::plain(int step, const void* data, int64_t bytes) const {

@@ -12,6 +12,7 @@ struct Filters {
   ChannelOrder channels, filters;
   int groups = 1;         // Each may join several of the step's own, with zeros between them.
   std::vector<int> taps;  // In the order of the kernel's window. kNone stands for zeros.
+  bool has_taps_inside = false;  // Then a row runs over the channels, and in each over the taps.
 };
 
 std::vector<int> all_taps(const steps::Product& product);
@@ -30,6 +31,9 @@ class Packer {
   // The scales and the biases of each, with zeros for padding.
   const float* table(std::initializer_list<const Affine*> rows, const ChannelOrder& order,
                      double divisor = 1) const;
+
+  // A constant whose rows of `length` elements get zeros up to `width`.
+  const void* padded_rows(int step, int64_t length, int64_t width) const;
 
   // A step's constant as it is.
   const void* plain(int step, const void* data, int64_t bytes) const;

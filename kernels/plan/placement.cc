@@ -19,12 +19,6 @@ int same_axis(const Shape& from, int axis, const Shape& to) {
   return found;
 }
 
-std::vector<int> inverse(const std::vector<int>& order) {
-  std::vector<int> result(order.size());
-  for (size_t axis = 0; axis < order.size(); ++axis) result[order[axis]] = axis;
-  return result;
-}
-
 }  // namespace
 
 Placement::Placement(const Graph& graph)
@@ -50,6 +44,19 @@ void Placement::pass_back_wish(int step) {
   if (own.is<Product, Shift, Pool, BatchNorm>()) {
     axis = own.is<Product>() && !own.as<Product>()->is_conv() ? own.core_rank - 1 : 1;
     wanted_[own.x] = axis;
+  }
+  if (own.is<steps::Multiplication, steps::Attention>()) {
+    const auto* product = own.as<steps::Multiplication>();
+    for (int source : own.reads())
+      wish(source,
+           std::max(graph_[source].rank - (product && source == product->y ? 2 : 1), kNone));
+    return;
+  }
+  if (const auto* norm = own.as<Norm>(); norm && own.rank == own.core_rank) {
+    if (norm->groups > 0 || (own.rank > 3 && norm->axes.size() > 1))
+      axis = 1;
+    else if (norm->axes.size() == 1 && axis == kNone)
+      axis = norm->axes[0];
   }
   if (axis == kNone) return;
   if (const auto* transpose = own.as<Transpose>()) return wish(own.x, transpose->order[axis]);

@@ -22,6 +22,19 @@ void visit_tensors(Normalization& norm, const Visit& visit) {
   visit(norm.x.data, false), visit_tensors(norm.epilogue, visit);
 }
 
+void visit_tensors(Standardization& s, const Visit& visit) {
+  visit(s.x.data, false), visit_tensors(s.epilogue, visit), visit(s.scratch, true);
+}
+
+void visit_tensors(Multiplication& m, const Visit& visit) {
+  visit(m.a.data, false), visit(m.b.data, false), visit(m.y.data, true);
+}
+
+void visit_tensors(Attention& a, const Visit& visit) {
+  for (Matrices* read : {&a.q, &a.k, &a.v, &a.bias, &a.mask}) visit(read->data, false);
+  visit(a.y.data, true);
+}
+
 void visit_tensors(Mapping& mapping, const Visit& visit) {
   for (Strided& tensor : mapping.tensors) visit(tensor.data, false);
   visit(mapping.y.data, true);

@@ -32,6 +32,12 @@ bool distribute(const View& view, const Take& take) {
 
 }  // namespace
 
+std::vector<int> inverse(const std::vector<int>& order) {
+  std::vector<int> result(order.size());
+  for (size_t axis = 0; axis < order.size(); ++axis) result[order[axis]] = axis;
+  return result;
+}
+
 View View::of(const Tensor& tensor, const Format& format) {
   View view{static_cast<char*>(tensor.data), format, tensor.shape};
   for (int axis = 0; axis < tensor.shape.rank && !view.is_empty(); ++axis)

@@ -17,6 +17,9 @@ struct Span {
 // Nested loops, from the outermost, that visit elements in the order of their indices.
 using Spans = std::vector<Span>;
 
+// Of a transposition.
+std::vector<int> inverse(const std::vector<int>& order);
+
 // The spans need not end where the shape's axes do. So a reshape changes only the shape, and after
 // a shuffle one axis may be several spans. What returns nothing needs a copy first.
 struct View {

@@ -41,7 +41,7 @@ class Activation {
     if (is(kSigmoid)) return each(values, [=](float x) { return sigmoid(a * x); });
     if (is(kHardSigmoid))
       return each(values, [=](float x) { return smaller(larger(a * x + b, 0.f), 1.f); });
-    if (is(kGelu)) return each(values, [=](float x) { return 0.5f * x * (1.f + erff(a * x)); });
+    if (is(kGelu)) return each(values, [=](float x) { return x * normal_share(a * x); });
     if (is(kMish)) return each(values, [](float x) { return mish(x); });
     if (is(kElu)) return each(values, [=](float x) { return x < 0.f ? a * (exp(x) - 1.f) : x; });
     each(values, [=](float x) { return x * sigmoid(2.f * x * (a + b * x * x)); });
@@ -63,6 +63,21 @@ class Activation {
     return y;
 #else
     return 1.f / (1.f + std::exp(-x));
+#endif
+  }
+
+  // (1 + erf(x)) / 2, in half of erff's instructions. The polynomial is a minimax fit to the
+  // logarithm of the tail, which it gives within 2.1e-8.
+  static CONVPACK_PORTABLE float normal_share(float x) {
+#ifdef __CUDA_ARCH__
+    const float t = fabsf(x);
+    float tail = ((-2.51186175e-5f * t + 2.92125449e-4f) * t - 1.03595352e-3f) * t - 1.44264800e-3f;
+    tail = (((tail * t + 2.87723523e-2f) * t - 0.148687616f) * t - 0.918379426f) * t - 1.62791073f;
+    tail = tail * t - 1.f;
+    asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(tail));
+    return x < 0.f ? tail : 1.f - tail;
+#else
+    return 0.5f * std::erfc(-x);
 #endif
   }
 

@@ -50,7 +50,7 @@
   X(kHardSwish,   "hard_swish",   3, a * smaller(larger(a * b + c, 0.f), 1.f))        \
   X(kSigmoid,     "sigmoid",      2, Activation::sigmoid(a * b))                      \
   X(kSilu,        "silu",         2, a * Activation::sigmoid(a * b))                  \
-  X(kGelu,        "gelu",         2, 0.5f * a * (1.f + erff(a * b)))                  \
+  X(kGelu,        "gelu",         2, a * Activation::normal_share(a * b))             \
   X(kGeluTanh,    "gelu_tanh",    3, a * Activation::sigmoid(2.f * a * (b + c * a * a)))
 // clang-format on
 

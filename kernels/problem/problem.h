@@ -3,6 +3,7 @@
 
 #include <variant>
 
+#include "kernels/problem/attention.h"
 #include "kernels/problem/convolution.h"
 #include "kernels/problem/excitation.h"
 #include "kernels/problem/mapping.h"
@@ -12,10 +13,12 @@
 #include "kernels/problem/requantizing.h"
 #include "kernels/problem/resampling.h"
 #include "kernels/problem/shift.h"
+#include "kernels/problem/standardization.h"
 
 namespace convpack {
 
-using Problem = std::variant<Convolution, Excitation, Mapping, Normalization, Pooling, Reducing,
-                             Requantizing, Resampling, Shifting>;
+using Problem =
+    std::variant<Convolution, Excitation, Mapping, Normalization, Pooling, Reducing, Requantizing,
+                 Resampling, Shifting, Standardization, Multiplication, Attention>;
 
 }  // namespace convpack

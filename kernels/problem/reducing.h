@@ -5,7 +5,7 @@
 
 namespace convpack {
 
-enum class Reducer { kMean, kSum, kMax, kMin, kSoftmax, kLogSoftmax };
+enum class Reducer { kMean, kSum, kMax, kMin, kSumSquares, kSoftmax, kLogSoftmax };
 
 struct Reducing {
   static constexpr int kWidth = 8;
@@ -33,6 +33,10 @@ struct Reducing {
       const int count = columns - kWidth * position.coordinates[0];
       float values[kWidth];
       x.load(values, start + position.along(x.strides), count);
+      if (reducer == Reducer::kSumSquares) {
+        CONVPACK_UNROLL
+        for (float& value : values) value *= value;
+      }
       Total own{-INFINITY, 0};
       CONVPACK_UNROLL
       for (int i = 0; i < kWidth; ++i) {
@@ -50,9 +54,9 @@ struct Reducing {
   CONVPACK_PORTABLE void write(Total total, int start, int y_start, int sharer, int sharers) const {
     if (!is_softmax()) {
       float result[] = {reducer == Reducer::kMean  ? total.sum / elements
-                        : reducer == Reducer::kSum ? total.sum
                         : reducer == Reducer::kMax ? total.extreme
-                                                   : -total.extreme};
+                        : reducer == Reducer::kMin ? -total.extreme
+                                                   : total.sum};
       if (sharer == 0) y.store(result, y_start, 1);
       return;
     }

@@ -15,6 +15,9 @@ void run(const Reducing&);
 void run(const Requantizing&);
 void run(const Resampling&);
 void run(const Shifting&);
+void run(const Standardization&);
+void run(const Multiplication&);
+void run(const Attention&);
 
 // For a convolution whose variation adds layers to it.
 void convolve_layers(const Convolution& conv);

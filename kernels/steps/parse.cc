@@ -4,6 +4,7 @@
 #include <numeric>
 
 #include "kernels/problem/any_type.h"
+#include "kernels/problem/attention.h"
 #include "kernels/problem/mapping.h"
 #include "kernels/steps/settings.h"
 
@@ -11,7 +12,7 @@ namespace convpack::steps {
 namespace {
 
 constexpr size_t kMaxSteps = 1 << 15, kMaxText = 16 << 20;
-constexpr int kMaxSampledRank = 5;
+constexpr int kMaxSampledRank = 5, kMaxStackedRank = kStackRank + 2;
 
 Format read_format(std::string_view word) {
   const std::vector<std::string_view> parts = split(word, ':');
@@ -86,6 +87,10 @@ class Parser {
         {"reduce", {kCore, &Parser::reduce}},
         {"softmax", {kCore, &Parser::softmax}},
         {"batch_norm", {kCore, &Parser::batch_norm}},
+        {"norm", {kCore, &Parser::norm}},
+        {"product", {kCore, &Parser::product}},
+        {"attention", {kCore, &Parser::attention}},
+        {"roll", {kCore, &Parser::roll}},
         {"resize", {kCore, &Parser::resize}},
         {"pad", {kCore, &Parser::pad}},
         {"gather", {kCore, &Parser::gather}},
@@ -247,11 +252,13 @@ class Parser {
 
   void reduce() {
     read_x();
-    step_->what = Reduce{settings_->choice<Reducer>("reduction", {{"mean", Reducer::kMean},
-                                                                  {"sum", Reducer::kSum},
-                                                                  {"max", Reducer::kMax},
-                                                                  {"min", Reducer::kMin}}),
-                         read_axes("axes", std::nullopt)};
+    step_->what =
+        Reduce{settings_->choice<Reducer>("reduction", {{"mean", Reducer::kMean},
+                                                        {"sum", Reducer::kSum},
+                                                        {"max", Reducer::kMax},
+                                                        {"min", Reducer::kMin},
+                                                        {"sum_squares", Reducer::kSumSquares}}),
+               read_axes("axes", std::nullopt)};
   }
 
   void softmax() {
@@ -263,6 +270,58 @@ class Parser {
   void batch_norm() {
     read_x(2, 4);
     step_->what = BatchNorm{settings_->number("epsilon")};
+  }
+
+  void norm() {
+    const bool has_groups = settings_->has("groups");
+    read_x(1 + has_groups, kMaxRank - has_groups);
+    const Norm norm{settings_->choice<Measure>("measure", {{"deviation", Measure::kDeviation},
+                                                           {"rms", Measure::kRms},
+                                                           {"l2", Measure::kLength}}),
+                    read_axes("axes", std::nullopt), settings_->number("epsilon"),
+                    has_groups ? settings_->integer("groups", 1) : 0};
+    require(!has_groups || !std::count(norm.axes.begin(), norm.axes.end(), 1),
+            "with groups, axis 1 may not be among its axes");
+    step_->what = norm;
+  }
+
+  int read_stacked(const char* name, int least_rank) {
+    const int number = settings_->tensor(name), rank = region_.steps[number].rank;
+    require(rank >= least_rank && rank <= kMaxStackedRank, name, " needs from ", least_rank, " to ",
+            kMaxStackedRank, " axes");
+    step_->rank = std::max(step_->rank, rank);
+    return number;
+  }
+
+  int read_matrices(const char* name) {
+    const int number = read_stacked(name, 2);
+    require(!is_integer(x().format.type) && region_.steps[number].format == x().format, "x and ",
+            name, " must be floats of one type");
+    return number;
+  }
+
+  void product() {
+    read_x(2, kMaxStackedRank);
+    step_->what = Multiplication{read_matrices("y")};
+  }
+
+  void attention() {
+    read_x(2, kMaxStackedRank);
+    Attention attention{read_matrices("k"), read_matrices("v")};
+    attention.scale = settings_->number("scale");
+    if (settings_->has("bias")) attention.bias = read_stacked("bias", 0);
+    if (settings_->has("mask")) {
+      attention.mask = read_stacked("mask", 0), attention.fill = settings_->number("fill");
+      require(region_.steps[attention.mask].format.is_truth(), "its mask must be of type bool");
+    }
+    attention.is_causal = settings_->flag("causal");
+    attention.turns_nan_to_zero = settings_->flag("nan_to_zero");
+    step_->what = attention;
+  }
+
+  void roll() {
+    const int rank = read_x(1, kMaxSampledRank);
+    step_->what = Roll{settings_->integers("shifts", rank, -kMaxElements, kMaxElements)};
   }
 
   void resize() {
@@ -440,6 +499,12 @@ float Constant::operator[](int index) const { return load_any<float>(type, data,
 std::vector<int> Step::reads() const {
   std::vector<int> tensors = is<Concat>() ? as<Concat>()->parts : std::vector<int>{};
   if (x != kNone && !is_size()) tensors.push_back(x);
+  if (const auto* product = as<Multiplication>()) tensors.push_back(product->y);
+  if (const auto* attention = as<Attention>()) {
+    for (int other : {attention->k, attention->v, attention->bias, attention->mask}) {
+      if (other != kNone) tensors.push_back(other);
+    }
+  }
   for (const Instruction& instruction : program) {
     for (const Operand& operand : instruction.operands) {
       if (operand.kind == Operand::kTensor) tensors.push_back(operand.index);

@@ -41,6 +41,20 @@ void require_within(const SymbolicShape& shape, size_t first_axis, int64_t limit
           " elements");
 }
 
+// As ONNX's MatMul.
+SymbolicShape multiplied(const SymbolicShape& a, const SymbolicShape& b) {
+  constexpr int64_t kMaxSide = 1 << 26;
+  require(a.back().may_equal(b[b.size() - 2]), "shapes ", a, " and ", b, " cannot be multiplied");
+  SymbolicShape y = broadcast({a.begin(), a.end() - 2}, {b.begin(), b.end() - 2});
+  for (Size side : {a[a.size() - 2], a.back(), b.back()})
+    require_within({side}, 0, kMaxSide, "a side of");
+  SymbolicShape tiles = y;
+  y.insert(y.end(), {a[a.size() - 2], b.back()});
+  for (Size side : {y[y.size() - 2], y.back()}) tiles.push_back(floor_div(side + 63, 64));
+  require_within(tiles, 0, kMaxElements, "in tiles of 64 by 64, a product of");
+  return y;
+}
+
 // A symbolic size has no floats, so it gets the nearest small fraction.
 Size scaled_down(Size size, float factor) {
   if (size.is_known()) {
@@ -121,6 +135,42 @@ class Shapes::Rules {
 
   SymbolicShape operator()(const BatchNorm&) const {
     require_within(x_, 0, kMaxElements, "the batch");
+    return x_;
+  }
+
+  SymbolicShape operator()(const Norm& norm) const {
+    SymbolicShape reduced;
+    for (int axis : norm.axes) reduced.push_back(x_[axis]);
+    if (norm.groups > 0) {
+      require(!x_[1].is_known() || x_[1].value() % norm.groups == 0, "x has shape ", x_,
+              ", whose channels are not ", norm.groups, " equal groups");
+      reduced.push_back(x_[1]);
+    }
+    require_within(reduced, 0, kMaxElements, "the normalized part");
+    return x_;
+  }
+
+  SymbolicShape operator()(const Multiplication& product) const {
+    return multiplied(x_, shapes_.results_[product.y]);
+  }
+
+  SymbolicShape operator()(const Attention& attention) const {
+    SymbolicShape k = shapes_.results_[attention.k];
+    std::swap(k.back(), k[k.size() - 2]);
+    SymbolicShape scores = multiplied(x_, k);
+    for (int other : {attention.bias, attention.mask}) {
+      if (other == kNone) continue;
+      const SymbolicShape wider = broadcast(scores, shapes_.results_[other]);
+      const auto stays = [](Size before, Size after) { return before.may_equal(after); };
+      require(std::equal(scores.end() - 2, scores.end(), wider.end() - 2, stays), "shape ",
+              shapes_.results_[other], " does not suit the scores, whose shape is ", scores);
+      scores.insert(scores.erase(scores.begin(), scores.end() - 2), wider.begin(), wider.end() - 2);
+    }
+    return multiplied(scores, shapes_.results_[attention.v]);
+  }
+
+  SymbolicShape operator()(const Roll&) const {
+    require_images(x_);
     return x_;
   }
 

@@ -12,6 +12,7 @@
 #include "kernels/problem/resampling.h"
 #include "kernels/problem/shift_attributes.h"
 #include "kernels/problem/sliding_window.h"
+#include "kernels/problem/standardization.h"
 
 namespace convpack::steps {
 
@@ -104,6 +105,29 @@ struct BatchNorm {
   float epsilon;
 };
 
+struct Norm {
+  Measure measure;
+  std::vector<int> axes;
+  float epsilon;
+  int groups;  // Or 0.
+};
+
+// Of two activations.
+struct Multiplication {
+  int y;
+};
+
+// x is the queries.
+struct Attention {
+  int k, v, bias = kNone, mask = kNone;
+  float scale = 1, fill = 0;
+  bool is_causal = false, turns_nan_to_zero = false;
+};
+
+struct Roll {
+  std::vector<int> shifts;
+};
+
 struct Resize {
   AxisSampler sampler;
   std::vector<float> scales;
@@ -178,8 +202,9 @@ struct Step {
   std::vector<int> reads() const;
 
   std::string_view kind;
-  std::variant<Input, Constant, Output, Map, Product, Shift, Pool, Reduce, BatchNorm, Resize, Pad,
-               Gather, Reshape, Transpose, Slice, Expand, Concat, Dim, Arithmetic, Scaled>
+  std::variant<Input, Constant, Output, Map, Product, Shift, Pool, Reduce, BatchNorm, Norm,
+               Multiplication, Attention, Roll, Resize, Pad, Gather, Reshape, Transpose, Slice,
+               Expand, Concat, Dim, Arithmetic, Scaled>
       what;
   Format format;
   int rank = 0, core_rank = 0;  // A program's operands may have more axes than its core's result.

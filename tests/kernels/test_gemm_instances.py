@@ -113,6 +113,21 @@ def warpgroup_cases(instance, split):
     return cases + ([] if split else [conv((images, 72, 31, 33), filters, **after)])
 
 
+def halo_cases(tile):
+    """Filters that stay in shared memory and others that go round, with each count of steps."""
+    filters = 24 if tile["filters"] < 64 else tile["filters"] + 40
+    images = 600 * tile["rows"] * tile["columns"] // (32 * 48 * -(-filters // tile["filters"]))
+    after = {"activation": "silu", "alpha": 1.0, "residual": "after"}
+    return [
+        conv((2, 64, 19, 21), filters, 3, **FULL_EPILOGUE),
+        conv((3, 24, 13, 7), 8, (4, 2), dilation=(1, 2), pads=(0, 1, 3, 0)),
+        conv((1, 104, 5, 40), 16, (1, 7)),
+        conv((1, 16, 1, 1), 16, 3),
+        conv((images, 8, 31, 33), filters, 3, **after),
+        conv((images, 328, 31, 33), filters, (3, 2), **after),
+    ]
+
+
 def byte_cases(instance, split):
     """Both families'. Only warps can pad with a zero point."""
     loader, width = instance.path, instance.shape["filters"]
@@ -155,13 +170,15 @@ def byte_cases(instance, split):
 
 def run(check_kernel, instance, splits):
     capability = _library.describe()["gpus"][0]["capability"]
-    if (splits > 1 and capability < 90) or (instance.family == "warpgroup" and capability != 90):
+    if (splits > 1 and capability < 90) or (instance.family != "warp" and capability != 90):
         pytest.skip("it needs compute capability 9.0")
     name = instance.kernel + f"_split{splits}" * (splits > 1)
     if instance.type in INTEGER_TYPES:
         check_kernel(name, byte_cases(instance, splits > 1), instance.type, check_integers)
     elif instance.family == "warp":
         check_kernel(name, warp_cases(instance.path, splits > 1), instance.type)
+    elif instance.path == "halo":
+        check_kernel(name, halo_cases(instance.shape), instance.type)
     else:
         check_kernel(name, warpgroup_cases(instance, splits > 1), instance.type)
 
@@ -175,7 +192,7 @@ def split_counts(instance):
     shape = instance.shape
     if instance.family == "warp":
         return () if "int16" in instance.type or instance.path == "unpack" else (2, 4, 8)
-    if shape["pixels"] < 64:
+    if instance.path == "halo" or shape["pixels"] < 64:
         return ()
     area = shape["pixels"] * shape["filters"] * shape["resident_blocks"]
     area *= 2 if instance.type == "tf32" else 1  # Its results take more of that room.

@@ -144,6 +144,18 @@ def test_odd_channel_counts_get_the_fast_kernels():
     assert not [each["kernel"] for each in launches[1:] if each["kernel"].startswith(slow)]
 
 
+@pytest.mark.parametrize("patch", [14, 16])
+def test_patches_become_rows_of_a_product(device, patch):
+    region = Region()
+    x = region.input(2, 3, 2 * patch + 1, 3 * patch)
+    window = {"strides": (patch, patch), "dilations": (1, 1), "pads": (0,) * 4}
+    w = region.constant(72, 3, patch, patch, scale=0.04, dtype="f16")
+    region.output(region.core("conv", (2, 72, 2, 3), x=x, w=w, group=1, **window))
+    (conv,) = (each for each in region.plan()["launches"] if "kernel" in each)
+    assert "window=" not in conv["problem"]
+    region.check(device)
+
+
 def test_a_chain_needs_memory_for_two_tensors():
     region = Region()
     x = region.input(4, 3, 32, 32)
@@ -156,3 +168,18 @@ def test_small_branches_overlap(device):
     region, _ = launches_between(lambda r, x: r.concat(r.conv(x, 16, 3), r.conv(x, 16, 5)))
     assert [launch["after"] for launch in region.plan()["launches"]] == [[], [0], [0], [2, 1]]
     region.check(device)
+
+
+@pytest.mark.parametrize("mark", ["", "\ufeff"])
+@pytest.mark.parametrize("layout", ["from", "from_planes"])
+def test_a_released_tuning_entry_applies_to_a_padded_layer(tuning_file, mark, layout):
+    region = Region()
+    region.output(region.conv(region.input(2, 58, 12, 12), 111, 3))
+    problem = f"fp16 {layout}=2,58,12,12 to=111,12,12 window=3,3 pads=1,1,1,1"
+    tuning_file.parent.mkdir(exist_ok=True)
+    tuning_file.write_text(
+        f"{mark}convpack tuning 1\nGPU\t{problem}\twindow_128x128\nend\n", "utf-8"
+    )
+    (conv,) = (each for each in region.plan()["launches"] if "kernel" in each)
+    assert "from=2,64,12,12 to=112," in conv["problem"]
+    assert conv["kernel"] == "window_128x128"

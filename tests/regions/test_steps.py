@@ -46,7 +46,7 @@ def test_operands_broadcast_in_any_layout(device, dtype, shape):
 
 
 @dtypes
-@pytest.mark.parametrize("reduction", ["mean", "sum", "max", "min"])
+@pytest.mark.parametrize("reduction", ["mean", "sum", "max", "min", "sum_squares"])
 @pytest.mark.parametrize("shape", [(2, 24, 5, 7), (1, 3, 70, 90)])
 def test_reduce(device, dtype, reduction, shape):
     region = Region(dtype)
@@ -89,6 +89,15 @@ def test_pad(device, dtype, mode):
         for pads in ((0, 0, 1, 2, 0, 0, 3, 4), (1, 3, 0, 0, 0, 2, 0, 0)):
             y = region.pad(x, pads, mode)
             region.output(y, region.conv(y, 8, 3))
+    region.check(device)
+
+
+@dtypes
+def test_roll(device, dtype):
+    region = Region(dtype)
+    for x in both_layouts(region, 3, 8, 5, 7):
+        for shifts in ((0, 0, -3, 2), (1, 3, 0, 0), (2, -1, 12, -7)):
+            region.output(region.core("roll", x.shape, x=x, shifts=shifts))
     region.check(device)
 
 

@@ -88,6 +88,18 @@ class Grower:
     def softmax(self, x):
         return self.region.core("softmax", x.shape, x=x, axes=[self.random.integers(len(x.shape))])
 
+    def norm(self, x):
+        image = list(range(2, len(x.shape)))
+        axes = self.pick([1], image, image, [1, *image], image[-1:])
+        groups = {"groups": math.gcd(x.shape[1], 4)} if 1 not in axes and self.pick(0, 1) else {}
+        measure = self.pick("deviation", "deviation", "rms", "l2")
+        # A small epsilon would magnify the roundings of a nearly constant x.
+        return self.region.norm(x, axes, self.program(x.shape), measure, epsilon=0.5, **groups)
+
+    def attention(self, x):
+        k, v = (self.pick(*self.like(x.shape)) for _ in "kv")
+        return self.region.attention(x, k, v, self.program(x.shape), scale=0.03)
+
     def resize(self, x):
         sizes = [self.pick(2 * size, 2 * size, size + 1) for size in x.shape[2:]]
         mode = self.pick(("nearest", "asymmetric"), ("linear", "half_pixel"))
@@ -129,6 +141,7 @@ def random_region(seed, dtype, most_elements=40_000):
     grower = Grower(seed, dtype)
     kinds = ["conv"] * 7 + ["concat"] * 3 + ["slice", "rearrange", "map"] * 2 + ["block", "shift"]
     kinds += ["conv_transpose", "matmul", "pool", "reduce", "softmax", "resize", "pad"]
+    kinds += ["norm", "norm", "attention"]
     for _ in range(grower.pick(2, 5, 9, 14)):
         x = grower.pick(*grower.tensors[-1:] * 5, *grower.tensors[-3:])
         y = getattr(grower, grower.pick(*kinds))(x)

@@ -57,6 +57,12 @@ class Region:
         x = self.step(f"input {stored}", shape, rank=len(shape))
         return x if stored == dtype else self.map(f"copy {x}", shape, dtype)
 
+    def known(self, *shape, scale=1.0, mean=0.0, dtype=None):
+        """An input, and its values in fp64 as its type holds them."""
+        numpy = TYPES[dtype or self.dtype].numpy()
+        values = (mean + scale * self.random.standard_normal(shape)).astype(numpy).astype("f8")
+        return self.input(*shape, dtype=dtype, values=values), values
+
     def constant(self, *shape, scale=1.0, dtype="f32"):
         self.constants.append(scale * self.random.standard_normal(shape))
         return self.step(f"constant {dtype}", shape, shape=shape)
@@ -135,6 +141,20 @@ class Region:
         shape = [1 if axis in axes else size for axis, size in enumerate(x.shape)]
         return self.core("reduce", shape, program, x=x, reduction=reduction, axes=axes)
 
+    def norm(self, x, axes, program="", measure="deviation", to=None, **settings):
+        settings = {"axes": axes, "measure": measure, "epsilon": 1e-5} | settings
+        return self.core("norm", x.shape, program, to, x=x, **settings)
+
+    def attention(self, q, k, v, program="", **settings):
+        stack = np.broadcast_shapes(q.shape[:-2], k.shape[:-2], v.shape[:-2])
+        settings.setdefault("scale", max(q.shape[-1], 1) ** -0.5)
+        shape = (*stack, q.shape[-2], v.shape[-1])
+        return self.core("attention", shape, program, x=q, k=k, v=v, **settings)
+
+    def product(self, x, y, program="", to=None):
+        shape = (*np.broadcast_shapes(x.shape[:-2], y.shape[:-2]), x.shape[-2], y.shape[-1])
+        return self.core("product", shape, program, to, x=x, y=y)
+
     def resize(self, x, sizes, mode="nearest", coordinates="asymmetric", program="", **settings):
         shape = (*x.shape[:2], *sizes)
         settings |= {"mode": mode, "coordinates": coordinates, "sizes": shape}
@@ -204,10 +224,10 @@ class Region:
     def check(self, device, tolerance=None):
         self.assert_close(self.run(device), tolerance)
 
-    def assert_close(self, results, tolerance=None):
+    def assert_close(self, results, tolerance=None, expected=None):
         tolerance = TOLERANCES[self.dtype] if tolerance is None else tolerance
-        for got, want in zip(results, self.expected(), strict=True):
-            assert (got.shape, got.dtype) == (want.shape, want.dtype), self.text
+        for got, want in zip(results, expected or self.expected(), strict=True):
+            assert got.shape == want.shape and (expected or got.dtype == want.dtype), self.text
             got, want = got.astype(np.float64), want.astype(np.float64)
             largest = abs(want[np.isfinite(want)]).max(initial=1)
             np.testing.assert_allclose(got, want, 0, tolerance * largest, err_msg=self.text)

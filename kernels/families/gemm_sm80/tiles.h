@@ -44,6 +44,12 @@ struct WarpgroupTile {
   int resident_blocks;
 };
 
+// Of one team of the halo kernel. Both sides are multiples of 8.
+struct WarpgroupHaloTile {
+  const char* name;
+  int rows, columns, filters;
+};
+
 // The weight gradient's tiles. Their columns are taps and channels, and they sum over pixels.
 struct WarpGradientTile {
   constexpr int threads() const { return 32 * (columns / warp_columns) * (filters / warp_filters); }

@@ -46,6 +46,9 @@ class WindowFetcher {
   Voxel origin_;
 };
 
+// For kernels whose sums need the registers that the loading warpgroup can spare.
+constexpr int kLoadingRegisters = 72, kMultiplyingRegisters = 216;
+
 struct Pipeline {
   static constexpr int kMaxStages = WarpgroupLayout::kMaxStages, kMaxWarps = 12;
   static_assert(8 * (2 * kMaxStages + 2 + kMaxWarps) <= WarpgroupLayout::kBarrierBytes);
@@ -57,6 +60,17 @@ struct Pipeline {
         turn(drained[kMaxStages]),
         delivered(turn[2]),
         stages(stages) {}
+
+  // The whole block calls it.
+  __device__ void initialize(int loaders, int team_warps) const {
+    const int index = threadIdx.x;
+    if (index < kMaxStages)
+      filled[index].initialize(loaders), drained[index].initialize(team_warps);
+    if (index < 2) turn[index].initialize(team_warps);
+    if (index < kMaxWarps) delivered[index].initialize(1);
+    publish_barriers();
+    __syncthreads();
+  }
 
   __device__ void advance() {
     if (++stage == stages) stage = 0, parity ^= 1;

@@ -90,6 +90,15 @@ __device__ __forceinline__ void load_box(uint32_t target, const CUtensorMap& map
       : "memory");
 }
 
+__device__ __forceinline__ void load_box(uint32_t target, const CUtensorMap& map, Barrier barrier,
+                                         int channel, Pixel corner) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      " [%0], [%1, {%3, %4, %5, %6}], [%2];" ::"r"(target),
+      "l"(&map), "r"(barrier.address), "r"(channel), "r"(corner.w), "r"(corner.h), "r"(corner.n)
+      : "memory");
+}
+
 // One tap of each window, from the window at `origin` on.
 __device__ __forceinline__ void load_taps(uint32_t target, const CUtensorMap& map, Barrier barrier,
                                           int channel, Pixel origin, Pixel tap) {
@@ -132,6 +141,15 @@ __device__ __forceinline__ void store_box(const CUtensorMap& map, uint32_t sourc
       : "memory");
 }
 
+__device__ __forceinline__ void store_box(const CUtensorMap& map, uint32_t source, int channel,
+                                          Pixel corner) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%0, {%2, %3, %4, %5}], [%1];"
+      "cp.async.bulk.commit_group;" ::"l"(&map),
+      "r"(source), "r"(channel), "r"(corner.w), "r"(corner.h), "r"(corner.n)
+      : "memory");
+}
+
 // Until this thread's boxes have been read from shared memory.
 __device__ __forceinline__ void wait_for_stores() {
   asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
@@ -169,9 +187,11 @@ __device__ __forceinline__ void send_four(uint32_t target, const int* values, ui
 
 // Rows of 128 swizzled bytes, in groups of eight, as an operand of wgmma. Adding n moves it by 16 n
 // bytes. If it is transposed, its next 64 columns lie `part_bytes` on.
-__device__ __forceinline__ uint64_t operand_at(uint32_t address, uint32_t part_bytes = 16) {
-  constexpr uint64_t kSwizzle128 = 1ull << 62, kGroupStride = (1024ull / 16) << 32;
-  return kSwizzle128 | kGroupStride | part_bytes / 16 << 16 | (address & 0x3ffff) / 16;
+__device__ __forceinline__ uint64_t operand_at(uint32_t address, uint32_t part_bytes = 16,
+                                               uint32_t group_bytes = 1024) {
+  constexpr uint64_t kSwizzle128 = 1ull << 62;
+  return kSwizzle128 | uint64_t{group_bytes / 16} << 32 | part_bytes / 16 << 16 |
+         (address & 0x3ffff) / 16;
 }
 
 __device__ __forceinline__ void begin_products() {

@@ -48,7 +48,7 @@ CUtensorMap boxes(Element element, const void* data, const cuuint64_t (&sizes)[R
                   const cuuint64_t (&strides)[Rank - 1], const cuuint32_t (&box)[Rank]) {
   static auto* const encode =
       driver_function<decltype(cuTensorMapEncodeTiled)>("cuTensorMapEncodeTiled");
-  const cuuint32_t steps[] = {1, 1, 1};
+  const cuuint32_t steps[] = {1, 1, 1, 1};
   return encoded([&](CUtensorMap* map) {
     return encode(map, element.code, Rank, const_cast<void*>(data), sizes, strides, box, steps,
                   CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
@@ -59,6 +59,16 @@ CUtensorMap boxes(Element element, const void* data, const cuuint64_t (&sizes)[R
 CUtensorMap rows_of(Element element, const Image& image, int rows) {
   return boxes<2>(element, image.data, {cuuint64_t(image.c), cuuint64_t(image.pixels())},
                   {pixel_pitch(image) * element.bytes}, {element.per_slice, cuuint32_t(rows)});
+}
+
+CUtensorMap rectangles_of(Element element, const Image& image, int rows, int columns) {
+  const auto stride = [&](int size, int own) { return (size > 1 ? own : image.c) * element.bytes; };
+  return boxes<4>(
+      element, image.data,
+      {cuuint64_t(image.c), cuuint64_t(image.w), cuuint64_t(image.h), cuuint64_t(image.n)},
+      {stride(image.w, image.stride_w), stride(image.h, image.stride_h),
+       stride(image.n, image.stride_n)},
+      {element.per_slice, cuuint32_t(columns), cuuint32_t(rows), 1});
 }
 
 // With `planes`, the map has a fifth axis.
@@ -140,6 +150,16 @@ TensorMaps::TensorMaps(const WarpgroupTile& tile, const Convolution& conv)
     joined_pixels = windows_of(element, conv.part<Join>()->inputs[1],
                                conv.part<Join>()->last_window, tile.pixels);
   }
+}
+
+HaloMaps::HaloMaps(const WarpgroupHaloTile& tile, const Convolution& conv) {
+  const Element element(conv.type);
+  x = rectangles_of(element, conv.x, conv.window.h.inputs_for(tile.rows),
+                    conv.window.w.inputs_for(tile.columns));
+  filters = filters_of(conv, tile.filters);
+  y = rectangles_of(element, conv.epilogue.y, kPatchRows / 8, 8);
+  if (conv.epilogue.residual_place != Residual::kNone)
+    residual = rectangles_of(element, conv.epilogue.residual, kPatchRows / 8, 8);
 }
 
 CUtensorMap map_of_rows(const Image& image, DataType type, int rows) {

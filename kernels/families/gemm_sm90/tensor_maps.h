@@ -28,6 +28,13 @@ struct TensorMaps {
   bool y_is_rows;  // Or else `y` is in im2col mode, as `joined_pixels` is.
 };
 
+// Their boxes are rectangles of an image.
+struct HaloMaps {
+  HaloMaps(const WarpgroupHaloTile& tile, const Convolution& conv);
+
+  CUtensorMap x, filters, y, residual{};
+};
+
 CUtensorMap map_of_rows(const Image& image, DataType type, int rows);
 
 }  // namespace convpack::cuda

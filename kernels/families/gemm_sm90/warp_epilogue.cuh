@@ -13,6 +13,8 @@ class WarpEpilogue {
   using T = typename G::Element;
   using Sum = typename G::Sum;
   using Sums = Sum[G::kProducts][G::kFilters / 2];
+  // A patch is adjacent pixels of the list of all, or else a rectangle.
+  static constexpr bool kHasRectangles = !std::is_same_v<typename G::Place, BlockPlace>;
   // The registers take one part at a time. A patch of bytes is two parts wide.
   static constexpr int kColumns = sizeof(T) == 4 || G::kFilters < 64 ? 32 : 64;
   static constexpr int kAcross = G::kFilters / kColumns, kParts = G::kProducts * kAcross;
@@ -31,7 +33,7 @@ class WarpEpilogue {
         delivered_(pipeline.delivered[warp]) {}
 
   // Starts the loads that `finish` needs. The whole warpgroup calls it.
-  __device__ void prepare(const BlockPlace& place) {
+  __device__ void prepare(const typename G::Place& place) {
     place_ = place;
     table_is_new_ = place.first_filter != table_filter_;
     if (table_is_new_) load_table();
@@ -86,16 +88,23 @@ class WarpEpilogue {
   __device__ bool has_residual() const { return epilogue_.residual_place != Residual::kNone; }
   __device__ bool expects_delivery() const { return has_residual() || splits() > 1; }
 
-  __device__ int pixel(int part) const {
+  // The first of its patch.
+  __device__ auto pixel(int part) const {
     const int product = warp_ / 4 % G::kWarpgroups * G::kProducts + part / kAcross;
-    return place_.first_pixel + 64 * product + warp_ % 4 * kPatchRows;
+    if constexpr (kHasRectangles) {
+      return G::patch_of(place_, product, warp_);
+    } else {
+      return place_.first_pixel + 64 * product + warp_ % 4 * kPatchRows;
+    }
   }
+
+  __device__ bool is_inside(int pixel) const { return pixel < place_.first_pixel + place_.pixels; }
+  __device__ bool is_inside(Pixel pixel) const { return epilogue_.y.contains(pixel.h, pixel.w); }
 
   __device__ int filter(int part) const { return place_.first_filter + part % kAcross * kColumns; }
 
   __device__ bool exists(int part) const {
-    return pixel(part) < place_.first_pixel + place_.pixels &&
-           part % kAcross * kColumns < place_.filters;
+    return is_inside(pixel(part)) && part % kAcross * kColumns < place_.filters;
   }
 
   // Of the patch that holds it.
@@ -244,11 +253,15 @@ class WarpEpilogue {
     __syncwarp();
     if (lane() == 0) {
       const int first = filter(part - part % kPartsPerPatch);
-      a_.maps.y_is_rows
-          ? store_box(a_.maps.y, address(part), first, pixel(part))
-          : store_pixels(a_.maps.y, address(part), first, a_.gemm.indexer(pixel(part)));
+      if constexpr (kHasRectangles) {
+        store_box(a_.maps.y, address(part), first, pixel(part));
+      } else if (a_.maps.y_is_rows) {
+        store_box(a_.maps.y, address(part), first, pixel(part));
+      } else {
+        store_pixels(a_.maps.y, address(part), first, a_.gemm.indexer(pixel(part)));
+      }
     }
-    if constexpr (sizeof(T) == 2) {
+    if constexpr (sizeof(T) == 2 && !kHasRectangles) {
       if (epilogue_.patch_moments != nullptr) emit_moments(part);
     }
   }
@@ -330,7 +343,7 @@ class WarpEpilogue {
   int warp_;
   char* memory_;
   Barrier delivered_;
-  BlockPlace place_;
+  typename G::Place place_;
   int parity_ = 0, table_filter_ = -1;
   bool table_is_new_;
 };

@@ -15,6 +15,7 @@ template <Arithmetic Kind, ConvPath Path, int TileIndex>
 struct WarpgroupGemm {
   using Element = ElementOf<Kind>;
   using Sum = SumOf<Element>;
+  using Place = BlockPlace;
   static constexpr int kSliceChannels = kSliceBytes / sizeof(Element);
   static constexpr bool kShifts = Path == ConvPath::kTmaShift;
 
@@ -26,9 +27,7 @@ struct WarpgroupGemm {
   static constexpr int kProducts =
       kTile.rows() / kWarpgroups / 64;  // Of 64 pixels, in a warpgroup.
 
-  // So many sums need the registers that the loading warpgroup can spare.
   static constexpr bool kTradesRegisters = kProducts * kFilters / 2 >= 128;
-  static constexpr int kLoadingRegisters = 72, kMultiplyingRegisters = 216;
 
   using ShiftedPixels = ShiftLoader<Element, kPixels, 128>;
   using Arguments = WarpgroupArguments<
@@ -102,21 +101,6 @@ __device__ void multiply_tiles(const typename G::Arguments& a, Pipeline pipeline
 }
 
 template <class G>
-__device__ void initialize_barriers(const Pipeline& pipeline) {
-  constexpr int kTeamWarps = 4 * G::kWarpgroups;
-  const int index = threadIdx.x;
-  if (index < Pipeline::kMaxStages) {
-    pipeline.filled[index].initialize(G::kShifts ? 1 + 128 : 1);
-    pipeline.drained[index].initialize(kTeamWarps);
-  }
-  if (index < 2) pipeline.turn[index].initialize(kTeamWarps);
-  if (index < Pipeline::kMaxWarps) pipeline.delivered[index].initialize(1);
-  publish_barriers();
-  __syncthreads();
-  if (gridDim.y > 1) synchronize_cluster();
-}
-
-template <class G>
 __global__ void __launch_bounds__(G::kThreads, G::kResidentBlocks)
     warpgroup_gemm_kernel(const __grid_constant__ typename G::Arguments a) {
   extern __shared__ __align__(1024) char swizzled_memory[];
@@ -129,10 +113,11 @@ __global__ void __launch_bounds__(G::kThreads, G::kResidentBlocks)
     prefetch_map(a.maps.y);
   }
   if (threadIdx.x == 64) prefetch_constants(a.gemm);
-  initialize_barriers<G>(pipeline);
+  pipeline.initialize(G::kShifts ? 1 + 128 : 1, 4 * G::kWarpgroups);
+  if (gridDim.y > 1) synchronize_cluster();
 
   if (warp < 4) {
-    if constexpr (G::kTradesRegisters) shrink_registers<G::kLoadingRegisters>();
+    if constexpr (G::kTradesRegisters) shrink_registers<kLoadingRegisters>();
     if constexpr (G::kShifts) {
       a.layout.loaders_fence ? load_shifted<G, true>(a, pipeline, warp)
                              : load_shifted<G, false>(a, pipeline, warp);
@@ -140,7 +125,7 @@ __global__ void __launch_bounds__(G::kThreads, G::kResidentBlocks)
       load_by_tensor_maps<G>(a, pipeline);
     }
   } else {
-    if constexpr (G::kTradesRegisters) grow_registers<G::kMultiplyingRegisters>();
+    if constexpr (G::kTradesRegisters) grow_registers<kMultiplyingRegisters>();
     multiply_tiles<G>(a, pipeline, warp - 4);
   }
 }

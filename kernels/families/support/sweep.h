@@ -13,6 +13,8 @@ struct Sweep {
     return backwards ? Sweep{tiles - 1, -1} : Sweep{0, 1};
   }
 
+  Sweep over(int tiles) const { return {step < 0 ? tiles - 1 : 0, step}; }
+
   CONVPACK_PORTABLE int operator()(int index) const { return first + step * index; }
 
   int first, step;

@@ -7,7 +7,7 @@
 #include "kernels/families/depthwise/banded.h"
 #include "kernels/families/depthwise/tiled.h"
 #include "kernels/families/gemm_sm80/shift_runs.h"
-#include "kernels/families/gemm_sm90/layout.h"
+#include "kernels/families/gemm_sm90/halo_layout.h"
 #include "kernels/families/grouped/grouped.h"
 #include "kernels/families/int8/depthwise.h"
 #include "kernels/families/int8/streamed.h"
@@ -24,6 +24,7 @@ void add_gemms(const Convolution& conv, const Queue& queue, std::vector<ConvPlan
   const ConvPath on_warpgroups = conv.has<ShiftMap>() ? ConvPath::kTmaShift : ConvPath::kTma;
   const bool allows_warpgroups =
       queue.device.has_wgmma && on_warps != ConvPath::kAnyShift && suits_tensor_maps(conv);
+  const bool allows_halo = queue.device.has_wgmma && suits_halo(conv);
   const bool can_split = queue.device.is_hopper_or_later() && !conv.is_wide() && !conv.is_mixed();
   const int most_splits = can_split ? std::clamp(depth_slices(conv), 1, kMaxSplits) : 1;
   for (int index = 0; index < int(std::size(kGemmInstances)); ++index) {
@@ -32,6 +33,9 @@ void add_gemms(const Convolution& conv, const Queue& queue, std::vector<ConvPlan
     if (path == on_warps) {
       for (int splits = 1; splits <= most_splits; splits *= 2)
         plans.push_back({path, tile, splits, index});
+    } else if (path == ConvPath::kHalo && allows_halo) {
+      if (HaloLayout(kWarpgroupHaloTiles[tile], conv, queue.device).fits)
+        plans.push_back({path, tile, 1, index});
     } else if (path == on_warpgroups && allows_warpgroups) {
       for (int splits = 1; splits <= WarpgroupLayout::kMaxSplits; splits *= 2) {
         if (!WarpgroupLayout(kWarpgroupTiles[tile], splits, conv, queue.device).fits) break;
@@ -131,13 +135,31 @@ size_t cheapest(const std::vector<ConvPlan>& plans, const Convolution& conv, con
 }  // namespace
 
 const char* name_of(ConvPath path) {
-  constexpr const char* kPaths[] = {
-      "pointwise",       "window",        "words",     "gather",
-      "shift",           "anyshift",      "stem",      "depthwise_strip",
-      "depthwise_pixel", "depthwise_any", "depthwise", "depthwise_banded",
-      "grouped",         "join",          "gated",     "tma",
-      "tmashift",        "volume",        "anyvolume", "unpack",
-      "pairs",           "plain",         "streamed",  "depthwise_bytes"};
+  constexpr const char* kPaths[] = {"pointwise",
+                                    "window",
+                                    "words",
+                                    "gather",
+                                    "shift",
+                                    "anyshift",
+                                    "stem",
+                                    "depthwise_strip",
+                                    "depthwise_pixel",
+                                    "depthwise_any",
+                                    "depthwise",
+                                    "depthwise_banded",
+                                    "grouped",
+                                    "join",
+                                    "gated",
+                                    "tma",
+                                    "tmashift",
+                                    "volume",
+                                    "anyvolume",
+                                    "unpack",
+                                    "pairs",
+                                    "plain",
+                                    "streamed",
+                                    "depthwise_bytes",
+                                    "halo"};
   return kPaths[static_cast<int>(path)];
 }
 
@@ -166,6 +188,7 @@ std::string ConvPlan::name() const {
   const std::string base = name_of(path);
   if (path == ConvPath::kStreamed) return base + "_by" + to_string(splits);
   if (path == ConvPath::kDepthwiseBytes) return base + "_" + to_string(kByteStripRows[tile]);
+  if (path == ConvPath::kHalo) return base + "_" + kWarpgroupHaloTiles[tile].name;
   if (instance >= 0) {
     return base + "_" + (uses_warpgroups() ? kWarpgroupTiles[tile].name : kWarpTiles[tile].name) +
            (splits > 1 ? "_split" + to_string(splits) : "");

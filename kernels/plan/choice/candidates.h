@@ -41,6 +41,8 @@ enum class ConvPath {
   kPlain,
   kStreamed,
   kDepthwiseBytes,
+  // The implicit GEMM on warpgroups again.
+  kHalo,
 };
 
 struct ConvPlan {

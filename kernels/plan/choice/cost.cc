@@ -50,6 +50,7 @@ double memory_microseconds(const Convolution& conv, const Device& device) {
 
 double estimated_cost(const ConvPlan& plan, const Convolution& conv, const Device& device) {
   if (plan.uses_warpgroups()) return warpgroup_gemm_microseconds(plan, conv, device);
+  if (plan.path == ConvPath::kHalo) return halo_microseconds(plan, conv, device);
   if (plan.instance >= 0) return warp_gemm_microseconds(plan, conv, device);
   if (plan.path == ConvPath::kPlain) return 0;  // It is never among others.
   if (plan.path == ConvPath::kStreamed) return streamed_microseconds(plan, conv, device);

@@ -20,6 +20,7 @@ double memory_microseconds(const Convolution& conv, const Device& device);
 double warp_gemm_microseconds(const ConvPlan& plan, const Convolution& conv, const Device& device);
 double warpgroup_gemm_microseconds(const ConvPlan& plan, const Convolution& conv,
                                    const Device& device);
+double halo_microseconds(const ConvPlan& plan, const Convolution& conv, const Device& device);
 double streamed_microseconds(const ConvPlan& plan, const Convolution& conv, const Device& device);
 double byte_strip_microseconds(const ConvPlan& plan, const Convolution& conv, const Device& device);
 double depthwise_microseconds(const ConvPlan& plan, const Convolution& conv, const Device& device);

@@ -1,6 +1,6 @@
 // A unit tile is 64x64.
 #include "generated/registry.h"
-#include "kernels/families/gemm_sm90/layout.h"
+#include "kernels/families/gemm_sm90/halo_layout.h"
 #include "kernels/plan/choice/cost.h"
 
 namespace convpack::cuda {
@@ -109,6 +109,23 @@ double warpgroup_gemm_microseconds(const ConvPlan& plan, const Convolution& conv
                        int64_t{conv.x.pixels()} * conv.x.c * size_of(conv.type) > kL2Bytes;
   return kStart + is_cold * kColdShift * area +
          overlapped(compute, refetching * memory_microseconds(conv, device));
+}
+
+double halo_microseconds(const ConvPlan& plan, const Convolution& conv, const Device& device) {
+  constexpr double kStart = 2.0, kCycle = 0.00068, kFinishPatch = 0.2, kLoadByte = 2.5e-5;
+
+  const WarpgroupHaloTile& tile = kWarpgroupHaloTiles[plan.tile];
+  const HaloLayout layout(tile, conv, device);
+  const int tiles = ceil_div(layout.tiles, layout.blocks), products = tile.rows * tile.columns / 64;
+  // With few filters, a product waits for its pixels to come from shared memory.
+  const double multiply = kCycle * products * conv.taps() * layout.steps *
+                          std::max(tile.filters / 2, 16 + tile.filters / 4);
+  const double filters = kLoadByte * conv.taps() * layout.slices * tile.filters * kSliceBytes;
+  const double load =
+      kLoadByte * layout.slices * layout.stage_bytes + filters / (layout.keeps_filters ? tiles : 1);
+  const double finish = kFinishPatch * products * tile.filters / 64;
+  return kStart +
+         overlapped(tiles * overlapped(multiply, load) + finish, memory_microseconds(conv, device));
 }
 
 }  // namespace convpack::cuda

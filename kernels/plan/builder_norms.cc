@@ -1,0 +1,115 @@
+#include <numeric>
+
+#include "kernels/families/norm/parts.h"
+#include "kernels/plan/builder.h"
+
+namespace convpack::plan {
+namespace {
+
+using steps::Norm;
+
+constexpr int kMostRowChannels = Standardization::kMostRowChannels;
+
+bool has(const std::vector<int>& axes, int axis) {
+  return std::count(axes.begin(), axes.end(), axis) > 0;
+}
+
+// The axis of the channels, and their groups in an image. With no groups, each pixel is a row.
+struct Reading {
+  int axis, groups;
+};
+
+// Of the ways in which the kernels can take a norm, the one that suits the layout of x.
+std::optional<Reading> reading_of(const Norm& norm, const View& x) {
+  const Shape& shape = x.shape;
+  const int count = norm.axes.size(), inner = x.inner_axis();
+  const auto are_images = [&](int axis) {
+    return axis > 0 && axis < shape.rank && shape[axis] <= kMaxAttribute && !has(norm.axes, 0) &&
+           count - has(norm.axes, axis) == shape.rank - 2;
+  };
+  if (norm.groups > 0) return are_images(1) ? std::optional(Reading{1, norm.groups}) : std::nullopt;
+  const bool are_rows = count == 1 && shape[norm.axes[0]] <= kMostRowChannels;
+  if (are_rows && norm.axes[0] == inner) return Reading{inner, 0};
+  if (are_images(inner) && shape.rank > 2 && (!has(norm.axes, inner) || shape[inner] >= 8))
+    return Reading{inner, has(norm.axes, inner) ? 1 : int(shape[inner])};
+  if (are_rows) return Reading{norm.axes[0], 0};
+  if (are_images(1) && !has(norm.axes, 1)) return Reading{1, int(shape[1])};
+  return std::nullopt;
+}
+
+}  // namespace
+
+View Builder::build_norm(int step) {
+  const Norm& norm = *graph_[step].as<Norm>();
+  const View x = plain(view_of(graph_[step].x));
+  const Format& result = graph_.format(step);
+  const Format format = is_integer(result.type) ? Format{} : result;
+  if (const auto reading = reading_of(norm, x)) {
+    const auto [axis, groups] = *reading;
+    const Affine identity(x.shape[axis]);
+    const std::optional<Finish> finish = match_finish(graph_, step, kNone, axis, identity);
+    if (finish && can_write(format.type, *finish, result, graph_))
+      return standardized(norm, x, axis, groups, *finish, format, placement_.home(step, axis));
+    return build_program(step, standardized(norm, x, axis, groups, {identity}, Format{}, {}));
+  }
+
+  // Otherwise, the elements of each result are put together, as one row or one image.
+  Shape shape = x.shape;
+  std::vector<int> axes = norm.axes, order;
+  if (norm.groups > 0) {
+    std::copy_backward(&shape[1], &shape[0] + shape.rank, &shape[1] + shape.rank);
+    ++shape.rank, shape[1] = norm.groups, shape[2] /= norm.groups;
+    for (int& axis : axes) axis += axis > 1;
+    axes.push_back(2);
+  }
+  int64_t length = 1;
+  for (int axis = 0; axis < shape.rank; ++axis) {
+    has(axes, axis) ? void(length *= shape[axis]) : order.push_back(axis);
+  }
+  std::sort(axes.begin(), axes.end());
+  order.insert(order.end(), axes.begin(), axes.end());
+  const View moved = transposed(x.reshaped(shape), order);
+  const int64_t channels = length <= kMostRowChannels ? length : std::gcd<int64_t>(length, 256);
+  const View images = moved.reshaped({shape.elements() / length, length / channels, channels});
+  const View y = standardized(norm, images, 2, 1, {Affine(channels)}, Format{}, {});
+  return build_program(step, transposed(y.reshaped(moved.shape), inverse(order)).reshaped(x.shape));
+}
+
+View Builder::standardized(const Norm& norm, const View& given, int axis, int groups,
+                           const Finish& finish, const Format& format, std::optional<View> y) {
+  const Shape& shape = given.shape;
+  const int channels = shape[axis], width = padded_width(channels);
+  const View x =
+      arranged(given, axis, is_integer(given.format.type) ? Format{} : given.format, width);
+  if (!y || !is_written_by(*y, axis, width) || !even_pitch(*y, axis))
+    y = placement_.fresh(format, shape, axis, width);
+  const View residual =
+      finish.residual == kNone
+          ? *y
+          : arranged(expanded(view_of(finish.residual), shape), axis, format, width);
+
+  const int64_t pixels = shape.elements() / channels, count = groups > 0 ? shape[0] : pixels;
+  const auto images = [&](const View& view) {
+    const int64_t pitch = *even_pitch(view, axis);
+    return ImageBatch{view.data,
+                      8 * size_of(view.format.type),
+                      {count, width, 1, pixels / count, 1},
+                      {count > 1 ? pixels / count * pitch : 0, 1, 0, pitch}};
+  };
+  const Epilogue epilogue = float_epilogue(finish, in_order(channels, width));
+  for_each_piece({images(x), images(*y), images(residual)}, 1, [&](const auto& pieces) {
+    Standardization s{x.format.type, format.type,         pieces[0],    epilogue,
+                      channels,      std::max(groups, 1), norm.measure, norm.epsilon};
+    s.epilogue.y = pieces[1];
+    if (finish.residual != kNone) s.epilogue.residual = pieces[2];
+    if (!s.has_rows()) {
+      s.part_pixels = cuda::NormParts(s.x).part_pixels(s.x, graph_.job.queue.device);
+      const int64_t floats = s.scratch_bytes() / sizeof(float);
+      s.scratch = placement_.fresh(Format{}, {floats}, 0, floats).data;
+    }
+    add(s);
+  });
+  return *y;
+}
+
+}  // namespace convpack::plan

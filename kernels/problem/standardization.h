@@ -1,0 +1,48 @@
+// A norm by each image's own statistics. A layer norm's rows are images of one pixel.
+#pragma once
+
+#include "kernels/problem/epilogue.h"
+
+namespace convpack {
+
+enum class Measure { kDeviation, kRms, kLength };
+
+// Images are channels-last, one row high, and padded to whole runs.
+struct Standardization {
+  static constexpr int kWidth = 8;
+
+  // A warp holds so many in its registers, and then needs no second pass.
+  static constexpr int kMostRowChannels = 2048;
+
+  // Normalizes a value as (value - center) * factor.
+  struct alignas(8) Factors {
+    float center, factor;
+  };
+
+  // `moments` are those of `count` elements.
+  CONVPACK_PORTABLE Factors factors_of(Moments moments, float count) const {
+    if (measure == Measure::kDeviation)
+      return {moments.mean, 1 / sqrtf(moments.spread / count + epsilon)};
+    const float squares = moments.spread + count * moments.mean * moments.mean;
+    return {0, 1 / (measure == Measure::kRms ? sqrtf(squares / count + epsilon)
+                                             : larger(sqrtf(squares), epsilon))};
+  }
+
+  bool has_rows() const { return x.w == 1 && groups == 1 && x.c <= kMostRowChannels; }
+
+  // Otherwise, the scratch memory holds Factors for each image and channel, and then Moments for
+  // each of those and each part of the pixels.
+  CONVPACK_PORTABLE int parts() const { return ceil_div(x.w, part_pixels); }
+  int64_t scratch_bytes() const { return int64_t{x.n} * x.c * (1 + parts()) * sizeof(Moments); }
+
+  DataType x_type, type;  // The second is the epilogue's.
+  Image x;
+  Epilogue epilogue;
+  int channels, groups;  // The channels without their padding.
+  Measure measure;
+  float epsilon;
+  int part_pixels = 1;
+  void* scratch = nullptr;
+};
+
+}  // namespace convpack

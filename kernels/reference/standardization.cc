@@ -1,0 +1,43 @@
+#include <vector>
+
+#include "kernels/problem/any_type.h"
+#include "kernels/reference/kernels.h"
+
+namespace convpack::reference {
+
+void run(const Standardization& s) {
+  const int width = s.channels / s.groups;
+  const double count = 1.0 * width * s.x.w;
+  for (int n = 0; n < s.x.n; ++n) {
+    const auto x = [&](int pixel, int channel) {
+      return load_any<float>(s.x_type, s.x.data, s.x.offset({n, 0, pixel}) + channel);
+    };
+    std::vector<Standardization::Factors> factors;
+    for (int first = 0; first < s.channels; first += width) {
+      const auto sum_of = [&](const auto& term) {
+        double sum = 0;
+        for (int pixel = 0; pixel < s.x.w; ++pixel) {
+          for (int i = 0; i < width; ++i) sum += term(x(pixel, first + i));
+        }
+        return sum;
+      };
+      const double mean = sum_of([](double value) { return value; }) / count;
+      const double spread = sum_of([&](double value) { return (value - mean) * (value - mean); });
+      factors.push_back(s.factors_of({float(mean), float(spread)}, count));
+    }
+    with_float_type(s.type, [&](auto element) {
+      for (int pixel = 0; pixel < s.x.w; ++pixel) {
+        for (int channel = 0; channel < s.x.c; ++channel) {
+          float value[] = {0};
+          if (channel < s.channels) {
+            const auto [center, factor] = factors[channel / width];
+            value[0] = (x(pixel, channel) - center) * factor;
+          }
+          s.epilogue.finish<decltype(element)>(value, {n, 0, pixel}, channel);
+        }
+      }
+    });
+  }
+}
+
+}  // namespace convpack::reference
