@@ -14,6 +14,9 @@ DEEPEST_NESTING = 24
 LARGEST_FOLDED_CONSTANT = 2**18
 """In elements. Folding keeps a constant of any size, but grows none beyond this."""
 
+MOST_GATHERED = 2**25
+"""In all larger constants that are looked up in tables, as the biases of attention are."""
+
 
 def check_limits(model: ir.Model) -> None:
     sizes: dict[tuple[ir.Function, int], int] = {}

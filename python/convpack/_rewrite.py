@@ -17,6 +17,7 @@ from convpack._limits import check_limits
 from convpack._report import Report
 from convpack._rewriter import opset1, reporting
 from convpack._rewriter.canonical import qoperators
+from convpack._rewriter.canonical.contrib import Expander
 from convpack._rewriter.canonical.fold import fold, shapes_at
 from convpack._rewriter.canonical.interface import DeclaredShapes
 from convpack._rewriter.canonical.opset import OLDEST_OPSET, normalized
@@ -25,10 +26,9 @@ from convpack._rewriter.format import nodes
 from convpack._rewriter.format.steps import SMALLEST_HALF
 from convpack._rewriter.join import Region
 from convpack._rewriter.layers.layer import Scope
-from convpack._rewriter.layers.runtime_fusions import fused_by_runtime
 from convpack._rewriter.layers.translate import translate
 from convpack._rewriter.partition import Policy, insert_regions, plan_regions
-from convpack._rewriter.patterns import guarded_by_casts, named_nodes
+from convpack._rewriter.patterns import computed_in_fp32, guarded_by_casts, named_nodes
 from convpack._rewriter.precision.lower import Lowered, lower
 from convpack._rewriter.shifts.finder import find_shifts
 from convpack._rewriter.verify.feeds import Shapes, check_shapes
@@ -147,6 +147,7 @@ class _Rewrite:
         self._reasons: dict[ir.Node, str] = {}
         self._skipped: set[str] = set()
         self._kept: set[str] = set()
+        self._guarded: set[str] = set()
 
     def run(self) -> ir.Model:
         original, is_final = self._runnable_original()
@@ -196,10 +197,14 @@ class _Rewrite:
     def _is_allowed(self, node: ir.Node) -> bool:
         return node.name not in self._skipped and node not in self._reasons
 
+    def _may_expand(self, node: ir.Node) -> bool:
+        is_wanted = self._options.rewrite_all or not self._for_tensorrt
+        return is_wanted and self._is_allowed(node) and node.name not in self._kept
+
     def _canonicalize(self, model: ir.Model) -> Scope:
         self._progress("Folding constants")
-        sizes = fold(model, self._is_allowed)
-        self._kept |= guarded_by_casts(model.graph.all_nodes())
+        sizes = fold(model, self._is_allowed, expand=Expander(model, self._may_expand))
+        self._guarded = guarded_by_casts(model.graph.all_nodes())
         if qoperators.expand_operators(model, self._is_allowed):
             sizes = fold(model, self._is_allowed)
         # TensorRT reads each rounding to find which of its own layers are quantized.
@@ -214,8 +219,6 @@ class _Rewrite:
     def _plan(self, model: ir.Model, scope: Scope) -> list[Region]:
         self._progress("Finding regions")
         policy = Policy(self._options.rewrite_all, self._for_tensorrt)
-        if not policy.rewrite_all:
-            self._reasons |= fused_by_runtime(model.graph.all_nodes())
         translation = translate(model, scope)
         regions = plan_regions(model, translation, policy)
         skipped = (node for node in model.graph.all_nodes() if node.name in self._skipped)
@@ -232,7 +235,9 @@ class _Rewrite:
             self._verifier.check_layers(regions, known)
 
     def _insert(self, model: ir.Model, regions: list[Region]) -> None:
-        for layer in (layer for region in regions for layer in region.layers):
+        layers = [layer for region in regions for layer in region.layers]
+        self._kept |= self._guarded - computed_in_fp32(layers)
+        for layer in layers:
             if any(node.name in self._kept for node in layer.nodes):
                 self._kept.add(layer.name)
         self._report.fused = reporting.fused_nodes(regions)

@@ -12,7 +12,7 @@ import onnx_ir as ir
 
 from convpack import _graph
 from convpack._rewriter.format import nodes
-from convpack._rewriter.format.steps import MOST_STEPS, PRODUCTS, SIZES, Step, in_order
+from convpack._rewriter.format.steps import FACTORS, MOST_STEPS, PRODUCTS, SIZES, Step, in_order
 from convpack._rewriter.format.text import write_steps
 from convpack._rewriter.join import Region, join
 from convpack._rewriter.layers.layer import Layer
@@ -53,7 +53,7 @@ class _Planner:
     def __init__(self, translation: Translation, policy: Policy) -> None:
         self._reasons, self._policy = translation.reasons, policy
         self.steps = {layer: in_order(layer.outputs.values()) for layer in translation.layers}
-        self._by_last_node = {layer.nodes[-1]: layer for layer in translation.layers}
+        self._by_last_node = {x.place or x.nodes[-1]: x for x in translation.layers}
         for layer, steps in list(self.steps.items()):
             if policy.only_shifts and not any(step.kind == "shift" for step in steps):
                 self._leave([layer], "TensorRT has its own kernels for it (--all rewrites it)")
@@ -129,7 +129,8 @@ class _Planner:
             idle = ("input", "constant", "reshape", *SIZES)
             return any(step.kind not in idle and not step.copied() for step in steps)
         fuses_a_norm = len(layer.nodes) > 1 and layer.anchor.op_type == "BatchNormalization"
-        return fuses_a_norm or any(s.kind in (*PRODUCTS, "shift", "batch_norm") for s in steps)
+        heavy = (*PRODUCTS, *FACTORS, "shift", "batch_norm")
+        return fuses_a_norm or any(step.kind in heavy for step in steps)
 
     def _within_limits(self, layers: list[Layer]) -> Iterator[list[Layer]]:
         part, size = list[Layer](), 0
@@ -200,4 +201,8 @@ def insert_regions(model: ir.Model, regions: list[Region]) -> list[str]:
     model.graph.sort()
     _graph.remove_unused(model.graph.all_nodes())
     _graph.remove_unused_initializers(model)
+    names: set[str] = set()
+    for node in model.graph.all_nodes():  # Parts of one expanded node may be left.
+        node.name = editor.name(node.name) if node.name and node.name in names else node.name
+        names.add(node.name or "")
     return [node.name or "" for node in drafts]

@@ -7,6 +7,8 @@ import onnx_ir as ir
 
 from convpack import _graph
 from convpack._rewriter.format.nodes import is_region, steps_of
+from convpack._rewriter.format.steps import in_order
+from convpack._rewriter.layers.layer import Layer
 
 
 def named_nodes(
@@ -29,6 +31,16 @@ def named_nodes(
     return found
 
 
+def computed_in_fp32(layers: Iterable[Layer]) -> set[str]:
+    """The nodes of norms, softmaxes and attentions, which need no Cast to guard them."""
+    return {
+        node.name or ""
+        for layer in layers
+        if any(s.kind in ("norm", "softmax", "attention") for s in in_order(layer.outputs.values()))
+        for node in layer.nodes
+    }
+
+
 def guarded_by_casts(nodes: Iterable[ir.Node]) -> set[str]:
     """The nodes for which the model's author asked for fp32, as `x.float()` before a norm does."""
     found = set()
@@ -36,9 +48,13 @@ def guarded_by_casts(nodes: Iterable[ir.Node]) -> set[str]:
         source = _graph.first_input(node).dtype if _graph.is_standard(node, "Cast") else None
         if source in _graph.FLOAT_TYPES and _graph.attribute(node, "to") == ir.DataType.FLOAT:
             # In an fp32 model, the Cast back to the model's type looks the same.
-            products = (
-                ("Conv", "ConvTranspose", "Gemm", "MatMul") if source == ir.DataType.FLOAT else ()
-            )
             readers = node.outputs[0].consumers()
-            found |= {reader.name or "" for reader in readers if reader.op_type not in products}
+            is_fp32 = source == ir.DataType.FLOAT
+            found |= {x.name or "" for x in readers if not (is_fp32 and _has_weights(x))}
     return found
+
+
+def _has_weights(node: ir.Node) -> bool:
+    if _graph.is_standard(node, "MatMul"):
+        return any(map(_graph.is_constant, _graph.present_inputs(node)))
+    return _graph.is_standard(node, "Conv", "ConvTranspose", "Gemm")

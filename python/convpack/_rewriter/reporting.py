@@ -23,7 +23,8 @@ _WITHOUT_KERNEL = {
     **dict.fromkeys(("NonZero", "NonMaxSuppression"), "the size of its result depends on the data"),
 }
 _PLAIN_NAMES = {"shift": "Shift", "batch_norm": "TrainingBatchNorm", "softmax": "Softmax"}
-_PLAIN_NAMES |= {"pad": "Pad", "gather": "Gather"}
+_PLAIN_NAMES |= {"pad": "Pad", "gather": "Gather", "roll": "Roll", "norm": "Norm"}
+_PLAIN_NAMES |= {"product": "Product", "attention": "Attention"}
 _WEIGHTS_INPUT = {"Conv": 1, "ConvInteger": 1, "QLinearConv": 3, "ConvTranspose": 1}
 _MATRIX_PRODUCTS = ("MatMul", "Gemm", "MatMulInteger", "QLinearMatMul")
 

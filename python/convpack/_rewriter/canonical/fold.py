@@ -14,7 +14,7 @@ import onnx_ir as ir
 
 from convpack import _graph
 from convpack._graph import Array
-from convpack._limits import LARGEST_FOLDED_CONSTANT
+from convpack._limits import LARGEST_FOLDED_CONSTANT, MOST_GATHERED
 from convpack._rewriter.canonical.shapes import SAME_SHAPE_AS, Inference
 from convpack._rewriter.canonical.sizes import SizeTable
 from convpack._rewriter.shifts.movement import MOVES
@@ -24,9 +24,19 @@ FOLDED_FROM = "convpack.folded_from"
 
 # A DequantizeLinear is not among them: runtimes fuse it, and its result is larger.
 _FOLDED = {
-    *("Identity", "Slice", "Split", "Concat", "Gather", "Transpose", "Reshape", "Flatten"),
+    *(
+        "Identity",
+        "Slice",
+        "Split",
+        "Concat",
+        "Gather",
+        "GatherND",
+        "Transpose",
+        "Reshape",
+        "Flatten",
+    ),
     *("Squeeze", "Unsqueeze", "Expand", "Tile", "Pad", "ScatterND", "Trilu", "Where"),
-    *("ConstantOfShape", "Range", "Cast", "CastLike", "QuantizeLinear", "MatMul"),
+    *("ConstantOfShape", "Range", "Cast", "CastLike", "QuantizeLinear", "MatMul", "Gemm"),
     *("Add", "Sub", "Mul", "Div", "Mod", "Pow", "Min", "Max", "Sum", "Neg", "Abs", "Clip", "Relu"),
     *("Sqrt", "Reciprocal", "Exp", "Log", "Sin", "Cos", "Tanh", "Sigmoid", "Floor", "Ceil"),
     *("Equal", "Less", "Greater", "LessOrEqual", "GreaterOrEqual", "Not", "And", "Or"),
@@ -40,10 +50,11 @@ def fold(
     model: ir.Model,
     allowed: Callable[[ir.Node], bool] = lambda node: True,
     input_shapes: Mapping[str, Sequence[int]] | None = None,
+    expand: Callable[[ir.Node], bool] = lambda node: False,
 ) -> SizeTable:
     """Leaves every value with the type and shape that can be inferred, from `input_shapes` too."""
     _graph.remove_unused(model.graph.all_nodes())
-    folder = _Folder(model, allowed)
+    folder = _Folder(model, allowed, expand)
     for value in model.graph.inputs:
         dims = None if value.shape is None else _graph.static_dims(value)
         folder.inference.assign(value, (input_shapes or {}).get(value.name or "", dims))
@@ -71,9 +82,12 @@ def shapes_at(
 
 
 class _Folder:
-    def __init__(self, model: ir.Model, allowed: Callable[[ir.Node], bool]) -> None:
-        self._opset, self._allowed = model.opset_imports[""], allowed
+    def __init__(
+        self, model: ir.Model, allowed: Callable[[ir.Node], bool], expand: Callable[[ir.Node], bool]
+    ) -> None:
+        self._opset, self._allowed, self._expand = model.opset_imports[""], allowed, expand
         self._editor = _graph.Editor(model)
+        self._room_for_tables: float = MOST_GATHERED
         self.sizes = SizeTable()
         self.inference = Inference(model.opset_imports, self.sizes)
 
@@ -90,7 +104,7 @@ class _Folder:
                 and (tensor := _constant_tensor(node)) is not None
             ):
                 self._replace(graph, node, [tensor])
-            else:
+            elif not self._expand(node):
                 self.inference.infer(node)
                 self.sizes.note(node)
                 if self._allowed(node) and (arrays := self._results(node)):
@@ -140,7 +154,11 @@ class _Folder:
         dims = [_graph.static_dims(y) if y.shape is not None else [None] for y in node.outputs]
         written = sum(math.prod(math.inf if n is None else n for n in each) for each in dims)
         read = sum(x.const_value.size for x in inputs if x.const_value is not None)
-        return self._evaluated(node) if written <= max(read, LARGEST_FOLDED_CONSTANT) else None
+        if written > max(read, LARGEST_FOLDED_CONSTANT):
+            if not node.op_type.startswith("Gather") or written > self._room_for_tables:
+                return None
+            self._room_for_tables -= written
+        return self._evaluated(node)
 
     def _evaluated(self, node: ir.Node) -> list[Array] | None:
         operands = [_graph.constant(value) for value in node.inputs]

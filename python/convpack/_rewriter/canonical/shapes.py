@@ -6,8 +6,6 @@ as "?": two sizes with one name are then really equal.
 """
 
 import itertools
-import math
-from collections import Counter
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -16,7 +14,8 @@ import onnx_ir as ir
 
 from convpack import _graph
 from convpack._graph import attribute
-from convpack._rewriter.canonical.sizes import Dim, Expression, SizeTable
+from convpack._rewriter.canonical.extents import extent, extent_of_size, extents_of, total
+from convpack._rewriter.canonical.sizes import Dim, Expression, SizeTable, combined, dim_of
 
 SAME_SHAPE_AS = "convpack.same_shape_as"
 """In a value's `meta`: another value, where more is known than inference can find."""
@@ -24,6 +23,9 @@ SAME_SHAPE_AS = "convpack.same_shape_as"
 Dims = list[int | str | None]
 
 _LARGEST_OPERAND = 64
+
+# ONNX has no rule for some of these, and ONNX Runtime has others in every opset.
+_NORMS = [f"{kind}Normalization" for kind in ("Layer", "Group", "RMS", "SimplifiedLayer")]
 
 
 def dims_of(value: ir.Value) -> Dims:
@@ -49,6 +51,11 @@ class Inference:
         if node.domain != "":
             for value in node.outputs:
                 self.keep_rank(value)
+            return
+        if node.op_type in _NORMS and not any(y.name for y in node.outputs[1:]):
+            x, scale = _graph.present_inputs(node)[:2]
+            node.outputs[0].type = scale.type if node.op_type in _NORMS[2:] else x.type
+            self.assign(node.outputs[0], None if x.shape is None else dims_of(x))
             return
         if _graph.is_standard(node, "Conv", "ConvTranspose"):
             self._complete_from_weights(*_graph.present_inputs(node)[:2])
@@ -116,10 +123,17 @@ class Inference:
         x, kind = _graph.first_input(node), node.op_type
         if kind == "ConstantOfShape" and (sizes := self._sizes.of(x)) is not None:
             return list(map(_known, sizes))
+        if kind == "Range":
+            start, limit, step = map(self._sizes.of, node.inputs)
+            if limit and (start, step) == ([0], [1]) and (size := extent_of_size(limit[0])):
+                return [size.dim]
         if kind == "Reshape" and (sizes := self._sizes.of(_graph.input_at(node, 1))) is not None:
             return _reshaped(x, sizes, attribute(node, "allowzero", 0))
         if x.shape is None:
             return dims
+        if kind == "Flatten" and (extents := extents_of(x)) is not None:
+            axis = attribute(node, "axis", 1)
+            return [total(extents[:axis]).dim, total(extents[axis:]).dim]
         if kind in ("MaxPool", "AveragePool", "LpPool", "Conv", "ConvTranspose") and dims:
             return _windowed(node, dims_of(x), dims)
         if kind in ("Resize", "Upsample"):
@@ -127,6 +141,8 @@ class Inference:
         if kind == "Expand" and (sizes := self._sizes.of(_graph.input_at(node, 1))) is not None:
             pairs = itertools.zip_longest(dims_of(x)[::-1], map(_known, sizes[::-1]), fillvalue=1)
             return [_broadcast(a, b) for a, b in pairs][::-1]
+        if kind == "Tile" and len(repeats := self._sizes.of(node.inputs[1]) or []) == len(x.shape):
+            return [_known(combined("mul", dim_of(x, a), n)) for a, n in enumerate(repeats)]
         if kind in ("Slice", "Pad") and any(self._is_computed(value) for value in node.inputs[1:]):
             return self._with_unmoved_axes(node, dims_of(x))
         return dims
@@ -165,7 +181,10 @@ class Inference:
 def _known(size: Expression) -> int | str | None:
     if isinstance(size, Dim):
         return dims_of(size.value)[size.axis]
-    return size if isinstance(size, int) else None
+    if isinstance(size, int):
+        return size
+    known = extent_of_size(size)
+    return None if known is None else known.dim
 
 
 def _broadcast(a: int | str | None, b: int | str | None) -> int | str | None:
@@ -179,17 +198,14 @@ def _reshaped(x: ir.Value, sizes: list[Expression], allow_zero: int) -> Dims:
     for axis, size in enumerate(dims):
         if size == 0 and not allow_zero:
             dims[axis] = own[axis] if axis < len(own) else None
-    if dims.count(-1) != 1 or None in dims or x.shape is None:
+    # One size that is not known has the elements that the others leave.
+    known = [extent(n) for n in dims if isinstance(n, str) or (n is not None and n > 0)]
+    before = extents_of(x)
+    if before is None or 0 in dims or len(known) != len(dims) - 1:
         return dims
-    before, after = (Counter(n for n in each if isinstance(n, str)) for each in (own, dims))
-    total, others = (math.prod(n for n in each if isinstance(n, int)) for each in (own, dims))
-    left = list((before - after).elements())
-    if others and total % others == 0 and not after - before:
-        if not left:
-            dims[dims.index(-1)] = total // -others
-        elif len(left) == 1 and total == -others:
-            dims[dims.index(-1)] = left[0]
-    return dims
+    rest = total(before) / total(known)
+    size = rest.dim if rest.powers or rest.fixed else None
+    return [n if isinstance(n, str) or (n is not None and n > 0) else size for n in dims]
 
 
 def _windowed(node: ir.Node, x: Dims, dims: Dims) -> Dims:
@@ -202,6 +218,11 @@ def _windowed(node: ir.Node, x: Dims, dims: Dims) -> Dims:
         return [*dims[:2], *[None] * axes]
     strides, pads = attribute(node, "strides") or [1] * axes, attribute(node, "pads") or [0] * axes
     kernel, dilations = attribute(node, "kernel_shape"), attribute(node, "dilations") or [1] * axes
+    taps = kernel or _graph.static_dims(_graph.present_inputs(node)[:2][-1])[2:]
+    for axis, width in enumerate(taps if len(taps) == axes and not is_automatic else ()):
+        keeps_size = width and sum(pads[axis::axes]) == (width - 1) * dilations[axis]
+        if keeps_size and strides[axis] == 1 and node.op_type != "ConvTranspose":
+            dims[2 + axis] = x[2 + axis]
     for axis in range(axes if "Pool" in node.op_type else 0):
         size, windows = x[2 + axis], dims[2 + axis]
         if isinstance(size, int) and isinstance(windows, int):

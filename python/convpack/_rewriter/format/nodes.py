@@ -191,8 +191,10 @@ class _Writer:
 
 
 def operator_key(steps: Sequence[Step], text: str) -> object:
-    """Equal for regions that can share a function, which relies on the channel counts."""
-    return text, tuple(step.dims[1:2] for step in steps)
+    """Equal for regions that can share a function, which relies on some of the sizes."""
+    measured = {step["x"] for step in steps if step.kind in ("norm", "roll", "slice")}
+    sizes = tuple(step.dims[1:] if step in measured else step.dims[1:2] for step in steps)
+    return text, sizes, tuple(step.was_one_node for step in steps)
 
 
 def model_of_steps(

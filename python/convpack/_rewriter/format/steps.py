@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from convpack._graph import Array
+from convpack._graph import FLOAT_TYPES, Array
 
 FLOAT = ir.DataType.FLOAT
 
@@ -38,7 +38,10 @@ PRODUCTS = ("conv", "conv_transpose", "matmul")
 VIEWS = ("reshape", "transpose", "slice", "expand", "concat")
 SIZES = ("dim", "size", "scaled")
 CORES = {*PRODUCTS, "map", "shift", "pool", "reduce", "softmax", "batch_norm"}
-CORES |= {"resize", "pad", "gather"}
+CORES |= {"resize", "pad", "gather", "norm", "roll", "product", "attention"}
+
+FACTORS = {"product": ("x", "y"), "attention": ("x", "k", "v")}
+"""The settings that these cores multiply, which have one float type."""
 
 END = 2**63 - 1
 """As the end of a slice."""
@@ -93,6 +96,8 @@ class Step:
     """The name of the user's tensor that it computes."""
     dims: tuple[int | None, ...] = ()
     """The sizes that the model fixes. They are not stored, and only shorten the function."""
+    was_one_node: bool = False
+    """Whether the function may write it as ONNX's Attention. This is not stored either."""
 
     def __getitem__(self, setting: str) -> Any:
         return self.settings[setting]
@@ -104,6 +109,9 @@ class Step:
         """The tensors that its program reads."""
         found = (x for instruction in self.program for x in instruction.operands)
         return list(dict.fromkeys(x for x in found if isinstance(x, Step)))
+
+    def factors(self) -> list["Step"]:
+        return [self[setting] for setting in FACTORS.get(self.kind, ())]
 
     def reads(self) -> Iterator["Step"]:
         for setting in self.settings.values():
@@ -152,7 +160,7 @@ def in_order(last: Iterable[Step]) -> list[Step]:
     for root in last:
         pending = [(root, root.reads())]
         while pending:
-            step, reads = pending[-1]
+            _, reads = pending[-1]
             if (source := next((x for x in reads if x not in done), None)) is not None:
                 pending.append((source, source.reads()))
             else:
@@ -169,12 +177,13 @@ def ranks(steps: Iterable[Step]) -> dict[Step, int]:
             found[step] = len(step["shape"])
         elif step.kind not in SIZES:
             tensors = [*step.get("xs", ()), *filter(None, [step.get("x")]), *step.operands()]
+            tensors += step.factors()
             found[step] = max([len(step.get("shape", ())), *(found[x] for x in tensors)])
     return found
 
 
 class StepList:
-    """Collects steps in order. It keeps the rules on types, and leaves out what is there already."""
+    """Collects steps in order. It keeps the rules on types, and leaves out what it has already."""
 
     def __init__(self) -> None:
         self._steps: dict[Step, None] = {}
@@ -186,7 +195,11 @@ class StepList:
         if source is not None and source.type == step.type:
             return source
         if step.kind == "concat" and len({x.type for x in step["xs"]}) > 1:
-            step.settings["xs"] = tuple(self.converted(x, step.type) for x in step["xs"])
+            step.settings["xs"] = tuple(self._rounded(x, step.type) for x in step["xs"])
+        if types := {x.type for x in step.factors()}:
+            common = types.pop()
+            is_shared = not types and common.dtype in FLOAT_TYPES
+            self.convert_factors(step, common if is_shared else Type(FLOAT))
         if step.kind in (*VIEWS, "output"):
             step.type = (step.get("x") or step["xs"][0]).type
         if source is not None or step.kind in SIZES:
@@ -196,7 +209,21 @@ class StepList:
         return step
 
     def converted(self, x: Step, to: Type) -> Step:
+        if x.type != to and x.kind == "expand" and x["x"].kind == "constant":
+            repeated = self._rounded(x["x"], to)
+            return self.add(dataclasses.replace(x, settings=x.settings | {"x": repeated}))
         return self.add(copy_step(x, to))
+
+    def _rounded(self, x: Step, to: Type) -> Step:
+        """As `converted`, but a constant stays one."""
+        if x.kind != "constant" or x.type == to or to.dtype not in FLOAT_TYPES:
+            return self.converted(x, to)
+        with np.errstate(over="ignore"):
+            return self.add(constant_step(x.data.astype(to.dtype.numpy())))
+
+    def convert_factors(self, step: Step, to: Type) -> None:
+        for setting in FACTORS[step.kind]:
+            step.settings[setting] = self._rounded(step[setting], to)
 
     def finished(self) -> list[Step]:
         """Without those that no output needs."""

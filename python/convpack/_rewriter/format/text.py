@@ -20,8 +20,8 @@ from convpack._rewriter.format.steps import (
 
 _TYPED = {*CORES, "input", "constant"}
 _KINDS = {*_TYPED, *VIEWS, *SIZES, "output"}
-_WORDS = {"reduction", "mode", "coordinates", "nearest", "border", "same", "op", "in"}
-_FLOATS = {"epsilon", "value", "factor", "cubic", "scales"}
+_WORDS = {"reduction", "mode", "coordinates", "nearest", "border", "same", "op", "in", "measure"}
+_FLOATS = {"epsilon", "value", "factor", "cubic", "scales", "fill"}
 _LISTS = {"shape", "strides", "dilations", "pads", "output_padding", "kernel", "axes", "perm"}
 _LISTS |= {"shifts", "ring", "scales", "sizes", "indices", "xs", "of"}
 
@@ -100,7 +100,8 @@ def _float(text: str) -> float:
 def _read_item(setting: str, text: str, known: dict[str, Step]) -> Any:
     if setting in _WORDS:
         return text
-    return _float(text) if setting in _FLOATS else known.get(text) or int(text)
+    # A product's scale is a tensor, and an attention's a number.
+    return known.get(text) or (_float(text) if setting in (*_FLOATS, "scale") else int(text))
 
 
 def _read_operand(text: str, known: dict[str, Step]) -> Operand:

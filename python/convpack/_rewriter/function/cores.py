@@ -7,7 +7,8 @@ import numpy as np
 import onnx_ir as ir
 
 from convpack._graph import FLOAT_TYPES, HALF_TYPES
-from convpack._rewriter.format.steps import Step
+from convpack._rewriter.format.steps import END, Step
+from convpack._rewriter.function.attention import attended
 from convpack._rewriter.function.body import FLOAT
 from convpack._rewriter.function.shift import shifted
 from convpack._rewriter.function.tensors import Tensors
@@ -113,7 +114,8 @@ def _reduce(tensors: Tensors, step: Step, x: ir.Value) -> ir.Value:
     pool = {"mean": "GlobalAveragePool", "max": "GlobalMaxPool"}.get(reduction)
     if pool and 3 <= rank <= 5 and sorted(step["axes"]) == list(range(2, rank)):
         return tensors.body.op(pool, x)
-    return tensors.body.reduce(f"Reduce{reduction.title()}", x, step["axes"])
+    op_type = "SumSquare" if reduction == "sum_squares" else reduction.title()
+    return tensors.body.reduce(f"Reduce{op_type}", x, step["axes"])
 
 
 def _softmax(tensors: Tensors, step: Step, x: ir.Value) -> ir.Value:
@@ -164,6 +166,24 @@ def _gather(tensors: Tensors, step: Step, x: ir.Value) -> ir.Value:
     return tensors.body.op("Gather", x, tensors.body.ints(step["indices"]), axis=step["axis"])
 
 
+def _roll(tensors: Tensors, step: Step, x: ir.Value) -> ir.Value:
+    body = tensors.body
+    for axis, shift in enumerate(step["shifts"]):
+        cut: int | ir.Value = -shift
+        dims = step["x"].dims or (None,) * len(step["shifts"])
+        if abs(shift) > (dims[axis] or 1) and body.opset >= 10:
+            size = body.op("Gather", body.shape(x), body.ints([axis]))
+            cut = body.op("Mod", body.ints([-shift]), size)
+        if shift:
+            parts = body.slice(x, axis, cut, END), body.slice(x, axis, 0, cut)
+            x = body.op("Concat", *parts, axis=axis)
+    return x
+
+
+def _pair(tensors: Tensors, step: Step, x: ir.Value) -> ir.Value:
+    return tensors.body.op("MatMul", x, tensors.read(step["y"], tensors.body.types[x]))
+
+
 WRITERS: dict[str, Callable[[Tensors, Step, ir.Value], ir.Value]] = {
     "conv": _product,
     "conv_transpose": _product,
@@ -176,4 +196,7 @@ WRITERS: dict[str, Callable[[Tensors, Step, ir.Value], ir.Value]] = {
     "resize": _resize,
     "pad": _pad,
     "gather": _gather,
+    "roll": _roll,
+    "product": _pair,
+    "attention": attended,
 }

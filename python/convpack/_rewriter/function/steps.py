@@ -14,6 +14,7 @@ from convpack._rewriter.format.steps import SIZES, TYPES, VIEWS, Instruction, Re
 from convpack._rewriter.format.weights import FLAT_TYPES, constants_by_flat
 from convpack._rewriter.function.body import BOOL, FLOAT, INT64, Body
 from convpack._rewriter.function.cores import WRITERS
+from convpack._rewriter.function.norms import normalized
 from convpack._rewriter.function.tensors import Tensors
 from convpack._rewriter.instructions import INSTRUCTIONS
 
@@ -121,9 +122,12 @@ class FunctionWriter:
     def _core(self, step: Step) -> ir.Value:
         tensors, dtype = self.tensors, TYPES[step.get("in", "f32")]
         results: list[ir.Value | None] = [None]
-        if step.kind != "map":
+        if step.kind == "norm":
+            y, included = normalized(tensors, step, tensors.read(step["x"], dtype))
+            results = [*[None] * included, y]
+        elif step.kind != "map":
             results[0] = WRITERS[step.kind](tensors, step, tensors.read(step["x"], dtype))
-        for instruction in step.program:
+        for instruction in step.program[len(results) - 1 :]:
             results.append(self._instruction(step, instruction, results, dtype))
         assert results[-1] is not None
         return tensors.rounded(results[-1], step.type)

@@ -9,7 +9,7 @@ from convpack import _graph
 from convpack._graph import attribute, first_input
 from convpack._rewriter.canonical.opset import old_nearest_mode
 from convpack._rewriter.canonical.sizes import Expression, dim_of
-from convpack._rewriter.format.steps import END, Result, Step
+from convpack._rewriter.format.steps import END, Instruction, Result, Step
 from convpack._rewriter.layers.affine import Affine, along_channels
 from convpack._rewriter.layers.layer import (
     Layer,
@@ -90,6 +90,9 @@ def translate_reduction(layer: Layer, node: ir.Node) -> None:
             raise Unsupported("it reduces nothing")
         axes = sorted(require_axes(given or range(rank), rank))
         reduction = node.op_type.removeprefix("Reduce").lower()
+    if reduction in ("l2", "sumsquare"):
+        _sum_of_squares(layer, node, tuple(axes))
+        return
     if attribute(node, "keepdims", 1):
         _core(layer, "reduce", reduction=reduction, axes=tuple(axes))
         return
@@ -98,11 +101,14 @@ def translate_reduction(layer: Layer, node: ir.Node) -> None:
     _core_then_reshape(layer, "reduce", shape, reduction=reduction, axes=tuple(axes))
 
 
-def translate_softmax(layer: Layer, node: ir.Node) -> None:
-    rank, is_old = _rank(node), layer.scope.opset < 13
-    (axis,) = require_axes([attribute(node, "axis", 1 if is_old else -1)], rank)
-    axes = tuple(range(axis, rank)) if is_old else (axis,)
-    _core(layer, "softmax", axes=axes, log=1 if node.op_type == "LogSoftmax" else None)
+def _sum_of_squares(layer: Layer, node: ir.Node, axes: tuple[int, ...]) -> None:
+    x, y = first_input(node), node.outputs[0]
+    step = layer.step("reduce", y, x=layer.read(x), reduction="sum_squares", axes=axes)
+    step.program = [Instruction("sqrt", (Result(0),))] * (node.op_type == "ReduceL2")
+    layer.outputs[y] = step
+    if not attribute(node, "keepdims", 1):
+        shape = [dim_of(x, axis) for axis in range(_rank(node)) if axis not in axes]
+        step.dims, layer.outputs[y] = (), reshaped(layer, step, y, shape)
 
 
 def translate_batch_norm(layer: Layer, node: ir.Node) -> None:

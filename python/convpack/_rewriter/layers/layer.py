@@ -19,6 +19,7 @@ from convpack._rewriter.format.steps import (
     Type,
     constant_step,
     copy_step,
+    in_order,
 )
 from convpack._rewriter.layers.grids import known_floats
 from convpack._rewriter.shifts.finder import FoundShift
@@ -29,6 +30,10 @@ _LARGEST_COMPARED = 2**16
 
 class Unsupported(Exception):
     """The message finishes the sentence "this node is left because ...", for the user."""
+
+
+class NoMatch(Exception):
+    """The nodes are not what a translator looks for, so others may take them."""
 
 
 @dataclass
@@ -43,6 +48,10 @@ class Scope:
     taken: set[ir.Node] = field(default_factory=set)
     exact: set[ir.Node] = field(default_factory=set)
     """Nodes whose last bits a threshold further on can see, so that no algebra may touch them."""
+    places: dict[ir.Node, int] = field(default_factory=dict)
+    """In the order of execution."""
+    measurers: dict[Dim, set[ir.Node]] = field(default_factory=dict)
+    """The nodes whose operands follow from each open size."""
     _constants: dict[Hashable, Step] = field(default_factory=dict)
 
     def is_free(self, node: ir.Node) -> bool:
@@ -52,6 +61,34 @@ class Scope:
         """The value's only reader, if a layer may absorb it."""
         node = _graph.sole_consumer(value)
         return node if node is not None and self.is_free(node) else None
+
+    def readers(self, value: ir.Value) -> list[ir.Node]:
+        """Of its elements, and not only of its sizes."""
+        return [node for node in value.consumers() if not _graph.reads_sizes(node)]
+
+    def next_reader(self, value: ir.Value) -> ir.Node | None:
+        """As `next_node`, but others may read its sizes."""
+        readers = self.readers(value)
+        if len(readers) != 1 or value.is_graph_output() or readers[0].graph is not value.graph:
+            return None
+        return readers[0] if self.is_free(readers[0]) else None
+
+    def is_closed(self, nodes: Sequence[ir.Node]) -> bool:
+        """Whether no other node reads the elements of what any but the last computes."""
+        return all(
+            node.graph is nodes[-1].graph
+            and not y.is_graph_output()
+            and all(reader in nodes for reader in self.readers(y))
+            for node in nodes[:-1]
+            for y in node.outputs
+        )
+
+    def has_sizes_of(self, view: ir.Node) -> bool:
+        """Whether its other inputs are constants, or follow from sizes."""
+        others = _graph.present_inputs(view)[1:]
+        if view.op_type in ("Reshape", "Expand"):
+            return all(self.sizes.of(value) is not None for value in others)
+        return all(map(_graph.is_constant, others)) and view.outputs[0].shape is not None
 
     def own_producer(self, value: ir.Value) -> ir.Node | None:
         """The node that computes it for one reader alone, if a layer may absorb it."""
@@ -77,11 +114,26 @@ class Layer:
         self.outputs: dict[ir.Value, Step] = {}
         self.sample_shapes: Shapes = {}
         """Of what the nodes read, if they do not run at just any open sizes."""
+        self.borrowed: set[ir.Node] = set()
+        """Those of its nodes that other layers may have too."""
+        self.shaped_like: dict[ir.Value, Step] = {}
+        """Steps with the sizes of values that the layer does not compute."""
+        self.place: ir.Node | None = None
+        """The node in whose place it runs, if not its last one."""
         self._sizes: dict[Expression, Size] = {}
 
     @property
     def name(self) -> str:
         return self.anchor.name or ""
+
+    def borrow(self, nodes: Sequence[ir.Node]) -> None:
+        """Nodes before its own. Those that no other node reads become its own too."""
+        fresh = [node for node in nodes if node not in self.nodes]
+        self.nodes = sorted([*fresh, *self.nodes], key=self.scope.places.__getitem__)
+        for node in sorted(fresh, key=self.scope.places.__getitem__, reverse=True):
+            reader = self.scope.next_reader(node.outputs[0])
+            if reader not in self.nodes or reader in self.borrowed:
+                self.borrowed.add(node)
 
     def read(self, value: ir.Value | None, grid: Type | None = None) -> Step:
         """`grid` says what integers stand for, if their producer does not."""
@@ -96,12 +148,17 @@ class Layer:
         self.inputs[step] = value
         return step
 
+    def drop_unread_inputs(self) -> None:
+        steps = set(in_order(self.outputs.values()))
+        self.inputs = {step: value for step, value in self.inputs.items() if step in steps}
+
     def size(self, size: Expression) -> Size:
         if isinstance(size, int):
             return size
         if size not in self._sizes:
             if isinstance(size, Dim):
-                step = Step("dim", settings={"x": self.read(size.value), "axis": size.axis})
+                x = self.shaped_like.get(size.value) or self.read(size.value)
+                step = Step("dim", settings={"x": x, "axis": size.axis})
             elif isinstance(size, Scaled):
                 step = Step("scaled", settings={"of": (self.size(size.of),), "factor": size.factor})
             else:

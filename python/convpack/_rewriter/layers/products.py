@@ -24,6 +24,7 @@ from convpack._rewriter.format.steps import (
     copy_step,
 )
 from convpack._rewriter.layers.affine import Affine, affine_of, along_channels
+from convpack._rewriter.layers.factors import translate_product
 from convpack._rewriter.layers.grids import Dequantized
 from convpack._rewriter.layers.integers import integer_weights
 from convpack._rewriter.layers.layer import (
@@ -35,6 +36,7 @@ from convpack._rewriter.layers.layer import (
 )
 from convpack._rewriter.layers.programs import Program
 from convpack._rewriter.layers.shifts import absorb_shift
+from convpack._rewriter.layers.siblings import is_gate
 from convpack._rewriter.layers.window import read_window
 
 # A transposed convolution launches one kernel for each position within its stride.
@@ -76,8 +78,11 @@ def _transposed(node: ir.Node, window: dict[str, Any], kernel: tuple[int, ...]) 
 
 
 def translate_matmul(layer: Layer, node: ir.Node) -> None:
-    if node.op_type == "MatMul" and not _is_stored(node.inputs[1]):
-        raise Unsupported("there is no kernel yet for a product of two computed tensors")
+    x, w = _graph.present_inputs(node)[:2]
+    is_linear = _is_stored(w) and _graph.rank(w) == 2 and _graph.rank(x) != 1
+    if not is_linear and len(_graph.present_inputs(node)) == 2:
+        translate_product(layer, node)
+        return
     weights = _stored_weights(node)
     require_rank(weights.ndim, 2)
     require_rank(_graph.rank(first_input(node)), *range(2, 9))
@@ -129,6 +134,8 @@ def _product(
     if quantized is None:
         program.pending = start
         program.absorb_affines(axis)
+        if x in layer.inputs:
+            program.look_past_views(axis)
         start, program.pending = program.pending, Affine()
         operands = {"w": scope.constant(weights, source)}
         scale = np.resize(start.scale, filters)
@@ -146,7 +153,8 @@ def _product(
         operands["scale"] = scope.floats(scale)
     if np.any(start.bias):
         operands["bias"] = scope.floats(np.reshape(start.bias, -1))
-    program.absorb_epilogue(axis)
+    if quantized or kind != "matmul" or not is_gate(scope, node, program.value):
+        program.absorb_epilogue(axis)
     step = program.finish(layer.step(kind, y, x=x, **operands, **settings))
     if quantized is None and _is_half_in_disguise(value, step):
         step.settings["w"] = scope.constant(weights.astype(step.type.dtype.numpy()), source)

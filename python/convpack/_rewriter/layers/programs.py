@@ -31,6 +31,7 @@ from convpack._rewriter.layers.activation import find_activation
 from convpack._rewriter.layers.affine import Affine, affine_of, norm_affine
 from convpack._rewriter.layers.grids import grid_of, known_floats
 from convpack._rewriter.layers.layer import Layer, Unsupported, require_float, require_tensor
+from convpack._rewriter.layers.past_views import Views, views_after
 
 _HALF = ir.DataType.FLOAT16
 
@@ -48,6 +49,8 @@ class Program:
         self._instructions: list[Instruction] = []
         self._reads: dict[ir.Value, Step] = {}
         self._float_types = {value.dtype}
+        self._views: Views | None = None
+        """Between the core and `value`. Operands are brought to the core's side of them."""
 
     @property
     def _rank(self) -> int:
@@ -60,7 +63,8 @@ class Program:
 
     def _tensor(self, value: ir.Value) -> Step:
         if value not in self._reads:
-            self._reads[value] = self._layer.read(value)
+            layer, views = self._layer, self._views
+            self._reads[value] = views.undone(layer, value) if views else layer.read(value)
         return self._reads[value]
 
     def _emit(self, name: str, *operands: Operand) -> Result:
@@ -89,24 +93,40 @@ class Program:
         if value is None or value is self.value:
             return None if value is None else self._current()
         array = known_floats(value)
+        is_number = array is not None and array.size == 1 and array.ndim <= self._rank
+        if self._views and not is_number and not self._views.takes_addend(value):
+            raise Unsupported("it cannot be moved before the views")
         if array is None:
             if require_tensor(value).is_integer():
                 require_float(value)
             return self._tensor(value)
         if array.dtype == np.float64 or not array.size:
             require_tensor(value)
-        if array.size == 1 and array.ndim <= self._rank and not math.isnan(array.item()):
+        if is_number and not math.isnan(array.item()):
             return float(array.item())
         return self._scope.constant(array.astype(np.float32), value)
 
-    def absorb_affines(self, axis: int | None = None, first: ir.Node | None = None) -> bool:
+    def apply(self, name: str, value: ir.Value) -> None:
+        """An instruction on the value so far and another, for a node that does several things."""
+        other = self._operand_for(value)
+        assert other is not None
+        self._float_types.add(value.dtype)
+        self._emit(name, self._current(), other)
+
+    def absorb_affines(
+        self, axis: int | None = None, first: ir.Node | None = None, past_casts: bool = False
+    ) -> bool:
         """Into `pending`, if they vary along no axis but `axis`, or by default along any one."""
         before = self.value
         while node := first or self._scope.next_node(self.value):
             affine, first = affine_of(node, self.value), None
-            if affine is None:
+            if past_casts and self._is_cast_before_affine(node):
+                affine = Affine()
+            if affine is None or (self._views and not self._views.takes(affine)):
                 break
-            axes = affine.axes(self._rank) | self.pending.axes(self._rank)
+            affine = self._views.affine_before(affine) if self._views else affine
+            rank = len(self._views.source) if self._views else self._rank
+            axes = affine.axes(rank) | self.pending.axes(rank)
             if len(axes | {axis} - {None}) > 1 or not self.pending.then(affine).fits_fp32():
                 break
             if self._operand is None:
@@ -114,6 +134,32 @@ class Program:
             self.pending = self.pending.then(affine)
             self._advance([node])
         return self.value is not before
+
+    def _is_cast_before_affine(self, node: ir.Node) -> bool:
+        y = node.outputs[0]
+        is_cast = is_standard(node, "Cast") and y.dtype in _graph.FLOAT_TYPES
+        after = self._scope.next_node(y) if is_cast else None
+        return after is not None and affine_of(after, y) is not None
+
+    def look_past_views(self, axis: int) -> None:
+        """If the core's kernel could do what comes after them, and has nothing else to do."""
+        if self._instructions or self._scope.grids:
+            return
+        views = views_after(self._layer, self.value, axis, self._views)
+        if views is None or not self.pending.axes(len(views.source)) <= {axis}:
+            return
+        y, node = views.end, self._scope.next_node(views.end)
+        gains = find_activation(y, _graph.rank(y) or 0, self._scope.is_free) is not None
+        if node is not None and not gains:
+            affine, others = affine_of(node, y), [x for x in node.inputs if x and x is not y]
+            is_sum = is_standard(node, "Add") and len(others) == 1
+            gains = views.takes(affine) if affine else is_sum and views.takes_addend(others[0])
+        if gains:
+            self._views = views
+            self._layer.nodes += [node for node in views.nodes if node not in self._layer.nodes]
+            self.value = y
+            if self.absorb_affines(axis):
+                self.look_past_views(axis)
 
     def _absorb_activation(self, first: ir.Node | None = None) -> bool:
         found = find_activation(self.value, self._rank, self._scope.is_free, first is not None)
@@ -169,7 +215,7 @@ class Program:
             for other in _graph.present_inputs(node)
         )
 
-    def _absorb_addend(self) -> None:
+    def absorb_addend(self) -> None:
         node = self._scope.next_node(self.value)
         is_sum = node and is_standard(node, "Add", "Sum") and len(set(node.inputs)) == 2
         if (
@@ -186,7 +232,7 @@ class Program:
 
     def absorb_epilogue(self, axis: int) -> None:
         self.absorb_affines(axis)
-        self._absorb_addend()
+        self.absorb_addend()
         if not self._absorb_activation() and (node := self._scope.next_node(self.value)):
             name = instruction_of(node)
             if name and INSTRUCTIONS[name].is_activation and node.inputs[0] is self.value:
@@ -194,7 +240,7 @@ class Program:
                 if all(map(_graph.is_constant, others)) and self._keeps_shape(node):
                     self._try_node(node)
         self.absorb_affines(axis)
-        self._absorb_addend()
+        self.absorb_addend()
 
     def absorb_chain(self, first: ir.Node) -> None:
         """From `first`, which others may share the value with."""
@@ -202,7 +248,7 @@ class Program:
             if len(set(first.inputs)) > MOST_OPERANDS or len(first.inputs) > MOST_INSTRUCTIONS:
                 raise Unsupported("it has too many inputs")
             self._absorb_node(first)
-        while self._has_room() and not is_gating(first):
+        while self._has_room():
             readers = self.value.consumers()
             if readers and self._absorb_by_algebra(readers[0], None):
                 continue
@@ -256,7 +302,9 @@ class Program:
 
     def finish(self, step: Step, to: Type | None = None) -> Step:
         """Give `step` the program and its type, and make it the layer's result."""
-        to = to or self.absorb_conversion(self._scope.next_node(self.value), step.kind == "map")
+        after = self._scope.next_node(self.value)
+        if to is None and after is not None and not _widens_for_statistics(after):
+            to = self.absorb_conversion(after, step.kind == "map")
         last = self._current()
         if step.kind == "map" and not self._instructions:
             self._emit("copy", last)
@@ -265,8 +313,20 @@ class Program:
         floats = {dtype for dtype in self._float_types if dtype in _graph.FLOAT_TYPES}
         if floats == {_HALF} and _computes_in_half(step):
             step.settings["in"] = "f16"
-        self._layer.outputs[self.value] = step
+        views = self._views
+        self._layer.outputs[self.value] = views.applied(self._layer, step) if views else step
         return step
+
+
+def _widens_for_statistics(node: ir.Node) -> bool:
+    """Whether it casts to fp32 for a norm or a softmax, which can read the narrow tensor."""
+    if not is_standard(node, "Cast") or node.outputs[0].dtype != FLOAT:
+        return False
+    readers = list(node.outputs[0].consumers())
+    between = [x for x in readers if is_standard(x, "Reshape", "Transpose", "Pow", "Mul")]
+    readers += [reader for x in between for reader in x.outputs[0].consumers()]
+    kinds = (reader.op_type for reader in readers)
+    return any(x.startswith("Reduce") or x.endswith(("Softmax", "Normalization")) for x in kinds)
 
 
 def is_gating(node: ir.Node) -> bool:
@@ -296,10 +356,10 @@ def _computes_in_half(step: Step) -> bool:
     if step.get("scale"):
         largest = float(np.abs(step["w"].data).max())
         arrays.append(step["scale"].data * largest)
-    return all(_fits_half(np.asarray(array, np.float32)) for array in (*numbers, *arrays))
+    return all(fits_half(np.asarray(array, np.float32)) for array in (*numbers, *arrays))
 
 
-def _fits_half(array: Array) -> bool:
+def fits_half(array: Array) -> bool:
     largest = np.abs(array[np.isfinite(array)]).max(initial=0)
     if largest > LARGEST_HALF:
         return False

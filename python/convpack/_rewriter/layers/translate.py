@@ -1,24 +1,48 @@
 """Which nodes become which layers, and why the others cannot."""
 
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
 from convpack import _graph
+from convpack._rewriter.canonical.sizes import Arithmetic, Dim, Expression, Scaled
 from convpack._rewriter.instructions import INSTRUCTION_OF, INSTRUCTIONS, instruction_of
-from convpack._rewriter.layers import cores, products, programs, views
+from convpack._rewriter.layers import attention, cores, norms, products, programs, views
+from convpack._rewriter.layers.arrangement import RESHAPES, keeps_everything
+from convpack._rewriter.layers.factors import translate_product
 from convpack._rewriter.layers.grids import note_grid
-from convpack._rewriter.layers.layer import Layer, Scope, Unsupported
+from convpack._rewriter.layers.hidden import hidden_values, measure_sources
+from convpack._rewriter.layers.layer import Layer, NoMatch, Scope, Unsupported
+from convpack._rewriter.layers.rolls import drop_parts_of_rolls, translate_roll
+from convpack._rewriter.layers.rotary import translate_rotary, translate_written_rotary
 from convpack._rewriter.layers.shifts import translate_shift
+from convpack._rewriter.layers.siblings import join_siblings
+from convpack._rewriter.layers.softmax import SOFTMAX_ANCHORS, translate_softmax
+from convpack._rewriter.layers.statistics import REDUCTIONS
+from convpack._rewriter.layers.strided import translate_strided
 from convpack._rewriter.shifts.movement import data_ports
 
 Translator = Callable[[Layer, ir.Node], None]
 
 # Earlier rounds absorb nodes that later ones would take alone.
+_ATTENTION: dict[str, Translator] = {
+    **dict.fromkeys(("Softmax", "Exp"), attention.translate_written_attention),
+    "Attention": attention.translate_attention,
+}
 _PRODUCTS: dict[str, Translator] = {
+    "Einsum": translate_product,
     **dict.fromkeys(("Conv", "ConvTranspose"), products.translate_conv),
     **dict.fromkeys(("Gemm", "MatMul"), products.translate_matmul),
+}
+_PATTERNS: dict[str, Translator] = {
+    **dict.fromkeys(REDUCTIONS, norms.translate_written_norm),
+    **dict.fromkeys(norms.NORMS, norms.translate_norm),
+    **dict.fromkeys(SOFTMAX_ANCHORS, translate_softmax),
+    "Concat": translate_roll,
+    "Neg": translate_written_rotary,
+    "Gather": translate_strided,
 }
 _CORES: dict[str, Translator] = {
     **dict.fromkeys(("MaxPool", "AveragePool"), cores.translate_pool),
@@ -26,7 +50,8 @@ _CORES: dict[str, Translator] = {
     **dict.fromkeys(
         ("ReduceMean", "ReduceSum", "ReduceMax", "ReduceMin"), cores.translate_reduction
     ),
-    **dict.fromkeys(("Softmax", "LogSoftmax"), cores.translate_softmax),
+    **dict.fromkeys(("ReduceL2", "ReduceSumSquare"), cores.translate_reduction),
+    "RotaryEmbedding": translate_rotary,
     **dict.fromkeys(("Resize", "Upsample"), cores.translate_resize),
     "Pad": cores.translate_pad,
     "Gather": cores.translate_gather,
@@ -35,14 +60,14 @@ _OTHERS: dict[str, Translator] = {
     **dict.fromkeys((*INSTRUCTION_OF, "Gelu"), programs.translate_elementwise),
     **dict.fromkeys(("Cast", "CastLike", "Identity"), programs.translate_conversion),
     **dict.fromkeys(("QuantizeLinear", "DequantizeLinear"), programs.translate_conversion),
-    **dict.fromkeys(("Reshape", "Flatten", "Squeeze", "Unsqueeze"), views.translate_reshape),
+    **dict.fromkeys(("Transpose", *RESHAPES), views.translate_rearrangement),
     **dict.fromkeys(("DepthToSpace", "SpaceToDepth"), views.translate_blocks),
     "BatchNormalization": cores.translate_batch_norm,
-    "Transpose": views.translate_transpose,
     "Slice": views.translate_slice,
     "Split": views.translate_split,
     "Concat": views.translate_concat,
     "Expand": views.translate_expand,
+    "Tile": views.translate_tile,
 }
 
 
@@ -62,6 +87,9 @@ def translate(model: ir.Model, scope: Scope) -> Translation:
         ) and shift.x in scope.grids:
             scope.grids[node.outputs[0]] = scope.grids[shift.x]
     scope.exact = _before_thresholds(nodes)
+    scope.places = {node: place for place, node in enumerate(nodes)}
+    scope.measurers = _measurers(scope, nodes)
+    drop_parts_of_rolls(scope)
     # A shift's inner nodes are translated too, since others may read their results.
     scope.taken = {shift.nodes[-1] for shift in scope.shifts.values()}
 
@@ -72,18 +100,50 @@ def translate(model: ir.Model, scope: Scope) -> Translation:
         except Unsupported as reason:
             result.reasons[node] = str(reason)
             return
-        scope.taken.update(layer.nodes)
+        except NoMatch:
+            return
+        layer.drop_unread_inputs()
+        scope.taken.update(set(layer.nodes) - layer.borrowed)
         result.layers.append(layer)
 
-    for translators in (_PRODUCTS, _CORES, _OTHERS):
+    for translators in (_ATTENTION, _PRODUCTS, _PATTERNS, _CORES, _OTHERS):
         for node in nodes:
             if node.op_type in translators and scope.is_free(node):
-                attempt(node, translators[node.op_type])
+                is_idle = keeps_everything(node)
+                attempt(
+                    node, views.translate_rearrangement if is_idle else translators[node.op_type]
+                )
+        if translators is _PRODUCTS:
+            result.layers = join_siblings(result.layers)
     absorbed = {node for layer in result.layers for node in layer.nodes}
     for shift in scope.shifts.values():
         if shift.nodes[-1] not in absorbed:
             attempt(shift.nodes[-1], lambda layer, node: translate_shift(layer, node.outputs[0]))
+
+    # What one layer hides and another still needs is computed once more, a node at a time.
+    hidden, alone = hidden_values(result.layers), _PATTERNS | _PRODUCTS | _CORES | _OTHERS
+    scope.taken.update(nodes)
+    for layer in result.layers:
+        measure_sources(layer, hidden)
+        for value in [x for x in layer.inputs.values() if x in hidden]:
+            source = value.producer()
+            if hidden.pop(value, None) and source and source.op_type in alone:
+                attempt(source, alone[source.op_type])
     return result
+
+
+def _measurers(scope: Scope, nodes: list[ir.Node]) -> dict[Dim, set[ir.Node]]:
+    found: dict[Dim, set[ir.Node]] = defaultdict(set)
+    for node in (node for node in nodes if node.outputs and node.outputs[0] not in scope.sizes):
+        operands = (x for x in _graph.present_inputs(node) if x in scope.sizes)
+        sizes: list[Expression] = [size for x in operands for size in scope.sizes.of(x) or ()]
+        for size in sizes:
+            if isinstance(size, Dim):
+                found[size].add(node)
+            elif isinstance(size, Arithmetic | Scaled):
+                parts = size.operands if isinstance(size, Arithmetic) else [size.of]
+                sizes += [part for part in parts if part not in sizes]
+    return found
 
 
 def is_stepped(node: ir.Node) -> bool:

@@ -41,15 +41,31 @@ def reshaped(
     return layer.step("reshape", y, x=x, shape=layer.sizes(kept))
 
 
-def translate_reshape(layer: Layer, node: ir.Node) -> None:
-    x, y = layer.read(node.inputs[0]), node.outputs[0]
-    before = _dims(first_input(node))
+def translate_rearrangement(layer: Layer, node: ir.Node) -> None:
+    layer.outputs[node.outputs[0]] = rearranged(layer, node, layer.read(node.inputs[0]))
+
+
+def rearranged(layer: Layer, node: ir.Node, x: Step) -> Step:
+    """What a Transpose, or a Reshape or one of its kin, makes of x."""
+    y, before = node.outputs[0], _dims(first_input(node))
+    layer.shaped_like[first_input(node)] = x
+    if node.op_type == "Transpose":
+        order = require_axes(attribute(node, "perm") or range(len(before))[::-1], len(before))
+        return layer.step("transpose", y, x=x, perm=tuple(order))
     if node.op_type == "Reshape":
         shape = layer.sizes(require_sizes(layer.scope, node, 1, "shape"))
         zeros = 1 if attribute(node, "allowzero") else None
-        layer.outputs[y] = layer.step("reshape", y, x=x, shape=shape, allow_zero=zeros)
-        return
-    if node.op_type == "Flatten":
+        return layer.step("reshape", y, x=x, shape=shape, allow_zero=zeros)
+    if node.op_type in ("Slice", "Pad"):
+        return x
+    if node.op_type == "Gather":
+        axis = attribute(node, "axis", 0) % len(before)
+        after = [
+            *before[:axis],
+            *[1] * ((_graph.rank(y) or 0) + 1 - len(before)),
+            *before[axis + 1 :],
+        ]
+    elif node.op_type == "Flatten":
         axis = attribute(node, "axis", 1)
         after = [product(before[:axis]), product(before[axis:])]
     elif node.op_type == "Squeeze":
@@ -63,13 +79,7 @@ def translate_reshape(layer: Layer, node: ir.Node) -> None:
         after, given = list(before), require_integers(node, 1, "axes")
         for axis in sorted(require_axes(given, len(before) + len(given))):
             after.insert(axis, 1)
-    layer.outputs[y] = reshaped(layer, x, y, after, before)
-
-
-def translate_transpose(layer: Layer, node: ir.Node) -> None:
-    x, y = layer.read(node.inputs[0]), node.outputs[0]
-    order = require_axes(attribute(node, "perm") or range(len(x.dims))[::-1], len(x.dims))
-    layer.outputs[y] = layer.step("transpose", y, x=x, perm=tuple(order))
+    return reshaped(layer, x, y, after, before)
 
 
 def translate_slice(layer: Layer, node: ir.Node) -> None:
@@ -85,10 +95,12 @@ def translate_slice(layer: Layer, node: ir.Node) -> None:
         if step < 0 and end in (END, _LARGEST_INT32):
             raise Unsupported("runtimes disagree on where it ends")
         dims = list(x.dims)
+        if (start, step) == (0, 1) and isinstance(end, int) and end >= (dims[axis] or END):
+            continue
         x = layer.step(
             "slice", y, x=x, axis=axis, start=layer.size(start), end=layer.size(end), step=step
         )
-        dims[axis] = x.dims[axis]
+        dims[axis] = _graph.static_dims(y)[axis]
         x.dims = tuple(dims)
     layer.outputs[y] = x
 
@@ -127,6 +139,16 @@ def translate_expand(layer: Layer, node: ir.Node) -> None:
     x, y = layer.read(node.inputs[0]), node.outputs[0]
     shape = layer.sizes(require_sizes(layer.scope, node, 1, "shape"))
     layer.outputs[y] = layer.step("expand", y, x=x, shape=shape)
+
+
+def translate_tile(layer: Layer, node: ir.Node) -> None:
+    x, y = layer.read(node.inputs[0]), node.outputs[0]
+    repeats = require_sizes(layer.scope, node, 1, "repeats")
+    if len(repeats) != len(x.dims) or any(
+        1 not in each for each in zip(x.dims, repeats, strict=True)
+    ):
+        raise Unsupported("it repeats an axis of several elements")
+    layer.outputs[y] = layer.step("expand", y, x=x, shape=layer.sizes(repeats))
 
 
 def translate_blocks(layer: Layer, node: ir.Node) -> None:

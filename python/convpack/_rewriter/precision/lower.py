@@ -10,6 +10,7 @@ from convpack import _graph
 from convpack._rewriter.format.nodes import draft, is_region, regions, steps_of
 from convpack._rewriter.format.steps import (
     CORES,
+    FACTORS,
     Step,
     StepList,
     Type,
@@ -39,7 +40,7 @@ def lower(
     operations = Operations(model)
     choice = choose(operations, target, kept, ranges)
     if not any(
-        (key["w"].type.dtype if isinstance(key, Step) else op.dtype) != target
+        (key.get("w", key["x"]).type.dtype if isinstance(key, Step) else op.dtype) != target
         for key, op in operations.of.items()
         if op in choice.products
     ):
@@ -173,7 +174,11 @@ class _Lowering:
 
     def _lower_step(self, step: Step, copy: Step, steps: StepList) -> None:
         op = self._operations.of.get(step)
-        if op in self._choice.products and step["w"].type.dtype != self._target:
+        if op in self._choice.products and step.kind in FACTORS:
+            steps.convert_factors(copy, Type(self._target))
+            if step["x"].type.dtype != self._target:
+                copy.settings.pop("in", None)
+        elif op in self._choice.products and step["w"].type.dtype != self._target:
             if step["w"] not in self._weights:
                 self._weights[step["w"]] = constant_step(
                     step["w"].data.astype(self._target.numpy())

@@ -11,7 +11,7 @@ import onnx_ir as ir
 from convpack import _graph
 from convpack._graph import FLOAT_TYPES, Array, is_standard
 from convpack._rewriter.format.nodes import is_region, steps_of
-from convpack._rewriter.format.steps import PRODUCTS, SIZES, VIEWS, Result, Step
+from convpack._rewriter.format.steps import FACTORS, PRODUCTS, SIZES, VIEWS, Result, Step
 from convpack._rewriter.instructions import INSTRUCTIONS, instruction_of
 from convpack._rewriter.shifts.movement import data_ports
 
@@ -177,14 +177,17 @@ def lowered_ports(node: ir.Node) -> list[int]:
 
 
 def _product_magnitude(node: ir.Node, factors: list[Operation]) -> Magnitude:
-    """A sum grows with an open axis unless a softmax weighs it, and a Gram matrix sums squares."""
     if not is_standard(node, "MatMul", "Einsum") or len(factors) != 2:
         return Magnitude.PLAIN
+    x, y = _graph.present_inputs(node)[:2]
+    return _sum_magnitude(factors, [*_graph.static_dims(x)[-1:], *_graph.static_dims(y)[-2:-1]])
+
+
+def _sum_magnitude(factors: list[Operation], depths: list[int | None]) -> Magnitude:
+    """A sum grows with an open axis unless a softmax weighs it, and a Gram matrix sums squares."""
     if Magnitude.BOUNDED in (factor.magnitude for factor in factors):
         return Magnitude.PLAIN
-    x, y = _graph.present_inputs(node)[:2]
     first, second = (factor.origin or factor for factor in factors)
-    depths = [*_graph.static_dims(x)[-1:], *_graph.static_dims(y)[-2:-1]]
     is_gram = first is second and len(first.results) == 1
     return Magnitude.WIDE if is_gram or not any(depths) else Magnitude.PLAIN
 
@@ -192,7 +195,7 @@ def _product_magnitude(node: ir.Node, factors: list[Operation]) -> Magnitude:
 def _of_step(step: Step, known: Mapping[Step, Operation]) -> Operation:
     op = Operation(step.name, [step.result], dtype=step.type.dtype, is_step=True)
     op.is_float = step.type.dtype in FLOAT_TYPES
-    xs = [*step.get("xs", ()), *filter(None, [step.get("x")])]
+    xs = step.factors() or [*step.get("xs", ()), *filter(None, [step.get("x")])]
     op.sources = [known[x] for x in (*xs, *step.operands()) if x.kind != "constant"]
     op.magnitude = max((known[x].magnitude for x in xs), default=Magnitude.PLAIN)
     if step.kind in PRODUCTS:
@@ -201,18 +204,31 @@ def _of_step(step: Step, known: Mapping[Step, Operation]) -> Operation:
         if step["w"].type.dtype in FLOAT_TYPES:
             op.role, op.factors = "product", int(step["x"].kind != "constant")
             op.weights = [_filters_first(step)]
+    elif step.kind in FACTORS:
+        op.role, op.factors = "product", sum(x.kind != "constant" for x in xs)
+        op.weights = [(x.data, None) for x in xs if x.kind == "constant"]
+        op.is_plain = not step.operands()
+        if step.kind == "attention":
+            # Its scores stay in fp32, and its result is a mean of the values.
+            op.magnitude = known[step["v"]].magnitude
+        else:
+            depths = [*xs[0].dims[-1:], *xs[1].dims[-2:-1]]
+            op.magnitude = max(op.magnitude, _sum_magnitude([known[x] for x in xs], depths))
     elif step.kind in VIEWS and step.kind != "concat":
         op.role = "view"
         op.origin = None if step.kind == "slice" else known[xs[0]].origin or known[xs[0]]
     else:
-        moves = step.kind in ("shift", "pool", "resize", "pad", "gather") and not step.program
+        moves = step.kind in ("shift", "pool", "resize", "pad", "gather", "roll")
+        moves = moves and not step.program
         op.role = (
             "move" if moves and _magnitude_of(step.get("value", 0)) < Magnitude.WIDE else "any"
         )
         op.magnitude = max(op.magnitude, _magnitude_of(step.get("value", 0)))
-        if step.kind in ("softmax", "batch_norm"):
+        if step.kind == "norm":
+            op.magnitude = Magnitude(step["measure"] != "l2")
+        elif step.kind in ("softmax", "batch_norm"):
             op.magnitude = Magnitude(step.kind != "softmax" or bool(step.get("log")))
-        elif step.get("reduction") == "sum":
+        elif step.get("reduction") in ("sum", "sum_squares"):
             op.magnitude = Magnitude.WIDE
 
     # Each result stands for the sources that it was computed from.
