@@ -26,19 +26,26 @@ class Tensors:
             return body.cast(x, dtype)
         floats = body.once(
             (x, step.type),
-            lambda: body.op("DequantizeLinear", x, *self._grid(step.type), gives=FLOAT),
+            lambda: self._fenced(
+                body.op("DequantizeLinear", x, *self._grid(step.type), gives=FLOAT), step.type
+            ),
         )
         return body.cast(floats, dtype)
 
     def rounded(self, y: ir.Value, to: Type) -> ir.Value:
         body = self.body
         if to.is_grid or to.dtype in PACKED_TYPES:
-            return body.op("QuantizeLinear", body.cast(y, FLOAT), *self._grid(to), gives=to.dtype)
+            y = self._fenced(body.cast(y, FLOAT), to)
+            return body.op("QuantizeLinear", y, *self._grid(to), gives=to.dtype)
         if to.dtype in RANGES:
             lowest, highest = RANGES[to.dtype]
             y = body.op("Min", body.op("Max", body.cast(y, FLOAT), lowest), highest)
             y = body.op("Round", y) if body.opset >= 11 else y  # Older models can only truncate.
         return body.cast(y, to.dtype)
+
+    def _fenced(self, floats: ir.Value, grid: Type) -> ir.Value:
+        """ONNX Runtime would fuse a 4-bit rounding with a Conv or a pool, and then refuse that."""
+        return self.body.op("Max", floats, -np.inf) if grid.dtype in PACKED_TYPES else floats
 
     def _grid(self, grid: Type) -> tuple[ir.Value, ir.Value]:
         scale, zero = np.array(grid.scale or 1, np.float32), np.array(grid.zero, grid.dtype.numpy())
