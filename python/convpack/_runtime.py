@@ -14,6 +14,7 @@ import onnx
 
 from convpack import _library
 from convpack._errors import ConvpackError
+from convpack._tensorrt import provider as tensorrt
 
 if TYPE_CHECKING:
     import onnxruntime
@@ -92,6 +93,8 @@ def session(
     `providers` defaults to CUDA where there is a GPU. On CUDA the session uses convpack's
     kernels. On the CPU it uses the functions that the model carries, which are faster there.
 
+    With TensorRT's provider, a model for that target runs on convpack's plugins.
+
     `cuda_graph` has no effect: each region replays a CUDA graph of its own in a plain run.
     """
     runtime = import_onnxruntime()
@@ -111,18 +114,47 @@ def session(
             )
     if wants_cuda:
         register_library(options)
+        copy_tf32_option(options, providers, arguments.get("provider_options"))
     source = model.SerializeToString() if isinstance(model, onnx.ModelProto) else model
+    if tensorrt.NAME in names and tensorrt.NAME in runtime.get_available_providers():
+        source = tensorrt.prepared(source)
     return runtime.InferenceSession(source, options, providers, **arguments)
+
+
+def entry_of(options: onnxruntime.SessionOptions, key: str) -> str | None:
+    try:
+        return str(options.get_session_config_entry(key))
+    except RuntimeError:
+        return None
 
 
 def register_library(options: onnxruntime.SessionOptions) -> None:
     # A second registration makes ONNX Runtime refuse the options, and callers reuse them.
-    marker = "convpack.registered"
-    try:
-        options.get_session_config_entry(marker)
-    except RuntimeError:
+    if not entry_of(options, marker := "convpack.registered"):
         options.register_custom_ops_library(_library.library_path())
         options.add_session_config_entry(marker, "1")
+
+
+def copy_tf32_option(
+    options: onnxruntime.SessionOptions,
+    providers: Sequence[Provider],
+    provider_options: Sequence[dict[str, Any]] | None,
+) -> None:
+    """Behind another provider, the library cannot see the CUDA provider's own `use_tf32`."""
+    pairs = [
+        *zip(providers, provider_options or (), strict=False),
+        *(provider for provider in providers if not isinstance(provider, str)),
+    ]
+    is_strict = any(
+        name == CUDA and str(own.get("use_tf32")).lower() in ("0", "false") for name, own in pairs
+    )
+    key, marker = "convpack.use_tf32", "convpack.copied_tf32"
+    # Callers reuse options, so our own entry is taken back. One that they made stays.
+    is_ours = entry_of(options, marker) is not None
+    if is_strict != (entry_of(options, key) == "0") and (is_strict or is_ours):
+        options.add_session_config_entry(key, "0" if is_strict else "1")
+        if not is_ours:
+            options.add_session_config_entry(marker, "1")
 
 
 def _default_providers() -> list[Provider]:

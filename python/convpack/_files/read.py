@@ -55,6 +55,16 @@ def load(path: Path) -> ir.Model:
     return from_proto(proto, str(path), path)
 
 
+def from_path_or_bytes(source: Path | bytes) -> ir.Model:
+    """As ONNX Runtime's sessions take a model."""
+    if isinstance(source, Path):
+        return load(source)
+    try:
+        return from_proto(onnx.ModelProto.FromString(source), "the model")
+    except DecodeError as error:
+        raise ConvpackError("the bytes are not an ONNX model, or are cut short") from error
+
+
 def from_proto(proto: onnx.ModelProto, label: str, path: Path | None = None) -> ir.Model:
     """It may change `proto`. External data is looked for beside `path`."""
     if not proto.HasField("graph") or not proto.opset_import:
