@@ -23,15 +23,22 @@ RUN_ALL = """
 import sys, numpy, onnxruntime, convpack
 from pathlib import Path
 
+def exact_options():
+    # Without VNNI, the runtime's own 8-bit kernels saturate, for an original model too.
+    options = onnxruntime.SessionOptions()
+    options.add_session_config_entry("session.x64quantprecision", "1")
+    options.intra_op_num_threads = 1
+    return options
+
 print(onnxruntime.__version__)
 for path in Path(sys.argv[1]).glob("*.onnx"):
-    options = onnxruntime.SessionOptions()
+    options = exact_options()
     options.register_custom_ops_library(convpack.library_path())
     cpu, feeds = ["CPUExecutionProvider"], {"x": numpy.load(path.with_suffix(".npy"))}
     sessions = [
-        onnxruntime.InferenceSession(path, providers=cpu),
+        onnxruntime.InferenceSession(path, exact_options(), cpu),
         onnxruntime.InferenceSession(path, options, cpu),
-        convpack.session(path, providers=cpu),
+        convpack.session(path, exact_options(), cpu),
     ]
     results = [session.run(None, feeds)[0] for session in sessions]
     numpy.save(Path(sys.argv[2], path.stem), results)

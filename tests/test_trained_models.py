@@ -113,8 +113,8 @@ def test_a_quantized_resnet18_names_the_same_things(device, form):
     ]
     feeds = {"x": batch_of(photographs, (224, 224), *IMAGENET)}
     model = quantized(original_of("resnet18"), [feeds], **form)
-    rewritten, _ = convpack.rewrite(model, verify=device == "cpu")
-    assert op_counts(rewritten)["QuantizedConv"] == 20
+    rewritten, report = convpack.rewrite(model, verify=device == "cpu")
+    assert sum(step.operator == "QuantizedConv" for step in report.fused) == 20
     ours = stock_session(rewritten) if device == "cpu" else library_session(rewritten, device)
     (want,), (got,) = exact_result(model, feeds), ours.run(None, feeds)
     print(f"quantized resnet18 {form} {device}: {relative_error(want, got):.1e}")

@@ -61,6 +61,7 @@ def test_both_languages_spell_the_operators_alike():
         for case in SAMPLES + MERGED + longest + BYTES
     }
     assert python.keys() == OPERATORS.keys()
+    python["Region1"] = {"inputs": [], "attributes": {"steps": "STRING"}}
     assert python == _library.describe()["operators"]
 
 
@@ -92,7 +93,7 @@ def changed(case, **attributes):
         ({"strides": [0, 1]}, "'strides' holds 0"),
         ({"strides": [1]}, "'strides' has 1 values, but needs 2"),
         ({"pads": [0, -1, 0, 0]}, "'pads' holds -1"),
-        ({"kernel_shape": [2**20, 2**20]}, "'kernel_shape' gives more than"),
+        ({"kernel_shape": [2**20, 2**20]}, "window has more than"),
         ({"dilations": [2**20, 1]}, "give a window wider"),
         ({"auto_pad": "SAME"}, "'auto_pad' is 'SAME', but must be one of NOTSET"),
         ({"activation": "swish"}, "'activation' is 'swish'"),
@@ -115,8 +116,9 @@ def test_no_attribute_value_crashes(case):
     """Each is refused, or else computes something from inputs that it has checked."""
     feeds = feeds_of([make_operands(case, np.random.default_rng(0))])
     for name, value in dataclasses.asdict(case.operator).items():
-        for number in (-1, 0, 2, 7, 2**31, -(2**63)):
-            bad = {tuple: [number] * len(np.atleast_1d(value)), str: "?"}.get(type(value), number)
+        numbers = (-1, 0, 2, 7, 2**31, -(2**63))
+        lists = [[number] * np.size(value) for number in numbers]
+        for bad in {tuple: lists, str: ["?"]}.get(type(value), numbers):
             try:
                 (y,) = library_session(changed(case, **{name: bad}), "cpu").run(None, feeds)
             except Exception as error:
@@ -130,7 +132,7 @@ def test_no_attribute_value_crashes(case):
     [
         ("x", (2, 5, 5, 7), "7 channels, but the attributes call for 8"),
         ("x", (2, 5, 8), r"'x' has shape \[2, 5, 8\], but its layout is NHWC"),
-        ("x", (1,) * 9, "'x' has 9 axes"),
+        ("x", (1,) * 9, "an input has 9 axes"),
         ("x", (2, 0, 5, 8), "its images are empty"),
         ("x", (2, 2, 5, 8), "smaller than the window"),
         ("x", (0, 2**20, 2**20, 8), "more than the limit"),

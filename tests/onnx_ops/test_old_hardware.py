@@ -43,7 +43,7 @@ def test_registers_nothing_and_warns_once(tmp_path, version, major, message):
     defines = [f"-DVERSION={version}", f"-DMAJOR={major}"]
     subprocess.run([*compile_driver, *defines], input=FAKE_DRIVER, text=True, check=True)
     model, _ = convpack.rewrite(small_network())
-    next(a for a in model.graph.node[0].attribute if a.name == "group").i = 0
+    next(a for a in model.graph.node[0].attribute if a.name == "steps").s = b"unknown\n"
     (tmp_path / "model.onnx").write_bytes(model.SerializeToString())
 
     run = subprocess.run(

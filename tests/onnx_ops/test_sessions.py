@@ -1,6 +1,7 @@
 """The ways in which people run a session."""
 
 import ctypes
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -8,7 +9,7 @@ import onnxruntime
 import pytest
 
 import convpack
-from convpack import _library
+from convpack import _library, _runtime
 from support.graphs import assert_close, random_feeds, small_network
 from support.poison import driver
 from support.sessions import library_session, quiet_options, stock_session
@@ -58,10 +59,42 @@ def test_session_runs_anywhere_and_takes_options_twice(models, tmp_path):
 @pytest.mark.gpu
 def test_session_picks_cuda_and_the_kernels(models, monkeypatch, capfd):
     monkeypatch.setenv("CONVPACK_LOG_KERNELS", "1")
+    monkeypatch.setenv("CONVPACK_LOG_PLANS", "1")
     session = convpack.session(models[1])
     session.run(None, example(models)[0])
     assert session.get_providers()[0] == "CUDAExecutionProvider"
-    assert capfd.readouterr().err.count("convpack: ") == 6
+    log = capfd.readouterr().err
+    planned = re.findall(r'"kernel": "(.*?)"', log)
+    launched = re.findall(r"^convpack: (?!Region).*: (\S+)$", log, re.MULTILINE)
+    assert launched == planned and len(planned) >= 4
+
+
+@pytest.mark.parametrize("off", [0, "0", False])
+def test_session_tells_the_library_of_use_tf32(models, monkeypatch, off):
+    monkeypatch.setattr(_runtime, "CUDA", cpu := _runtime.CPU)
+    monkeypatch.setattr(_runtime, "preload_cuda_libraries", lambda: None)
+    monkeypatch.setattr(_runtime, "_cuda_provider_starts", lambda runtime: True)
+    options = quiet_options()
+
+    def entry_after(*providers, **arguments):
+        convpack.session(models[1], options, providers, **arguments)
+        return _runtime.entry_of(options, "convpack.use_tf32")
+
+    assert entry_after(cpu) is None
+    assert entry_after((cpu, {"use_tf32": off})) == "0"
+    assert entry_after(cpu) == "1"
+    assert entry_after(cpu, provider_options=[{"use_tf32": off}]) == "0"
+    (options := quiet_options()).add_session_config_entry("convpack.use_tf32", "0")
+    assert entry_after(cpu) == "0", "the caller's own entry"
+
+
+@pytest.mark.gpu
+def test_the_entry_alone_gives_strict_fp32(models):
+    (options := quiet_options()).add_session_config_entry("convpack.use_tf32", "0")
+    feeds, _ = example(models)
+    strict = library_session(models[1], "cuda", use_tf32=0).run(None, feeds)
+    assert_close(library_session(models[1], "cuda", options).run(None, feeds), strict, 0)
+    assert (library_session(models[1], "cuda").run(None, feeds)[0] != strict[0]).any()
 
 
 @pytest.mark.gpu
@@ -82,9 +115,10 @@ def bind(session, feeds):
 
 
 @pytest.mark.gpu
-def test_a_cuda_graph_replays_on_new_input(models, monkeypatch, capfd):
+@pytest.mark.parametrize("enable_cuda_graph", [0, 1], ids=["the region's", "the runtime's"])
+def test_a_cuda_graph_replays_on_new_input(models, monkeypatch, capfd, enable_cuda_graph):
     monkeypatch.setenv("CONVPACK_LOG_KERNELS", "1")
-    session = library_session(models[1], "cuda", enable_cuda_graph=1, use_tf32=0)
+    session = library_session(models[1], "cuda", enable_cuda_graph=enable_cuda_graph, use_tf32=0)
     binding, x, y = bind(session, example(models)[0])
     for seed in range(5):
         feeds, expected = example(models, seed=seed)
@@ -96,7 +130,8 @@ def test_a_cuda_graph_replays_on_new_input(models, monkeypatch, capfd):
 
 
 @pytest.mark.gpu
-def test_kernels_queue_on_the_users_stream(models):
+@pytest.mark.parametrize("earlier_runs", [1, 4], ids=["before a replay", "in a replay"])
+def test_kernels_queue_on_the_users_stream(models, earlier_runs):
     (stale, _), (feeds, expected) = example(models, seed=1), example(models)
     fresh = onnxruntime.OrtValue.ortvalue_from_numpy(feeds["x"], "cuda", 0)
     ballast = onnxruntime.OrtValue.ortvalue_from_shape_and_type([2**28], np.uint8, "cuda", 0)
@@ -104,7 +139,8 @@ def test_kernels_queue_on_the_users_stream(models):
     assert driver().cuStreamCreate(ctypes.byref(stream), non_blocking) == 0
     session = library_session(models[1], "cuda", user_compute_stream=str(stream.value), use_tf32=0)
     binding, x, y = bind(session, stale)
-    session.run_with_iobinding(binding)
+    for _ in range(earlier_runs):
+        session.run_with_iobinding(binding)
 
     # The real input arrives on the stream behind much other work. Any other stream would not wait.
     def address(value):
