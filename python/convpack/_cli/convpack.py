@@ -5,9 +5,11 @@ from typing import Annotated, Any
 import typer
 
 from convpack import _library, _runtime
-from convpack._cli import common
+from convpack._cli import common, run
 from convpack._cli.bench import bench
+from convpack._cli.quantize import quantize
 from convpack._cli.summary import print_summary
+from convpack._cli.triton_repository import triton_repository
 from convpack._rewrite import Options
 from convpack._tensorrt import build as tensorrt
 
@@ -25,6 +27,9 @@ def options(version: common.VersionOption = False) -> None:
 
 
 app.command()(bench)
+app.command(cls=common.CommandWithInputs)(quantize)
+app.command(context_settings=run.SETTINGS)(run.run)
+app.command()(triton_repository)
 
 
 def _shapes_option(*names: str, help: str) -> Any:

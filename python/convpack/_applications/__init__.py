@@ -1,0 +1,1 @@
+"""Brings convpack to applications that make their own ONNX Runtime sessions."""
