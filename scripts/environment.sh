@@ -1,31 +1,50 @@
-# Sourced by the other scripts: `install_convpack EXTRAS` builds convpack into .venv and enters it.
+# Sourced by the other scripts, to build convpack into .venv.
 
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 
+# `install_convpack COMMAND...` enters .venv, and runs the command while the library compiles.
 install_convpack() {
-  local runtime=cpu other=onnxruntime-gpu
-  if nvidia-smi -L 2>/dev/null | grep -q '^GPU'; then
-    runtime=gpu other=onnxruntime
-  fi
+  enter_venv
+  export CUDAARCHS=${CUDAARCHS:-$(own_architectures)}
+  echo "Building convpack for .venv and CUDAARCHS=$CUDAARCHS, which takes some minutes" >&2
+  local wheels=$root/build/wheel log=$root/build/install.log
+  rm -rf "$wheels"
+  mkdir -p "$wheels"
+  # As the parts of one pipeline, both stop at an interrupt, and neither outlives the script.
+  { "$@" >&2; } | build_wheel "$wheels" "$log"
+  pip install --quiet --no-deps --force-reinstall "$wheels"/convpack-*.whl
+}
+
+enter_venv() {
   if ! "${PYTHON:-python3}" -c 'import sys; sys.exit(sys.version_info < (3, 11))'; then
     echo "error: convpack needs Python 3.11 or later; set PYTHON to one" >&2
     return 1
   fi
   [ -x "$root/.venv/bin/pip" ] || "${PYTHON:-python3}" -m venv "$root/.venv"
   source "$root/.venv/bin/activate"
+}
+
+build_wheel() {
+  if ! pip wheel --verbose --no-deps --wheel-dir "$1" "$root" 2>&1 | tee "$2" | show_progress; then
+    tail -n 50 "$2" >&2
+    echo "error: convpack could not be built; $2 has the whole output" >&2
+    return 1
+  fi
+}
+
+# `install_requirements EXTRA...` adds the ONNX Runtime that suits this machine.
+install_requirements() {
+  local runtime=cpu other=onnxruntime-gpu list=$root/build/requirements.txt
+  if nvidia-smi -L 2>/dev/null | grep -q '^GPU'; then
+    runtime=gpu other=onnxruntime
+  fi
   # The two runtimes overwrite each other's files.
   if pip show --quiet "$other" 2>/dev/null; then
     pip uninstall --quiet --yes onnxruntime onnxruntime-gpu
   fi
-  export CUDAARCHS=${CUDAARCHS:-$(own_architectures)}
-  echo "Building convpack for .venv and CUDAARCHS=$CUDAARCHS, which takes some minutes" >&2
-  mkdir -p "$root/build"
-  local log=$root/build/install.log
-  if ! pip install --verbose "$root[$runtime${1:+,$1}]" 2>&1 | tee "$log" | show_progress; then
-    tail -n 50 "$log" >&2
-    echo "error: convpack could not be installed; $log has the whole output" >&2
-    return 1
-  fi
+  python "$root/scripts/requirements.py" "$runtime" "$@" >"$list"
+  # Python compiles the few modules that are used, when they are first imported.
+  pip install --no-compile --requirement "$list" | show_progress
 }
 
 # Those of this machine's GPUs that the kernels and the compiler support, or else the H100's.

@@ -25,8 +25,8 @@ def install(folder: Path, requirements: list[str]) -> None:
     if stamp.is_file() and stamp.read_text() == text:
         return
     shutil.rmtree(folder, ignore_errors=True)
-    pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--target", str(folder)]
-    subprocess.run([*pip, *requirements], check=True)
+    pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--no-compile"]
+    subprocess.run([*pip, "--target", str(folder), *requirements], check=True)
     stamp.write_text(text)
 
 
