@@ -4,10 +4,15 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import onnx
+import onnxruntime
 import pytest
 
-from support.graphs import small_network
+import convpack
+from support.graphs import assert_close, small_network
+from support.native import compile_cxx
+from support.sessions import stock_session
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
@@ -47,6 +52,25 @@ def test_the_quickstart_explains_a_failed_download(tmp_path, examples_extra):
 def test_the_quickstart_takes_a_model(tmp_path):
     onnx.save(small_network(), tmp_path / "own.onnx")
     assert difference(quickstart(tmp_path, "own.onnx")) < 1e-2
+
+
+def test_the_cxx_example_runs_the_librarys_kernels(tmp_path):
+    root = Path(os.environ.get("ONNXRUNTIME_ROOT", "build/onnxruntime"))
+    if not (header := next(root.glob("include/**/onnxruntime_cxx_api.h"), None)):
+        pytest.skip(f"run cmake/locate.py onnxruntime {root}")
+    # The Python package has the runtime's library, but not under the name that programs ask for.
+    (runtime,) = Path(onnxruntime.__file__).parent.glob("capi/libonnxruntime.so.*")
+    (tmp_path / "libonnxruntime.so.1").symlink_to(runtime)
+    program, flags = tmp_path / "run_model", [f"-isystem{header.parent}", f"-Wl,-rpath,{tmp_path}"]
+    compile_cxx(*flags, EXAMPLES / "run_model.cc", runtime, "-o", program)
+
+    model, _ = convpack.rewrite(small_network())
+    del model.functions[:]  # So that nothing but a kernel can run the node.
+    onnx.save(model, tmp_path / "model.onnx")
+    command = [program, tmp_path / "model.onnx", convpack.library_path(), "cpu", *"2399"]
+    y = np.array(subprocess.check_output(command).split(), np.float32).reshape(2, 10)
+    expected = stock_session(small_network()).run(None, {"x": np.ones((2, 3, 9, 9), np.float32)})
+    assert_close([y], expected, 1e-5)
 
 
 @pytest.mark.gpu
