@@ -3,6 +3,7 @@
 
 #include <chrono>
 #include <cstdio>
+#include <cstring>
 #include <map>
 
 #include "kernels/device/memory.h"
@@ -23,8 +24,16 @@ class PackedConstants final : public plan::Constants {
   }
 
  private:
+  // Keys are long, and a plan compares each with several.
+  struct Order {
+    bool operator()(const Key& a, const Key& b) const {
+      return a.size() != b.size() ? a.size() < b.size()
+                                  : std::memcmp(a.data(), b.data(), a.size() * sizeof(int)) < 0;
+    }
+  };
+
   const cuda::Device* device_;
-  std::map<Key, Memory> packed_;
+  std::map<Key, Memory, Order> packed_;
 };
 
 // For a plan that is only looked at.

@@ -76,7 +76,7 @@ void Builder::build_step(int step) {
     view = build_multiplication(step);
   } else if (own.is<steps::Attention>()) {
     view = build_attention(step);
-  } else if (own.is<Resize, Pad, Gather, Roll>()) {
+  } else if (own.is<Resize, Pad, Gather, Roll>() && !graph_.only_reshapes(step)) {
     view = build_resampling(step);
   } else if (own.is<Concat>()) {
     view = build_concat(step);

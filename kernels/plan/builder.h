@@ -25,7 +25,9 @@ inline GridImage on_grid(const Image& image, const Format& format) {
   return {image, format.type, format.scale, float(format.zero)};
 }
 
+// For volumes whose pixels lie at even distances.
 ImageBatch planes_as_images(const ImageBatch& batch);
+ImageBatch planes_as_rows(const ImageBatch& batch);
 
 // The distance between pixels, if it is the same for all. 0 for a single one.
 std::optional<int64_t> even_pitch(const View& view, int axis);

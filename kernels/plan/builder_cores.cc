@@ -28,6 +28,10 @@ ImageBatch planes_as_images(const ImageBatch& batch) {
   return swapped(merged(batch, kN, kD), kN, kD);
 }
 
+ImageBatch planes_as_rows(const ImageBatch& batch) {
+  return swapped(merged(batch, kH, kW), kH, kD);
+}
+
 // `core` writes its result in `format`: anywhere if `width` is 0, and otherwise channels-last with
 // so many channels. The program follows, if there is one.
 View Builder::build_core(int step, const Format& format, int axis, int64_t width,
@@ -109,16 +113,26 @@ Format Builder::pooled_format(int step, const Format& x) const {
 }
 
 View Builder::build_pool(int step) {
-  const auto& [reduction, counts_padding, window] = *graph_[step].as<Pool>();
+  const Pool& own = *graph_[step].as<Pool>();
+  const SlidingWindow& window = own.window;
+  const auto bound = [&](int index, int64_t input) {
+    WindowAxis axis = window.bound(index, input);
+    if (own.counts_padding == 2)
+      axis.pad_after = std::max<int64_t>(axis.pad_after, axis.span() - axis.pad_before - input);
+    return axis;
+  };
   View x = view_of(graph_[step].x);
   const int64_t width = padded_width(checked({"channels", x.shape[1]}, 1));
   const bool needs_floats =
       is_integer(x.format.type) && (window.is_dilated() || window.rank() == 3);
   x = arranged(x, 1, needs_floats ? kFloats : x.format, width);
   const ImageBatch from = images_of(x, 1, width);
-  const Pooling flat{{},        {},
-                     {},        {window.bound(1, from.sizes[kH]), window.bound(2, from.sizes[kW])},
-                     reduction, counts_padding};
+  const Pooling flat{{},
+                     {},
+                     {},
+                     {bound(1, from.sizes[kH]), bound(2, from.sizes[kW])},
+                     own.reduction,
+                     own.counts_padding > 0};
   return build_core(step, pooled_format(step, x.format), 1, width, [&](const View& y) {
     if (window.rank() < 3) return pool(flat, from, x.format, images_of(y, 1, width), y.format);
     // Each plane by itself, and then across the planes.
@@ -127,14 +141,11 @@ View Builder::build_pool(int step) {
     const ImageBatch planes = images_of(placement_.fresh(x.format, shape, 1, width), 1, width);
     pool(flat, planes_as_images(from), x.format, planes_as_images(planes), x.format);
     Pooling deep = flat;
-    deep.window = {window.bound(0, shape[2]), {}};
-    const auto as_rows = [](const ImageBatch& batch) {
-      return swapped(merged(batch, kH, kW), kH, kD);
-    };
+    deep.window = {bound(0, shape[2]), {}};
     const View result = placement_.fresh(y.format, y.shape, 1, width);
     const bool is_even = y.sliced(1, 0, 1)->spans.size() <= 1;
-    pool(deep, as_rows(planes), x.format, as_rows(images_of(is_even ? y : result, 1, width)),
-         y.format);
+    pool(deep, planes_as_rows(planes), x.format,
+         planes_as_rows(images_of(is_even ? y : result, 1, width)), y.format);
     if (!is_even) copy(result, y);
   });
 }

@@ -1,6 +1,6 @@
 #include <numeric>
 
-#include "kernels/families/norm/parts.h"
+#include "kernels/families/norm/layout.h"
 #include "kernels/plan/builder.h"
 
 namespace convpack::plan {
@@ -102,11 +102,10 @@ View Builder::standardized(const Norm& norm, const View& given, int axis, int gr
                       channels,      std::max(groups, 1), norm.measure, norm.epsilon};
     s.epilogue.y = pieces[1];
     if (finish.residual != kNone) s.epilogue.residual = pieces[2];
-    if (!s.has_rows()) {
-      s.part_pixels = cuda::NormParts(s.x).part_pixels(s.x, graph_.job.queue.device);
-      const int64_t floats = s.scratch_bytes() / sizeof(float);
+    const int64_t floats =
+        cuda::NormLayout(s, graph_.job.queue.device).scratch_bytes(s.x) / sizeof(float);
+    if (floats > 0 && !s.has_rows())
       s.scratch = placement_.fresh(Format{}, {floats}, 0, floats).data;
-    }
     add(s);
   });
   return *y;

@@ -95,13 +95,15 @@ class Builder::ProductBuilder {
     filters_ = layer_.y_order.empty() ? in_order(filters, y_width) : layer_.y_order;
   }
 
+  bool is_flat(int index) const {
+    const WindowAxis& axis = product_.window.declared(index);
+    return axis.size == 1 && axis.stride == 1 && axis.pad_before + axis.pad_after == 0;
+  }
+
   bool is_stem() const {
     const bool is_alone = !layer_.is_fused() || layer_.conversion || layer_.pool != kNone;
-    const WindowAxis& planes = product_.window.declared(0);
-    const bool is_flat = product_.window.rank() < 3 ||
-                         (product_.kind == Product::kConv && planes.size == 1 &&
-                          planes.stride == 1 && planes.pad_before + planes.pad_after == 0);
-    return product_.is_conv() && is_alone && is_flat &&
+    return product_.is_conv() && is_alone &&
+           (product_.window.rank() < 3 || (product_.kind == Product::kConv && is_flat(0))) &&
            (is_half(layer_.type) || size_of(layer_.type) != 2);
   }
 
@@ -312,10 +314,8 @@ class Builder::ProductBuilder {
       add(conv, {}, 1, [&](Convolution& own, const Volume&) { return Join{{own.x}, {}, norm}; });
     } else if (layer_.conversion || layer_.pool != kNone) {
       add(conv, {}, 1, [ends = stem_ends()](Convolution&, const Volume&) { return ends; });
-    } else if (product_.window.rank() == 3 && width <= 4 && is_stem()) {
-      // Its planes are images of their own, which the kernel for few channels takes.
-      for (ImageBatch* batch : {&x_, &y_, &residual_}) *batch = planes_as_images(*batch);
-      add(conv);
+    } else if (product_.window.rank() == 3 && (is_flat(0) || (is_flat(1) && is_flat(2)))) {
+      add_flattened(conv);
     } else if (product_.window.rank() == 3) {
       add_volume(conv, Planes{product_.window.bound(0, x_.sizes[kD])});
     } else {
@@ -369,6 +369,16 @@ class Builder::ProductBuilder {
       own.x.c += second.c;
       return join;
     });
+  }
+
+  // Images have more kernels than volumes. Planes are images of their own, or else their rows.
+  void add_flattened(Convolution conv) {
+    const Planes planes{product_.window.bound(0, x_.sizes[kD]), int(x_.sizes[kD])};
+    volume_ = {x_, y_, conv.window, planes};
+    if (!is_flat(0)) conv.window = {planes.window, {}};
+    for (ImageBatch* batch : {&x_, &y_, &residual_})
+      *batch = is_flat(0) ? planes_as_images(*batch) : planes_as_rows(*batch);
+    add(conv);
   }
 
   void add_volume(const Convolution& conv, Planes planes) {
@@ -449,11 +459,16 @@ class Builder::ProductBuilder {
         });
   }
 
-  // A tuning file may know the layer from before its channels were padded and its edges arranged.
+  // A tuning file may know the layer from before it was padded, arranged or flattened.
   std::vector<std::string> earlier_texts(Convolution conv) const {
     if (graph_.job.queue.choice.tuning == nullptr) return {};
     Variation variation = conv.variation ? *conv.variation : Variation{};
-    if (conv.variation != nullptr) conv.variation = &variation;
+    if (volume_) {
+      const auto& [x, y, window, planes] = *volume_;
+      conv.x = x.narrow(), conv.window = window, variation = planes;
+      conv.epilogue.y = conv.epilogue.residual = y.narrow().stacked().value();
+    }
+    if (conv.variation != nullptr || volume_) conv.variation = &variation;
     if (auto* ends = std::get_if<StemEnds>(&variation)) ends->before.reset();
     if (const auto* concat = graph_[layer_.x].as<steps::Concat>(); concat && layer_.norm) {
       auto& inputs = std::get<Join>(variation).inputs;
@@ -486,6 +501,8 @@ class Builder::ProductBuilder {
   int groups_ = 1;
   Format format_;
   ImageBatch x_, y_, residual_;
+  std::optional<std::tuple<ImageBatch, ImageBatch, Window, Planes>>
+      volume_;  // If it was flattened.
 };
 
 View Builder::build_layer(int step) {

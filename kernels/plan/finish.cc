@@ -7,25 +7,6 @@ using steps::Instruction;
 using steps::Operand;
 using Row = std::vector<double>;
 
-std::optional<Activation::Kind> activation_of(Op op) {
-  constexpr std::pair<Op, Activation::Kind> kCompiled[] = {
-      {Op::kRelu, Activation::kRelu},
-      {Op::kClip, Activation::kClip},
-      {Op::kLeakyRelu, Activation::kLeakyRelu},
-      {Op::kHardSigmoid, Activation::kHardSigmoid},
-      {Op::kHardSwish, Activation::kHardSwish},
-      {Op::kSigmoid, Activation::kSigmoid},
-      {Op::kSilu, Activation::kSilu},
-      {Op::kGelu, Activation::kGelu},
-      {Op::kGeluTanh, Activation::kGeluTanh},
-      {Op::kMish, Activation::kMish},
-      {Op::kElu, Activation::kElu}};
-  for (const auto& [own, kind] : kCompiled) {
-    if (own == op) return kind;
-  }
-  return std::nullopt;
-}
-
 class Matcher {
  public:
   Matcher(const Graph& graph, int step, int axis, Affine start)

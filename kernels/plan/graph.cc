@@ -11,6 +11,12 @@ Graph::Graph(const Job& job) : job(job), reads_(size()), readers_(size(), kNone)
   choose_formats();
 }
 
+bool Graph::only_reshapes(int step) const {
+  const steps::Step& own = (*this)[step];
+  return own.is<steps::Reshape>() || (own.is<steps::Resize>() && own.program.empty() &&
+                                      shape(step) == shape(own.x) && format(step) == format(own.x));
+}
+
 // A convolution on bytes has one type on both sides, and Hopper's copy engine pads only with zeros.
 // So inner tensors of up to 8 bits all become unsigned if that puts some zero point at 0, as after
 // a ReLU, and signed otherwise.

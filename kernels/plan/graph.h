@@ -24,6 +24,9 @@ class Graph {
   // The step that reads it, if there is only one, and that reads it once.
   int sole_reader(int step) const { return reads_[step] == 1 ? readers_[step] : kNone; }
 
+  // Whether it gives the elements of its x in their order, as a resize to the same sizes does.
+  bool only_reshapes(int step) const;
+
   bool allows(const char* feature) const {
     return job.queue.choice.without.find(feature) == std::string::npos;
   }

@@ -11,7 +11,9 @@ Affine core_affine(const Graph& graph, const steps::Product& product, float x_sc
        {std::pair{product.scale, &affine.scale}, {product.bias, &affine.bias}}) {
     if (number == kNone) continue;
     const steps::Constant& constant = graph.job.region.constant(number);
-    for (int i = 0; i < product.filters; ++i) (*row)[i] = constant[constant.elements > 1 ? i : 0];
+    const auto* values = static_cast<const float*>(constant.data);
+    constant.elements > 1 ? row->assign(values, values + product.filters)
+                          : row->assign(product.filters, *values);
   }
   for (double& scale : affine.scale) scale *= x_scale;
   return affine;

@@ -26,17 +26,28 @@ void for_each_weight(const Product& product, const Filters& part, const Visit& v
   const int columns = part.channels.size() / part.groups, rows = part.filters.size() / part.groups;
   const bool filters_first =
       product.kind == Product::kConv || product.kind == Product::kMatMulTransposed;
-  for (int row = 0; row < int(part.filters.size()); ++row) {
-    const int filter = part.filters[row], group = filter / filters;
-    for (int column = 0; filter != kNone && column < columns; ++column) {
-      const int channel = part.channels[row / rows * columns + column];
-      if (!in_range(channel - group * channels, channels)) continue;
-      const int pair = filters_first ? filter * channels + (channel - group * channels)
-                                     : channel * filters + (filter - group * filters);
-      for (int tap = 0; tap < int(part.taps.size()); ++tap) {
-        const int place =
-            part.has_taps_inside ? column * part.taps.size() + tap : tap * columns + column;
-        if (part.taps[tap] != kNone) visit(row, place, pair * product.taps() + part.taps[tap]);
+  const int taps = part.taps.size(), own_taps = product.taps();
+  const int next_filter = (filters_first ? channels : 1) * own_taps,
+            next_channel = (filters_first ? 1 : filters) * own_taps;
+  const int next_tap = part.has_taps_inside ? 1 : columns,
+            next_column = part.has_taps_inside ? taps : 1;
+  // A strip of columns at a time keeps transposed weights in the cache.
+  constexpr int kStrip = 128;
+  for (int first = 0; first < columns; first += kStrip) {
+    for (int row = 0; row < int(part.filters.size()); ++row) {
+      if (part.filters[row] == kNone) continue;
+      const int group = part.filters[row] / filters, filter = part.filters[row] % filters;
+      const int start = group * filters * channels * own_taps + filter * next_filter;
+      const int* order = &part.channels[row / rows * columns];
+      for (int tap = 0; tap < taps; ++tap) {
+        const int own_tap = part.taps[tap],
+                  end = own_tap == kNone ? 0 : std::min(first + kStrip, columns);
+        for (int column = first; column < end; ++column) {
+          const int channel = order[column] - group * channels;
+          if (in_range(channel, channels))
+            visit(row, tap * next_tap + column * next_column,
+                  start + channel * next_channel + own_tap);
+        }
       }
     }
   }
@@ -129,13 +140,15 @@ const int* Packer::integer_bias(const Filters& filters, int zero_point) const {
 const float* Packer::table(std::initializer_list<const Affine*> rows, const ChannelOrder& order,
                            double divisor) const {
   Constants::Key key{kTable};
-  key.reserve(1 + 2 * rows.size() * order.size());
   for (const Affine* affine : rows) {
     if (affine == nullptr) continue;
     for (const std::vector<double>* row : {&affine->scale, &affine->bias}) {
+      int* next = &*key.insert(key.end(), order.size(), 0);
       for (int channel : order) {
-        const float value = channel == kNone ? 0 : (*row)[channel] / divisor;
-        std::memcpy(&key.emplace_back(), &value, sizeof value);
+        const float value = channel == kNone ? 0
+                            : divisor == 1   ? (*row)[channel]
+                                             : (*row)[channel] / divisor;
+        std::memcpy(next++, &value, sizeof value);
       }
     }
   }

@@ -89,7 +89,8 @@ int Placement::sliced_whole(const std::vector<int>& parts, size_t first, int axi
 
 void Placement::claim_sources(int step) {
   const Step& own = graph_[step];
-  if (own.is<Output>() || (own.is<Reshape, Transpose>() && claims_[step].reader != kNone))
+  if (own.is<Output>() ||
+      ((graph_.only_reshapes(step) || own.is<Transpose>()) && claims_[step].reader != kNone))
     claim(own.x, step);
   const auto* concat = own.as<Concat>();
   for (size_t i = 0, first = 0; concat && i < concat->parts.size(); ++i) {

@@ -3,6 +3,8 @@
 #pragma once
 
 #include <cmath>
+#include <optional>
+#include <utility>
 
 #include "kernels/problem/activation.h"
 
@@ -72,6 +74,26 @@ constexpr OpInfo kOps[] = {
     CONVPACK_INSTRUCTIONS(CONVPACK_X)
 #undef CONVPACK_X
 };
+
+// If kernels have it compiled in.
+inline std::optional<Activation::Kind> activation_of(Op op) {
+  constexpr std::pair<Op, Activation::Kind> kCompiled[] = {
+      {Op::kRelu, Activation::kRelu},
+      {Op::kClip, Activation::kClip},
+      {Op::kLeakyRelu, Activation::kLeakyRelu},
+      {Op::kHardSigmoid, Activation::kHardSigmoid},
+      {Op::kHardSwish, Activation::kHardSwish},
+      {Op::kSigmoid, Activation::kSigmoid},
+      {Op::kSilu, Activation::kSilu},
+      {Op::kGelu, Activation::kGelu},
+      {Op::kGeluTanh, Activation::kGeluTanh},
+      {Op::kMish, Activation::kMish},
+      {Op::kElu, Activation::kElu}};
+  for (const auto& [own, kind] : kCompiled) {
+    if (own == op) return kind;
+  }
+  return std::nullopt;
+}
 
 // One branch serves all `Width` values, whose first operands become the results.
 template <int Width>

@@ -30,19 +30,13 @@ struct Standardization {
 
   bool has_rows() const { return x.w == 1 && groups == 1 && x.c <= kMostRowChannels; }
 
-  // Otherwise, the scratch memory holds Factors for each image and channel, and then Moments for
-  // each of those and each part of the pixels.
-  CONVPACK_PORTABLE int parts() const { return ceil_div(x.w, part_pixels); }
-  int64_t scratch_bytes() const { return int64_t{x.n} * x.c * (1 + parts()) * sizeof(Moments); }
-
   DataType x_type, type;  // The second is the epilogue's.
   Image x;
   Epilogue epilogue;
   int channels, groups;  // The channels without their padding.
   Measure measure;
   float epsilon;
-  int part_pixels = 1;
-  void* scratch = nullptr;
+  void* scratch = nullptr;  // As much as cuda::NormLayout asks for.
 };
 
 }  // namespace convpack

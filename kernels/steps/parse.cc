@@ -244,7 +244,7 @@ class Parser {
     const int rank = read_x(3, 5);
     Pool pool{settings_->choice<Reduction>(
                   "reduction", {{"max", Reduction::kMax}, {"average", Reduction::kAverage}}),
-              settings_->flag("count_padding"),
+              settings_->has("count_padding") ? settings_->integer("count_padding", 0, 2) : 0,
               read_window(settings_->integers("kernel", rank - 2, 1))};
     pool.window.slide_pool(settings_->flag("ceil_mode"));
     step_->what = pool;

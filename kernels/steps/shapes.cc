@@ -121,7 +121,7 @@ class Shapes::Rules {
   }
 
   SymbolicShape operator()(const Pool& pool) const {
-    const SymbolicShape y = slid(pool.window);
+    const SymbolicShape y = slid(pool.window, /*may_vanish=*/true);
     require_images(y);
     return y;
   }
@@ -300,10 +300,16 @@ class Shapes::Rules {
     return extent.of(x_[axis]);
   }
 
-  SymbolicShape slid(const SlidingWindow& window) const {
+  // In ONNX Runtime, a pool's window that overhangs by one more stride gives an empty result.
+  SymbolicShape slid(const SlidingWindow& window, bool may_vanish = false) const {
     SymbolicShape y = x_;
-    for (int i = 0; i < window.rank(); ++i)
-      y[2 + i] = extended(2 + i, window.extent(SlidingWindow::kAxes - window.rank() + i));
+    for (int i = 0; i < window.rank(); ++i) {
+      const int index = SlidingWindow::kAxes - window.rank() + i;
+      const int64_t lack =
+          x_[2 + i].is_known() ? window.extent(index).smallest_input - x_[2 + i].value() : 0;
+      const bool vanishes = may_vanish && lack > 0 && lack <= window.declared(index).stride;
+      y[2 + i] = vanishes ? Size(0) : extended(2 + i, window.extent(index));
+    }
     return y;
   }
 

@@ -92,7 +92,7 @@ struct Shift {
 
 struct Pool {
   Reduction reduction;
-  bool counts_padding;
+  int counts_padding;  // With 2, also what a lone window overhangs.
   SlidingWindow window;
 };
 

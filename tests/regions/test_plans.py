@@ -174,7 +174,7 @@ def test_small_branches_overlap(device):
 @pytest.mark.parametrize("layout", ["from", "from_planes"])
 def test_a_released_tuning_entry_applies_to_a_padded_layer(tuning_file, mark, layout):
     region = Region()
-    region.output(region.conv(region.input(2, 58, 12, 12), 111, 3))
+    region.output(region.pool(region.conv(region.input(2, 58, 12, 12), 111, 3)))
     problem = f"fp16 {layout}=2,58,12,12 to=111,12,12 window=3,3 pads=1,1,1,1"
     tuning_file.parent.mkdir(exist_ok=True)
     tuning_file.write_text(

@@ -131,6 +131,16 @@ def test_sizes_follow_the_input(device):
     np.testing.assert_array_equal(y, region.feeds["x0"][:, :, 2:])
 
 
+@pytest.mark.parametrize(("count_padding", "mean"), [(0, 1), (1, 1), (2, 4 / 9)])
+def test_a_pool_that_overhangs_its_image(device, count_padding, mean):
+    region = Region("f32")
+    x = region.input(1, 8, 2, 2, values=np.ones(32))
+    window = {"kernel": (3, 3), "strides": (3, 3), "dilations": (1, 1), "pads": (0,) * 4}
+    settings = {"reduction": "average", "ceil_mode": 0, "count_padding": count_padding}
+    region.output(region.core("pool", (1, 8, 1, 1), x=x, **window, **settings))
+    np.testing.assert_allclose(region.run(device)[0], np.full((1, 8, 1, 1), mean), 1e-6)
+
+
 def test_an_empty_batch(device):
     region = Region("f16")
     y = region.pool(region.conv(region.input(0, 3, 8, 8), 16, 3, "relu %0"))

@@ -1,4 +1,5 @@
 // The kernels for problems that count their own items: one thread for each.
+#include "kernels/families/copy/compiled.h"
 #include "kernels/families/kernels.h"
 #include "kernels/families/support/launch.cuh"
 
@@ -46,10 +47,12 @@ void launch_resample(const Resampling& r, const Queue& queue) {
 }  // namespace
 
 void run(const Mapping& mapping, const Queue& queue) {
+  if (launch_chain(mapping, queue)) return;
   mapping.width == 8 ? launch_map<8>(mapping, queue) : launch_map<4>(mapping, queue);
 }
 
 void run(const Resampling& r, const Queue& queue) {
+  if (launch_image_resampling(r, queue)) return;
   if (r.most_taps() == 4) return launch<resample_kernel<void, 4>>(shape_for(r.walk), queue, r);
   r.most_taps() == 2 ? launch_resample<2>(r, queue) : launch_resample<1>(r, queue);
 }

@@ -112,20 +112,23 @@ double warpgroup_gemm_microseconds(const ConvPlan& plan, const Convolution& conv
 }
 
 double halo_microseconds(const ConvPlan& plan, const Convolution& conv, const Device& device) {
-  constexpr double kStart = 2.0, kCycle = 0.00068, kFinishPatch = 0.2, kLoadByte = 2.5e-5;
+  constexpr double kStart = 1.83, kCycle = 0.00055, kTap = 0.034, kTile = 0.56;
+  constexpr double kFinishPatch = 0.92, kLoadByte = 1.7e-5;
+  // The other kernels' estimates are low by about this much, on the layers that this one can take.
+  constexpr double kBias = 0.85;
 
   const WarpgroupHaloTile& tile = kWarpgroupHaloTiles[plan.tile];
   const HaloLayout layout(tile, conv, device);
   const int tiles = ceil_div(layout.tiles, layout.blocks), products = tile.rows * tile.columns / 64;
   // With few filters, a product waits for its pixels to come from shared memory.
-  const double multiply = kCycle * products * conv.taps() * layout.steps *
-                          std::max(tile.filters / 2, 16 + tile.filters / 4);
+  const double cycles = products * layout.steps * std::max(tile.filters / 2, 16 + tile.filters / 4);
+  const double multiply = kTile + conv.taps() * (kCycle * cycles + kTap * layout.slices);
   const double filters = kLoadByte * conv.taps() * layout.slices * tile.filters * kSliceBytes;
   const double load =
       kLoadByte * layout.slices * layout.stage_bytes + filters / (layout.keeps_filters ? tiles : 1);
   const double finish = kFinishPatch * products * tile.filters / 64;
-  return kStart +
-         overlapped(tiles * overlapped(multiply, load) + finish, memory_microseconds(conv, device));
+  return overlapped(kBias * (kStart + tiles * overlapped(multiply, load) + finish),
+                    memory_microseconds(conv, device));
 }
 
 }  // namespace convpack::cuda

@@ -1,0 +1,13 @@
+// Faster kernels for the commonest mappings and resamplings. Each is false if it does not apply.
+#pragma once
+
+#include "kernels/device/queue.h"
+#include "kernels/problem/mapping.h"
+#include "kernels/problem/resampling.h"
+
+namespace convpack::cuda {
+
+bool launch_chain(const Mapping& mapping, const Queue& queue);
+bool launch_image_resampling(const Resampling& resampling, const Queue& queue);
+
+}  // namespace convpack::cuda

@@ -1,0 +1,259 @@
+// Group and instance norms. Small images take one launch, in which a cluster has whole groups.
+// Large ones take three: the moments of their parts, those of their groups, and the results.
+#include <cooperative_groups.h>
+
+#include "kernels/families/norm/layout.h"
+#include "kernels/families/norm/runs.cuh"
+
+namespace convpack::cuda {
+namespace {
+
+constexpr int kThreads = NormLayout::kThreads, kPixels = NormLayout::kPixels;
+
+struct ImageArguments {
+  Standardization s;
+  NormLayout layout;
+  Sweep sweep;
+};
+
+// Sums of distances from a pivot among the values, so that a large mean costs no digits.
+struct Tally {
+  __device__ void add(Moments moments, float count) {
+    const float distance = moments.mean - pivot;
+    sum += count * distance, squares += moments.spread + count * distance * distance;
+  }
+
+  __device__ Moments moments(float count) const {
+    return {pivot + sum / count, larger(squares - sum / count * sum, 0.f)};
+  }
+
+  float pivot, sum = 0, squares = 0;
+};
+
+__device__ int pixels_of_part(const ImageArguments& a, int part) {
+  return min(a.layout.part_pixels, a.s.x.w - part * a.layout.part_pixels);
+}
+
+// The scale and the bias that normalize a channel, with those of the epilogue.
+__device__ float2 affine_of(const Standardization& s, Standardization::Factors factors,
+                            int channel) {
+  if (channel >= s.channels) return {};
+  const float scale = factors.factor * s.epilogue.table[channel];
+  return {scale, s.epilogue.table[s.x.c + channel] - factors.center * scale};
+}
+
+class Part {
+ public:
+  __device__ Part(const ImageArguments& a, int image, int strip, int number)
+      : image(image),
+        thread(threadIdx.y * blockDim.x + threadIdx.x),
+        first_channel(strip * a.layout.channels),
+        s_(a.s),
+        channel_(first_channel + threadIdx.x * kWidth),
+        first_(number * a.layout.part_pixels),
+        end_(first_ + pixels_of_part(a, number)),
+        start_(image * s_.x.stride_n + min(channel_, s_.x.c - kWidth)) {}
+
+  // The whole block calls it. Each of its first threads gets those of one channel.
+  __device__ Moments moments() const {
+    __shared__ float2 all_sums[kThreads * kWidth];
+    __shared__ float pivots[NormLayout::kMostChannels];
+    float pivot[1][kWidth];
+    load_runs(pivot, s_, [&](int) { return start_ + first_ * s_.x.stride_w; });
+    float2 sums[kWidth] = {};
+    for_each_pass([&](int, const float (&values)[kPixels][kWidth]) {
+#pragma unroll
+      for (int i = 0; i < kPixels * kWidth; ++i) {
+        const float distance = values[i / kWidth][i % kWidth] - pivot[0][i % kWidth];
+        sums[i % kWidth].x += distance, sums[i % kWidth].y += distance * distance;
+      }
+    });
+    const int channels = blockDim.x * kWidth, sharers = blockDim.y / kWidth;
+#pragma unroll
+    for (int i = 0; i < kWidth; ++i) {
+      all_sums[thread * kWidth + i] = sums[i];
+      if (threadIdx.y == 0) pivots[thread * kWidth + i] = pivot[0][i];
+    }
+    const auto total_of = [&](int step, int end) {
+      float2 total{};
+      __syncthreads();
+#pragma unroll 4
+      for (int i = thread; i < end && thread < step; i += step)
+        total.x += all_sums[i].x, total.y += all_sums[i].y;
+      return total;
+    };
+    const float2 share = total_of(sharers * channels, blockDim.y * channels);
+    if (thread < sharers * channels) all_sums[thread] = share;
+    const float2 total = total_of(channels, sharers * channels);
+    return Tally{pivots[min(thread, channels - 1)], total.x, total.y}.moments(end_ - first_);
+  }
+
+  // `affines` starts at the strip's first channel.
+  template <class T>
+  __device__ void write(const float2* affines) const {
+    if (channel_ >= s_.x.c) return;
+    const auto own = Run<float2, kWidth>::load(affines + threadIdx.x * kWidth);
+    for_each_pass([&](int pixel, const float (&values)[kPixels][kWidth]) {
+      float results[kPixels * kWidth];
+#pragma unroll
+      for (int i = 0; i < kPixels * kWidth; ++i)
+        results[i] =
+            values[i / kWidth][i % kWidth] * own.element[i % kWidth].x + own.element[i % kWidth].y;
+      s_.epilogue.finish_strip<T, kWidth>(results, {image, 0, pixel}, channel_);
+    });
+  }
+
+  const int image, thread, first_channel;
+
+ private:
+  // The part's first pixel stands for those past its end.
+  template <class Use>
+  __device__ void for_each_pass(const Use& use) const {
+#pragma unroll 1
+    for (int pixel = first_ + threadIdx.y * kPixels; pixel < end_; pixel += blockDim.y * kPixels) {
+      float values[kPixels][kWidth];
+      load_runs(values, s_, [&](int i) {
+        return start_ + (pixel + i < end_ ? pixel + i : first_) * s_.x.stride_w;
+      });
+      use(pixel, values);
+    }
+  }
+
+  const Standardization& s_;
+  const int channel_, first_, end_, start_;
+};
+
+template <class T>
+__global__ void __launch_bounds__(kThreads, 3)
+    cluster_norm_kernel(const __grid_constant__ ImageArguments a) {
+  __shared__ Moments of_parts[kMaxSplits][NormLayout::kMostChannels];
+  __shared__ __align__(16) float2 affines[NormLayout::kMostChannels];
+  const Standardization& s = a.s;
+  const auto [image, strip] = a.layout.strips.divide(a.sweep(blockIdx.x));
+  const Part part(a, image, strip, blockIdx.y);
+  const int own = part.thread, width = s.channels / s.groups;
+  const bool has_channel = own < a.layout.channels;
+#if __CUDA_ARCH__ >= 900
+  const auto cluster = cooperative_groups::this_cluster();
+  cluster.sync();  // A block's memory exists only once it has started.
+  wait_for_previous_kernel();
+  const Moments moments = part.moments();
+  for (int rank = 0; rank < gridDim.y && has_channel; ++rank)
+    *cluster.map_shared_rank(&of_parts[blockIdx.y][own], rank) = moments;
+  cluster.sync();
+#else
+  const Moments moments = part.moments();
+  if (has_channel) of_parts[0][own] = moments;
+  __syncthreads();
+#endif
+  if (has_channel) {
+    Tally tally{of_parts[0][own].mean};
+    for (int rank = 0; rank < gridDim.y; ++rank)
+      tally.add(of_parts[rank][own], pixels_of_part(a, rank));
+    of_parts[0][own] = tally.moments(s.x.w);
+  }
+  __syncthreads();
+  if (has_channel) {
+    const int first = own / width * width;
+    Tally tally{of_parts[0][first].mean};
+    for (int i = first; i < min(first + width, a.layout.channels); ++i)
+      tally.add(of_parts[0][i], s.x.w);
+    const float count = float(width) * s.x.w;
+    affines[own] =
+        affine_of(s, s.factors_of(tally.moments(count), count), part.first_channel + own);
+  }
+  __syncthreads();
+  part.write<T>(affines);
+}
+
+__device__ float2* affines_at(const Standardization& s, int image) {
+  return static_cast<float2*>(s.scratch) + int64_t{image} * s.x.c;
+}
+
+// Those of one channel's parts are adjacent.
+__device__ Moments* moments_at(const ImageArguments& a, int image, int channel) {
+  return reinterpret_cast<Moments*>(affines_at(a.s, a.s.x.n)) +
+         (int64_t{image} * a.s.x.c + channel) / a.layout.pooled * a.layout.parts.value();
+}
+
+__global__ void __launch_bounds__(kThreads, 4)
+    part_moments_kernel(const __grid_constant__ ImageArguments a) {
+  const auto [rest, strip] = a.layout.strips.divide(a.sweep(blockIdx.x));
+  const auto [image, number] = a.layout.parts.divide(rest);
+  const Part part(a, image, strip, number);
+  wait_for_previous_kernel();
+  Moments moments = part.moments();
+  if (part.thread >= round_up(a.layout.channels, 32)) return;
+  for (int distance = 1; distance < a.layout.pooled; distance *= 2) {
+    const float step = __shfl_xor_sync(~0u, moments.mean, distance) - moments.mean;
+    moments.spread += __shfl_xor_sync(~0u, moments.spread, distance) +
+                      step * step * distance * pixels_of_part(a, number) / 2;
+    moments.mean += step / 2;
+  }
+  const int channel = part.first_channel + part.thread;
+  if (part.thread < a.layout.channels && channel < a.s.channels && channel % a.layout.pooled == 0)
+    moments_at(a, image, channel)[number] = moments;
+}
+
+// A block for each group of each image.
+__global__ void __launch_bounds__(kThreads)
+    group_affines_kernel(const __grid_constant__ ImageArguments a) {
+  __shared__ float2 of_warps[kThreads / 32];
+  const Standardization& s = a.s;
+  const int width = s.channels / s.groups, image = blockIdx.x / s.groups,
+            first = blockIdx.x % s.groups * width;
+  const Moments* moments = moments_at(a, image, first);
+  wait_for_previous_kernel();
+  Tally tally{moments[0].mean};
+#pragma unroll 4
+  for (int i = threadIdx.x; i < width / a.layout.pooled * a.layout.parts.value(); i += blockDim.x)
+    tally.add(moments[i], a.layout.pooled * pixels_of_part(a, a.layout.parts.divide(i).remainder));
+  const float2 sums{sum_over_lanes(tally.sum, 32), sum_over_lanes(tally.squares, 32)};
+  if (threadIdx.x % 32 == 0) of_warps[threadIdx.x / 32] = sums;
+  __syncthreads();
+  tally.sum = tally.squares = 0;
+  for (int warp = 0; warp < blockDim.x / 32; ++warp)
+    tally.sum += of_warps[warp].x, tally.squares += of_warps[warp].y;
+  const float count = float(width) * s.x.w;
+  const auto factors = s.factors_of(tally.moments(count), count);
+  const int end = first + width < s.channels ? first + width : s.x.c;
+  for (int channel = first + threadIdx.x; channel < end; channel += blockDim.x)
+    affines_at(s, image)[channel] = affine_of(s, factors, channel);
+}
+
+template <class T>
+__global__ void __launch_bounds__(kThreads, 3)
+    image_norm_kernel(const __grid_constant__ ImageArguments a) {
+  const auto [rest, strip] = a.layout.strips.divide(a.sweep(blockIdx.x));
+  const auto [image, number] = a.layout.parts.divide(rest);
+  const Part part(a, image, strip, number);
+  wait_for_previous_kernel();
+  part.write<T>(affines_at(a.s, image) + part.first_channel);
+}
+
+template <auto Kernel>
+void launch_parts(const Standardization& s, const NormLayout& layout, const Queue& queue) {
+  const int cluster = layout.is_one_launch ? layout.parts.value() : 1;
+  const int blocks = s.x.n * layout.strips.value() * (layout.parts.value() / cluster);
+  launch<Kernel>({dim3(blocks, cluster), dim3(layout.channels / kWidth, layout.rows()), 0, cluster},
+                 queue, ImageArguments{s, layout, Sweep::next(blocks)});
+}
+
+}  // namespace
+
+void normalize_images(const Standardization& s, const Queue& queue) {
+  NormLayout layout(s, queue.device);
+  with_float_type(s.type, [&](auto element) {
+    using T = decltype(element);
+    if (layout.is_one_launch) return launch_parts<cluster_norm_kernel<T>>(s, layout, queue);
+    launch_parts<part_moments_kernel>(s, layout, queue);
+    const int moments = layout.parts.value() * (s.channels / s.groups / layout.pooled);
+    const int threads = std::min(round_up(ceil_div(moments, 2), 32), kThreads);
+    launch<group_affines_kernel>({dim3(s.x.n * s.groups), dim3(threads)}, queue,
+                                 ImageArguments{s, layout});
+    layout.divide(s.x, layout.pass());
+    launch_parts<image_norm_kernel<T>>(s, layout, queue);
+  });
+}
+
+}  // namespace convpack::cuda

@@ -1,0 +1,64 @@
+// How the blocks of a norm divide its images. Each has a strip of the channels, and a part of the
+// pixels.
+#pragma once
+
+#include <numeric>
+
+#include "kernels/device/queue.h"
+#include "kernels/families/support/sizes.h"
+#include "kernels/problem/standardization.h"
+
+namespace convpack::cuda {
+
+struct NormLayout {
+  static constexpr int kThreads = 256, kMostChannels = 128;
+  static constexpr int kWidth = Standardization::kWidth;
+  static constexpr int kPixels = 4;  // Adjacent ones, that a thread takes at once.
+
+  NormLayout(const Standardization& s, const Device& device) {
+    // So much is still in a cache when a block reads it again.
+    constexpr int kMostPartBytes = 64 << 10;
+    const int width = s.channels / s.groups, enough_blocks = 4 * device.multiprocessors;
+    const int cluster = device.is_hopper_or_later() ? kMaxSplits : 1;
+    const auto bytes_of = [&](int strip) {
+      return int64_t{ceil_div(s.x.w, cluster)} * strip * size_of(s.x_type);
+    };
+    channels = std::min(std::lcm(width, 2 * kWidth), s.x.c);
+    is_one_launch = channels <= kMostChannels && bytes_of(channels) <= kMostPartBytes;
+    if (is_one_launch) {
+      while (2 * channels <= std::min(kMostChannels, s.x.c) &&
+             bytes_of(4 * channels) <= kMostPartBytes &&
+             int64_t{s.x.n} * cluster * (s.x.c / channels) >= 2 * enough_blocks) {
+        channels *= 2;
+      }
+      divide(s.x, round_up(ceil_div(s.x.w, cluster), pass()));
+      return;
+    }
+    channels = kWidth * ceil_div(s.x.c / kWidth, ceil_div(s.x.c, kMostChannels));
+    pooled = std::gcd(std::gcd(width, channels), 32);
+    const int64_t passes = int64_t{s.x.n} * ceil_div(s.x.c, channels) * ceil_div(s.x.w, pass());
+    divide(s.x, pass() * std::clamp<int64_t>(passes / (2 * enough_blocks), 1, 8));
+  }
+
+  int rows() const { return kThreads / (channels / kWidth); }
+  int pass() const { return rows() * kPixels; }
+
+  void divide(const Image& x, int pixels) {
+    part_pixels = pixels;
+    strips = Divisor(ceil_div(x.c, channels)), parts = Divisor(ceil_div(x.w, pixels));
+  }
+
+  // It holds a scale and a bias for each image and channel, and then the moments of each part.
+  int64_t scratch_bytes(const Image& x) const {
+    return is_one_launch
+               ? 0
+               : int64_t{x.n} * (x.c + int64_t{parts.value()} * x.c / pooled) * sizeof(Moments);
+  }
+
+  bool is_one_launch;  // Then a strip has whole groups, and its parts are one cluster.
+  int channels, part_pixels;
+  int pooled = 1;  // Adjacent channels that share their moments in the scratch memory.
+  Divisor strips, parts;
+};
+
+}  // namespace convpack::cuda
