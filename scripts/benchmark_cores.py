@@ -21,6 +21,7 @@ from convpack._bench.survey import survey
 from convpack._rewriter.format.nodes import model_of_steps
 
 CALLS = 8
+NORM = "measure=deviation epsilon=1e-05 | affine %0 t1 t2"
 H100_BYTES_PER_MICROSECOND = 3.0e6
 Shape = tuple[int, ...]
 
@@ -42,7 +43,7 @@ def listed(shape: Shape) -> str:
 
 def attention(batch: int, heads: int, queries: int, keys: int, depth: int) -> Case:
     return Case(
-        f"Attention, {batch} × {heads} heads of {depth}, {queries} on {keys}",
+        f"Attention, {batch} x {heads} heads of {depth}, {queries} on {keys}",
         [(batch, heads, length, depth) for length in (queries, keys, keys)],
         [f"attention f16 x=t0 k=t1 v=t2 scale={depth**-0.5}"],
         functional.scaled_dot_product_attention,
@@ -51,7 +52,7 @@ def attention(batch: int, heads: int, queries: int, keys: int, depth: int) -> Ca
 
 def biased_attention(batch: int, heads: int, length: int, depth: int) -> Case:
     return Case(
-        f"Attention with a bias, {batch} × {heads} heads of {depth}, {length} on {length}",
+        f"Attention with a bias, {batch} x {heads} heads of {depth}, {length} on {length}",
         [(batch, heads, length, depth)] * 3,
         [f"attention f16 x=t0 k=t1 v=t2 bias=t3 scale={depth**-0.5}"],
         functional.scaled_dot_product_attention,
@@ -61,7 +62,7 @@ def biased_attention(batch: int, heads: int, length: int, depth: int) -> Case:
 
 def linear(rows: int, channels: int, filters: int) -> Case:
     return Case(
-        f"Linear layer, {rows} × {channels} to {filters}",
+        f"Linear layer, {rows} x {channels} to {filters}",
         [(rows, channels)],
         ["matmul f16 x=t0 w=t1 bias=t2 transposed=1"],
         functional.linear,
@@ -71,7 +72,7 @@ def linear(rows: int, channels: int, filters: int) -> Case:
 
 def product(count: int, rows: int, depth: int, columns: int) -> Case:
     return Case(
-        f"Product, {count} of {rows} × {depth} × {columns}",
+        f"Product, {count} of {rows} x {depth} x {columns}",
         [(count, rows, depth), (count, columns, depth)],
         ["transpose x=t1 perm=0,2,1", "product f16 x=t0 y=t2"],
         lambda x, y: x @ y.mT,
@@ -80,9 +81,9 @@ def product(count: int, rows: int, depth: int, columns: int) -> Case:
 
 def layer_norm(rows: int, channels: int) -> Case:
     return Case(
-        f"Layer norm, {rows} × {channels}",
+        f"Layer norm, {rows} x {channels}",
         [(rows, channels)],
-        ["norm f16 x=t0 axes=1 measure=deviation epsilon=1e-05 | affine %0 t1 t2"],
+        [f"norm f16 x=t0 axes=1 {NORM}"],
         lambda x, scale, bias: functional.layer_norm(x, [channels], scale, bias),
         [("f32", (channels,))] * 2,
     )
@@ -91,11 +92,11 @@ def layer_norm(rows: int, channels: int) -> Case:
 def group_norm(batch: int, side: int, channels: int, groups: int) -> Case:
     """Each side has its own layout: channels-last for convpack, and planes for PyTorch."""
     return Case(
-        f"Group norm, {batch} × {side}² × {channels} in {groups}",
+        f"Group norm, {batch} x {side}² x {channels} in {groups}",
         [(batch, side, side, channels)],
         [
             "transpose x=t0 perm=0,3,1,2",
-            f"norm f16 x=t3 axes=2,3 groups={groups} measure=deviation epsilon=1e-05 | affine %0 t1 t2",
+            f"norm f16 x=t3 axes=2,3 groups={groups} {NORM}",
             "transpose x=t4 perm=0,2,3,1",
         ],
         lambda x, scale, bias: functional.group_norm(

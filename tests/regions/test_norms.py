@@ -58,6 +58,10 @@ def test_many_short_rows(length):
         ((2, 320, 11), 32),
         ((2, 8, 3, 4, 5), 1),
         ((5, 48), 4),
+        # Too large for one launch.
+        ((2, 32, 130, 131), 8),
+        ((1, 30, 97, 101), 10),
+        ((2, 330, 3, 7), 2),
     ],
 )
 def test_groups_with_an_activation_and_a_residual(device, dtype, shape, groups):
@@ -86,7 +90,7 @@ def test_any_axes_in_any_layout(device, dtype, measure):
 @pytest.mark.parametrize("axes", [[1], [2, 3], [1, 2, 3]])
 def test_a_large_mean_costs_no_digits(device, axes):
     region = Region("f16")
-    x, array = channels_last(region, 2, 64, 40, 50, mean=3000, dtype="f32")
+    x, array = channels_last(region, 2, 64, 90, 100, mean=3000, dtype="f32")
     region.output(region.norm(x, axes))
     region.assert_close(region.run(device), expected=[normalized(array, axes)])
 

@@ -46,6 +46,23 @@ def test_operands_broadcast_in_any_layout(device, dtype, shape):
 
 
 @dtypes
+@pytest.mark.parametrize("channels", [16, 12, 19])
+def test_chains_of_residuals_and_gates(device, dtype, channels):
+    region, shape = Region(dtype), (2, channels, 9, 20)
+    a, b, c = (both_layouts(region, *shape)[1] for _ in range(3))
+    gate, mask = region.reduce(a, "mean", [2, 3]), region.reduce(b, "max", [1])
+    for program in (
+        f"mul {a} 0.2 | add %1 {b} | mul 0.2 %2 | add {c} %3",
+        f"silu {a} 1 | mul {b} %1 | relu %2 | affine %3 2 -1",
+        f"mul {gate} {a} | mul %1 {mask} | add %2 1 | mul %3 3",
+        f"add {a} {b} | add %1 {c} | add %2 {a}",
+    ):
+        y = region.map(program, shape)
+        region.output(y, region.conv(y, 8))
+    region.check(device)
+
+
+@dtypes
 @pytest.mark.parametrize("reduction", ["mean", "sum", "max", "min", "sum_squares"])
 @pytest.mark.parametrize("shape", [(2, 24, 5, 7), (1, 3, 70, 90)])
 def test_reduce(device, dtype, reduction, shape):
@@ -78,6 +95,7 @@ def test_resize(device, dtype, mode, coordinates):
     for x in (*both_layouts(region, 2, 16, 5, 8), *both_layouts(region, 1, 21, 5, 8)):
         for sizes in ((10, 16), (40, 64), (7, 11), (3, 1), (5, 24)):
             region.output(region.resize(x, sizes, mode, coordinates, "relu %0", **cubic))
+            region.output(region.resize(x, sizes, mode, coordinates, to="f32", **cubic))
     region.check(device)
 
 
@@ -85,7 +103,7 @@ def test_resize(device, dtype, mode, coordinates):
 @pytest.mark.parametrize("mode", ["constant", "reflect", "edge", "wrap"])
 def test_pad(device, dtype, mode):
     region = Region(dtype)
-    for x in both_layouts(region, 2, 8, 5, 7):
+    for x in both_layouts(region, 2, 24, 5, 8):
         for pads in ((0, 0, 1, 2, 0, 0, 3, 4), (1, 3, 0, 0, 0, 2, 0, 0)):
             y = region.pad(x, pads, mode)
             region.output(y, region.conv(y, 8, 3))
@@ -95,7 +113,7 @@ def test_pad(device, dtype, mode):
 @dtypes
 def test_roll(device, dtype):
     region = Region(dtype)
-    for x in both_layouts(region, 3, 8, 5, 7):
+    for x in both_layouts(region, 3, 40, 5, 8):
         for shifts in ((0, 0, -3, 2), (1, 3, 0, 0), (2, -1, 12, -7)):
             region.output(region.core("roll", x.shape, x=x, shifts=shifts))
     region.check(device)

@@ -155,12 +155,14 @@ class Region:
         shape = (*np.broadcast_shapes(x.shape[:-2], y.shape[:-2]), x.shape[-2], y.shape[-1])
         return self.core("product", shape, program, to, x=x, y=y)
 
-    def resize(self, x, sizes, mode="nearest", coordinates="asymmetric", program="", **settings):
+    def resize(
+        self, x, sizes, mode="nearest", coordinates="asymmetric", program="", to=None, **settings
+    ):
         shape = (*x.shape[:2], *sizes)
         settings |= {"mode": mode, "coordinates": coordinates, "sizes": shape}
         if mode == "nearest":
             settings.setdefault("nearest", "floor")
-        return self.core("resize", shape, program, x=x, **settings)
+        return self.core("resize", shape, program, to, x=x, **settings)
 
     def pad(self, x, pads, mode="constant", **settings):
         shape = np.add(x.shape, np.reshape(pads, (2, -1)).sum(0)).tolist()
