@@ -42,7 +42,7 @@ def batch_of(pictures, size, mean, deviation):
 @functools.cache
 def load(name, precision):
     original = original_of(name)
-    rewritten, _ = convpack.rewrite(original, rewrite_all=True, precision=precision)
+    rewritten, _ = convpack.rewrite(original, precision=precision)
     assert not {"Conv", "BatchNormalization"} & op_counts(rewritten).keys()
     return original, rewritten
 

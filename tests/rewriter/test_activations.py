@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from support.graphs import Graph, attributes_of, op_counts, rewritten
+from support.graphs import Graph, is_one_region, outline, rewritten, steps
 
 
 def relu6(g, x):
@@ -42,6 +42,12 @@ SPELLINGS = [
     ("gelu_tanh", 20, lambda g, x: g.Gelu(x, approximate="tanh")),
     ("gelu_tanh", 13, lambda g, x: gelu_tanh(g, x, g.Pow(x, 3.0))),
     ("gelu_tanh", 13, lambda g, x: gelu_tanh(g, x, g.Mul(x, g.Mul(x, x)))),
+    ("mish", 18, lambda g, x: g.Mish(x)),
+    ("mish", 9, lambda g, x: g.Mul(g.Tanh(g.Softplus(x)), x)),
+    ("elu", 9, lambda g, x: g.Elu(x, alpha=0.7)),
+    ("tanh", 9, lambda g, x: g.Tanh(x)),
+    ("softplus", 9, lambda g, x: g.Softplus(x)),
+    ("leaky_relu", 9, lambda g, x: g.PRelu(x, g.normal(8, 1, 1))),
 ]
 
 
@@ -51,11 +57,10 @@ def wide_conv(g):
 
 
 @pytest.mark.parametrize(("name", "opset", "spelling"), SPELLINGS)
-def test_spellings(name, opset, spelling):
+def test_spellings(device, name, opset, spelling):
     g = Graph(opset, x=[2, 8, 9, 11])
-    (node,) = rewritten(g.model(spelling(g, wide_conv(g)))).graph.node
-    assert attributes_of(node)["activation"] == name
-    assert attributes_of(node)["post_affine"] == 0
+    result = rewritten(g.model(spelling(g, wide_conv(g)), spelling(g, "x")), device=device, rewrite_all=True)
+    assert outline(result) == [f"conv {name}", f"map {name}"]
 
 
 @pytest.mark.parametrize(
@@ -76,37 +81,46 @@ def test_spellings(name, opset, spelling):
         lambda g, x: g.Max(x, g.Add(x, 1.0)),
         lambda g, x: g.LeakyRelu(x, alpha=1.0),
         lambda g, x: g.LeakyRelu(g.LeakyRelu(x, alpha=-2.0), alpha=3.0),
-        lambda g, x: g.PRelu(x, g.normal(8, 1, 1)),
+        lambda g, x: g.Mul(x, g.Tanh(g.Softplus(g.Mul(x, 2.0)))),
+        lambda g, x: g.Mul(x, g.Add(g.Softplus(x), 1.0)),
         lambda g, x: g.Mul(g.Relu(x), 0.0),
     ],
 )
 def test_near_misses_compute_the_same(near_miss):
     g = Graph(x=[2, 8, 9, 11])
-    assert op_counts(rewritten(g.model(near_miss(g, wide_conv(g))), verify=False))["Conv"] == 0
+    assert is_one_region(rewritten(g.model(near_miss(g, wide_conv(g))), verify=False))
 
 
 def test_a_gate_that_others_read_stays():
     g = Graph(x=[2, 8, 9, 11])
     y = wide_conv(g)
     gate = g.Sigmoid(y)
-    assert op_counts(rewritten(g.model(g.Mul(y, gate), gate)))["Mul"] == 1
+    assert outline(rewritten(g.model(g.Mul(y, gate), gate))) == ["conv", "map sigmoid", "map mul"]
 
 
-def test_a_bound_from_an_input_stays():
+def test_a_bound_from_an_input_is_an_operand():
     g = Graph(x=[2, 8, 9, 11], top=[])
-    assert op_counts(rewritten(g.model(g.Clip(wide_conv(g), "", "top"))))["Clip"] == 1
+    assert outline(rewritten(g.model(g.Clip(wide_conv(g), "", "top")))) == ["conv", "map clip"]
 
 
 def test_affine_after_the_activation():
     g = Graph(x=[2, 8, 9, 11])
     y = g.norm(g.Add(g.Mul(g.HardSwish(wide_conv(g)), -1.3), 0.4), 8)
-    (node,) = rewritten(g.model(g.Add(y, "x"))).graph.node
-    assert (attributes_of(node)["post_affine"], attributes_of(node)["residual"]) == (1, "after")
+    assert outline(rewritten(g.model(g.Add(y, "x")))) == ["conv hard_swish affine add"]
 
 
 def test_constants_rounded_to_fp16_are_kept_as_they_are():
     g = Graph(dtype=np.float16, x=[2, 8, 9, 11])
     y = wide_conv(g)
     y = g.Mul(g.Mul(y, g.Add(g.Erf(g.Div(y, 2**0.5)), 1.0)), 0.5)
-    (node,) = rewritten(g.model(y), tolerance=2e-3).graph.node
-    assert attributes_of(node)["alpha"] == np.float32(1 / float(np.float16(2**0.5)))
+    (step,) = steps(rewritten(g.model(y), tolerance=2e-3))
+    assert step.program[0].operands[1] == np.float32(1 / float(np.float16(2**0.5)))
+
+
+@pytest.mark.parametrize("bound", [1e3, 65504.0, 1e9])
+@pytest.mark.parametrize("low", [-1, 0])
+def test_a_wide_clip_keeps_the_digits_of_small_values(device, low, bound):
+    g = Graph(x=[2, 8, 9, 11])
+    y = g.Clip(g.Mul(g.Add(wide_conv(g), "x"), 0.7071), low * bound, bound)
+    small = g.normal(2, 8, 9, 11).astype(np.float32) / 100
+    assert is_one_region(rewritten(g.model(y), {"x": small}, device=device, verify=False))

@@ -1,3 +1,5 @@
+import tracemalloc
+
 import numpy as np
 import pytest
 from onnx import helper
@@ -51,3 +53,13 @@ def test_a_huge_constant_is_not_folded(huge):
     g = Graph(x=X)
     result, _ = convpack.rewrite(g.model(g.conv("x", 8, 8), huge(g)), verify=False)
     assert result.ByteSize() < 2**21 and op_counts(result).total() == 2
+
+
+def test_a_wide_dilation_is_verified_on_a_small_input():
+    g = Graph(x=X)
+    model = g.model(g.conv("x", 8, 8, dilations=[1000] * 2, pads=[1000] * 4))
+    tracemalloc.start()
+    report = convpack.rewrite(model)[1]
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert report.fused and not report.warnings and peak < 2**25

@@ -8,7 +8,7 @@ import pytest
 from onnx import helper
 
 import convpack
-from support.graphs import Graph, assert_same, op_counts, rewritten, small_network
+from support.graphs import Graph, assert_same, op_counts, outline, rewritten, small_network, steps
 
 X = [2, 8, 6, 10]
 
@@ -22,6 +22,8 @@ def test_the_interface_and_metadata_stay(opset, precision):
     model = g.model(g.conv(y, 8, 8), y)
     model.graph.output[0].CopyFrom(g.info(model.graph.output[0].name, ["batch", 8, "rows", -1]))
     model.graph.output[1].doc_string = model.graph.input[1].doc_string = "described"
+    model.graph.output[1].type.denotation = "IMAGE"
+    model.graph.input[1].type.tensor_type.shape.dim[0].denotation = "DATA_BATCH"
     model.doc_string, model.producer_name, model.model_version, model.domain = "doc", "me", 7, "org"
     model.graph.doc_string = "graph"
     helper.set_model_props(model, {"labels": "cat\ndog"})
@@ -29,7 +31,7 @@ def test_the_interface_and_metadata_stay(opset, precision):
 
     result, _ = convpack.rewrite(model, precision=precision)
     assert model == before
-    assert op_counts(result)["ConvBiasAct"] == 2
+    assert len(steps(result, "conv")) == 2
     for field in ("doc_string", "producer_name", "model_version", "domain", "metadata_props"):
         assert getattr(result, field) == getattr(model, field)
     for field in ("input", "output", "name", "doc_string"):
@@ -77,19 +79,20 @@ def test_branches_and_loops(device, precision):
     tolerance = 1e-5 if precision == "keep" else 5e-3
     feeds = {"flag": True}, {"flag": False}
     result = rewritten(model, *feeds, device=device, precision=precision, tolerance=tolerance)
-    assert op_counts(result)["ConvBiasAct"] == 5
+    assert len(steps(result, "conv")) == 5
 
 
-def test_a_models_own_functions_are_seen_through():
+@pytest.mark.parametrize("opset", [14, 17])
+def test_a_models_own_functions_are_seen_through(opset):
     inner = Graph(prefix="f.")
     y = inner.Mul("a", inner.Sigmoid("a"))
     g = Graph(x=X)
     g.nodes.append(helper.make_node("Act", [g.conv("x", 8, 8)], ["y"], domain="mine"))
     model = g.model(g.info("y", X), domains=["mine"])
     model.functions.append(
-        helper.make_function("mine", "Act", ["a"], [y], inner.nodes, model.opset_import[:1])
+        helper.make_function("mine", "Act", ["a"], [y], inner.nodes, [helper.make_opsetid("", opset)])
     )
-    assert op_counts(rewritten(model)) == {"ConvBiasAct": 1}
+    assert outline(rewritten(model)) == ["conv silu"]
 
 
 def test_an_unknown_operator_is_kept_and_rewritten_around():
@@ -98,8 +101,8 @@ def test_an_unknown_operator_is_kept_and_rewritten_around():
     result, report = convpack.rewrite(
         g.model(g.info(g.Relu(g.conv("m", 8, 8)), X), domains=["other"])
     )
-    assert op_counts(result) == {"ConvBiasAct": 2, "Mystery": 1}
-    assert "each new node was verified, but not the whole model" in report.warnings[0]
+    assert outline(result) == ["conv", "Mystery", "conv relu"]
+    assert "each new step was verified, but not the whole model" in report.warnings[0]
 
 
 @pytest.mark.parametrize("precision", ["keep", "fp16", "bf16"])
@@ -108,19 +111,35 @@ def test_rewriting_again_changes_nothing(precision):
     assert convpack.rewrite(once, precision=precision)[0] == once
 
 
-def test_a_model_from_a_later_release_is_refused():
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda node: node.attribute.append(helper.make_attribute("novelty", 1)),
+        lambda node: setattr(node, "op_type", "Region2_0"),
+    ],
+)
+def test_a_model_from_a_later_release_is_refused(change):
     model, _ = convpack.rewrite(small_network())
-    model.graph.node[0].attribute.append(helper.make_attribute("novelty", 1))
+    change(model.graph.node[0])
     with pytest.raises(convpack.ConvpackError, match="this release does not know"):
         convpack.rewrite(model)
 
 
-def test_the_first_function_of_each_name_cannot_run():
-    """TensorRT's parser would give that one to every node of the name."""
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [(b" conv ", b" vnoc "), (b"x=t0", b"x=t99"), (b"shape=16", b"shape=99999"), (b"relu", b"ulcr")],
+)
+def test_a_damaged_region_is_a_plain_error(old, new):
     model, _ = convpack.rewrite(small_network())
-    first = {function.name: function for function in reversed(model.functions)}
-    assert first.keys() == {"ConvBiasAct", "WindowPool", "GlobalPool", "FullyConnected"}
-    assert {function.node[0].domain for function in first.values()} == {"convpack.guard"}
+    (text,) = model.graph.node[0].attribute
+    text.s = text.s.replace(old, new, 1)
+    with pytest.raises(convpack.ConvpackError, match="region 'region' is damaged"):
+        convpack.rewrite(model)
+
+
+def test_each_step_keeps_its_nodes_name_whatever_that_holds():
+    g, name = Graph(x=X), 'a "b"\n| t1 = \u00e9\\'
+    assert [step.name for step in steps(rewritten(g.model(g.conv("x", 8, 8, name=name))))] == [name]
 
 
 def test_unsorted_and_unnamed_nodes_and_no_shapes():

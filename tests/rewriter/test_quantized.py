@@ -1,17 +1,22 @@
 """Quantized models from ONNX Runtime's own quantizer."""
 
+import dataclasses
+from collections import Counter
+
 import numpy as np
 import onnx
-import onnx_ir as ir
 import pytest
 
 import convpack
-from convpack._operators import QuantizedConv
+from convpack._rewriter.format.steps import Instruction, Result
+from convpack._rewriter.layers import products
 from support.graphs import (
     Graph,
     assert_close,
     assert_same,
-    attributes_of,
+    is_one_region,
+    outline,
+    steps,
     ints,
     op_counts,
     random_feeds,
@@ -31,6 +36,10 @@ FORMS = {
 }
 
 
+def operators(report):
+    return Counter(node.operator for node in report.fused)
+
+
 def example(opset=17, classifies=True, **options):
     model = residual_network(["n", 3, "h", "w"], opset, classifies)
     return quantized(model, [random_feeds(model, seed, x=SHAPE) for seed in range(4)], **options)
@@ -41,10 +50,8 @@ def test_a_network_computes_the_same_in_integers(device, form):
     model = example(**FORMS[form])
     result, report = convpack.rewrite(model)
     onnx.checker.check_model(result)
-    counts = op_counts(result)
-    assert (counts["QuantizedConv"], counts["QuantizedMaxPool"]) == (7, 1)
-    assert not {"Conv", "Add", "Relu", "HardSwish", "Transpose", "QGemm", "Gemm"} & counts.keys()
-    assert not any(name.startswith("QLinear") for name in counts)
+    assert (operators(report)["QuantizedConv"], operators(report)["QuantizedMaxPool"]) == (7, 1)
+    assert is_one_region(result)
     assert not report.warnings and convpack.rewrite(result)[0] == result
     for shape in (SHAPE, (1, 3, 40, 7)):
         feeds = random_feeds(model, 9, x=shape)
@@ -52,16 +59,13 @@ def test_a_network_computes_the_same_in_integers(device, form):
             assert_close(session.run(None, feeds), exact_result(model, feeds), 2.5 / 255)
 
 
-def test_a_region_stays_in_integers_and_is_padded_with_zeros():
+def test_a_region_stays_in_integers():
     result, _ = convpack.rewrite(example(classifies=False))
-    assert op_counts(result) == {
-        "Quantize": 1,
-        "QuantizedConv": 6,
-        "QuantizedMaxPool": 1,
-        "Dequantize": 1,
-    }
-    nodes = [attributes_of(node) for node in result.graph.node if node.op_type == "QuantizedConv"]
-    assert nodes[-1]["x_zero_point"] == 0 and nodes[0]["channels"] == 4
+    *inner, last = steps(result)
+    assert all(step.type.is_grid for step in inner) and last.copied()
+    assert {step["w"].type.dtype.name for step in steps(result, "conv")} == {"INT8"}
+    kinds = Counter(node.op_type for node in result.functions[0].node)
+    assert kinds["QuantizeLinear"] == len(inner) and kinds["DequantizeLinear"] == len(inner) + 6
 
 
 WIDTHS = {
@@ -79,7 +83,7 @@ WIDTHS = {
 
 def assert_steps_close(model, result, device, activations, **shapes):
     """A tipped tie moves a value by a step, and finer steps have ties enough to add up."""
-    steps = 1 if "4" in activations else 2 if "8" in activations else 8
+    most = 1 if "4" in activations else 2 if "8" in activations else 8
     last = next(node for node in model.graph.node if node.output[0] == model.graph.output[0].name)
     scale = next(
         onnx.numpy_helper.to_array(t) for t in model.graph.initializer if t.name == last.input[1]
@@ -87,7 +91,7 @@ def assert_steps_close(model, result, device, activations, **shapes):
     feeds = random_feeds(model, 9, **shapes)
     (want,) = exact_result(model, feeds)
     for session in (stock_session(result), exposed_session(result, device, use_tf32=0)):
-        assert np.rint(abs(session.run(None, feeds)[0] - want) / scale).max() <= steps
+        assert np.rint(abs(session.run(None, feeds)[0] - want) / scale).max() <= most
 
 
 @pytest.mark.parametrize("classifies", [False, True])
@@ -97,12 +101,8 @@ def test_four_and_sixteen_bits(device, width, classifies):
     model = example(17 if classifies else 21, classifies, activations=activations, weights=weights)
     result, report = convpack.rewrite(model)
     onnx.checker.check_model(result)
-    counts = op_counts(result)
-    assert counts["IntegerConv"] == 6 + classifies and not report.warnings
-    assert (
-        not {"Conv", "QuantizeLinear", "DequantizeLinear", "Transpose", "Add", "Mul"}
-        & counts.keys()
-    )
+    assert operators(report)["IntegerConv"] == 6 + classifies and not report.warnings
+    assert is_one_region(result)
     assert convpack.rewrite(result)[0] == result
     if "4" in weights and "16" not in activations:
         assert weight_bytes(result) < 0.55 * weight_bytes(
@@ -124,7 +124,7 @@ def test_four_bits_beside_a_skipped_node(device, op_type):
     result, _ = convpack.rewrite(model, skip=skipped)
     assert (
         set(skipped) <= {node.name for node in result.graph.node}
-        and op_counts(result)["IntegerConv"]
+        and steps(result, "conv")
     )
     assert_steps_close(model, result, device, "QUInt4", x=SHAPE)
 
@@ -146,7 +146,7 @@ def test_transposed_convolutions(device, activations, weights):
     original = g.model(g.ConvTranspose(y, g.normal(24, 8, 1, 2) / 5, g.normal(8), strides=[2, 1]))
     model = quantized(original, [random_feeds(original)], activations=activations, weights=weights)
     result, _ = convpack.rewrite(model)
-    assert op_counts(result) == {"Quantize": 1, "IntegerConvTranspose": 2, "Dequantize": 1}
+    assert outline(result) == ["map copy", "conv_transpose", "conv_transpose", "map copy"]
     assert_steps_close(model, result, device, activations)
 
 
@@ -166,13 +166,9 @@ def test_a_shift_joins_its_convolution(device, op_types):
         )
     )
     model = quantized(original, [random_feeds(original)], op_types=op_types)
-    result, _ = convpack.rewrite(model)
-    assert op_counts(result) == {
-        "Quantize": 1,
-        "QuantizedConv": 1,
-        "IntegerShiftConv": 1,
-        "Dequantize": 1,
-    }
+    result, report = convpack.rewrite(model)
+    assert outline(result) == ["map copy", "conv", "shift", "conv", "map copy"]
+    assert report.fused[-1].operator == "IntegerShiftConv"
     assert_steps_close(model, result, device, "QInt8")
 
 
@@ -187,25 +183,16 @@ def test_a_result_in_floats(device, precision):
         OpTypesToExcludeOutputQuantization=["Conv"],
     )
     result, _ = convpack.rewrite(model, precision=precision)
-    assert op_counts(result) == {"Quantize": 1, "IntegerConvToFloat": 1}
+    assert outline(result) == ["map copy", "conv hard_swish"]
     assert_same(model, result, device=device)
 
 
 def test_tensorrt_gets_no_types_that_it_lacks():
     model = example(21, False, activations="QInt16")
-    result, report = convpack.rewrite(model, target="tensorrt", rewrite_all=True)
-    assert op_counts(result) == op_counts(model)
-    assert {left.reason for left in report.left} == {"TensorRT passes no such integers to a plugin"}
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("form", ["qdq_int8", "qoperator_uint8"])
-@pytest.mark.filterwarnings("error:running without")
-def test_no_node_is_left_on_the_cpu(form):
-    result, _ = convpack.rewrite(example(**FORMS[form]))
-    feeds, session = random_feeds(result, x=SHAPE), convpack.session(result, cuda_graph=True)
-    for _ in range(4):
-        assert_close(session.run(None, feeds), convpack.session(result).run(None, feeds), 0)
+    last = model.graph.node[-1].name
+    result, report = convpack.rewrite(model, target="tensorrt", rewrite_all=True, skip=last)
+    assert {step.type.dtype.name for step in steps(result, "input", "output")} == {"FLOAT"}
+    assert "TensorRT passes no such integers to a plugin" in {left.reason for left in report.left}
 
 
 def test_integer_inputs_and_outputs_keep_their_types():
@@ -218,7 +205,7 @@ def test_integer_inputs_and_outputs_keep_their_types():
         )
     )
     result, _ = convpack.rewrite(model)
-    assert op_counts(result) == {"QuantizedConv": 1}
+    assert outline(result) == ["conv"]
     feeds = {"x": g.random.integers(-128, 127, (1, 8, 5, 5)).astype(np.int8)}
     (want,) = onnx.reference.ReferenceEvaluator(model).run(None, feeds)
     assert_close(library_session(result, "cpu").run(None, feeds), [want], 0)
@@ -275,20 +262,40 @@ def test_skip_leaves_a_qlinear_conv_as_it_is():
     assert (name, "it matches --skip") in [(left.name, left.reason) for left in report.left]
 
 
-@pytest.mark.parametrize("field", ["x_zero_point", "y_zero_point", "residual_zero_point"])
-def test_a_wrong_zero_point_fails_verification(monkeypatch, field):
-    attributes = QuantizedConv.attributes
+def test_integers_that_are_read_on_another_grid(device):
+    g = Graph(x=[1, 8, 5, 5])
+    integers = g.QuantizeLinear(g.conv("x", 8, 8), np.float32(0.125), np.uint8(100))
+    moved = g.Transpose(integers, perm=[0, 1, 3, 2])
+    other = g.DequantizeLinear(moved, np.float32(0.3), np.uint8(7))
+    model = g.model(g.Add(other, g.Cast(integers, to=onnx.TensorProto.FLOAT)))
+    result, _ = convpack.rewrite(model)
+    assert is_one_region(result)
+    assert_same(model, result, 1 / 100, device)
 
-    def off_by_one(self):
-        return [
-            ir.AttrInt64(field, a.value + 1) if a.name == field else a for a in attributes(self)
-        ]
 
-    def centred(self, *arguments, compute=QuantizedConv.compute):
-        body, inputs = arguments
-        return compute(self, body, inputs | {"x": body.op("Add", inputs["x"], 1.0)})
+def test_weights_that_the_model_quantizes_itself(device):
+    g, scale, zero = Graph(x=[1, 8, 5, 5]), np.float32(0.03), np.int8(0)
+    x, w = (
+        g.DequantizeLinear(g.QuantizeLinear(value, scale, zero), scale, zero)
+        for value in ("x", g.normal(8, 8, 3, 3))
+    )
+    model = g.model(g.Conv(x, w))
+    result, report = convpack.rewrite(model)
+    assert report.fused[-1].operator == "IntegerConvToFloat"
+    assert_same(model, result, device=device)
 
-    patch = ("compute", centred) if field == "x_zero_point" else ("attributes", off_by_one)
-    monkeypatch.setattr(QuantizedConv, *patch)
+
+@pytest.mark.parametrize("tensor", ["x", "y"])
+def test_a_wrong_zero_point_fails_verification(monkeypatch, tensor):
+    def off_by_one(layer, *arguments, product=products._product):
+        product(layer, *arguments)
+        (step,) = layer.outputs.values()
+        if tensor == "x":
+            step["x"].program.insert(0, Instruction("add", (*step["x"].operands(), step["x"].type.scale)))
+            step["x"].program[1] = Instruction("copy", (Result(1),))
+        else:
+            step.type = dataclasses.replace(step.type, zero=step.type.zero + 1)
+
+    monkeypatch.setattr(products, "_product", off_by_one)
     with pytest.raises(convpack.ConvpackError, match="verification failed at node"):
         convpack.rewrite(example())

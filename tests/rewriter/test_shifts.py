@@ -3,9 +3,7 @@ import onnx
 import pytest
 
 import convpack
-from convpack._operators.shifts import ShiftConv, encode_runs
-from convpack._passes.align_shifts import align
-from support.graphs import Graph, attributes_of, ints, op_counts, rewritten
+from support.graphs import Graph, ints, outline, rewritten, steps
 
 END = 2**63 - 1
 FIXED, OPEN = [4, 18, 6, 7], ["n", 18, "h", "w"]
@@ -101,10 +99,9 @@ def test_spellings(device, name, shape):
     g = Graph(x=shape)
     model = g.model(g.Relu(g.conv(spelling(g, "x"), 18, 5, 1, strides=[2, 1])))
     result = rewritten(model, *SIZES[: 1 if shape is FIXED else None], device=device)
-    (node,) = result.graph.node
-    assert node.op_type == "ShiftConv"
-    assert (attributes_of(node)["border"], attributes_of(node)["shifts"]) == (border, shifts)
-    assert len(result.graph.initializer) == 2, "an index constant was left behind"
+    assert outline(result) == ["shift", "conv relu"]
+    assert (steps(result)[0]["border"], list(steps(result)[0]["shifts"])) == (border, shifts)
+    assert len(result.graph.initializer) == 1, "an index constant was left behind"
 
 
 def differs_past_100(g, x):
@@ -137,7 +134,16 @@ def test_near_misses_are_not_taken_for_one_shift(name):
     g = Graph(x=["n", 18, 3, "w"], other=["k"])
     model = g.model(g.conv(NEAR_MISSES[name](g, "x"), 18, 5, 1))
     feeds = [{"x": (1, 18, 3, width), "other": (5,)} for width in (2, 7, 333)]
-    assert len(rewritten(model, *feeds, verify=False).graph.node) > 1
+    assert outline(rewritten(model, *feeds, verify=False)) != ["shift", "conv"]
+
+
+def test_an_offset_that_depends_on_two_sizes():
+    g = Graph(x=[1, 8, "h", "w"])
+    is_small = g.Less(g.Min(size(g, "x", 2), size(g, "x", 3)), ints(100))
+    by = g.Where(is_small, ints(2), ints(4))
+    model = g.model(g.conv(g.Concat(cut(g, "x", 2, by), cut(g, "x", 2, 0, by), axis=2), 8, 8, 1))
+    result = rewritten(model, {"x": (1, 8, 120, 120)}, {"x": (1, 8, 9, 120)}, verify=False)
+    assert "shift" not in outline(result)
 
 
 def test_a_ring():
@@ -146,8 +152,8 @@ def test_a_ring():
     rows = cut(g, "x", 2, 1, -1)
     rows = g.Concat(cut(g, rows, 3, 0, 1), inner, cut(g, rows, 3, -1), axis=3)
     y = g.Concat(cut(g, "x", 2, 0, 1), rows, cut(g, "x", 2, -1), axis=2)
-    (node,) = rewritten(g.model(y)).graph.node
-    assert (attributes_of(node)["border"], attributes_of(node)["ring"]) == ("ring", [1, 1])
+    (step,) = steps(rewritten(g.model(y)))
+    assert (step["border"], step["ring"]) == ("ring", (1, 1))
 
 
 def test_bounds_from_the_models_input_several_layers_earlier():
@@ -158,7 +164,7 @@ def test_bounds_from_the_models_input_several_layers_earlier():
         width = g.Div(g.Add(width, ints(1)), ints(2))
         y = g.Add(y, g.conv(cut(g, pad(g, y, 3, 1, 0), 3, 0, width), 8, 8, 1))
     result = rewritten(g.model(y), *({"x": (2, 3, 9, w)} for w in (1, 10, 23)))
-    assert op_counts(result) == {"ConvBiasAct": 2, "ShiftConv": 2}
+    assert outline(result) == ["conv relu", "shift", "conv add"] * 2
 
 
 @pytest.mark.parametrize("transposed", [False, True])
@@ -167,25 +173,24 @@ def test_before_a_matmul(device, transposed):
     y = g.Transpose(by_keeping(g, "x"), perm=[0, 2, 3, 1]) if transposed else by_keeping(g, "x")
     depth = 18 if transposed else 7
     y = g.Gelu(g.Add(g.MatMul(y, g.normal(depth, 5)), g.normal(5)))
-    counts = op_counts(rewritten(g.model(y), device=device))
-    assert counts["ShiftConv"] + counts["Shift"] == 1
-    assert counts["MatMul"] == (not transposed)
+    result = rewritten(g.model(y), device=device)
+    assert outline(result) == ["shift", *["transpose"] * transposed, "matmul gelu"]
 
 
 def test_channels_last_before_a_matmul(device):
     g = Graph(20, x=[2, 6, 7, 18])
     y = halves(g, "x", lambda a: pad(g, a, 1, -1, 1), lambda b: pad(g, b, 2, 1, -1), axis=3)
     y = g.Add(g.Gelu(g.Add(g.MatMul(y, g.normal(18, 18)), g.normal(18))), "x")
-    assert op_counts(rewritten(g.model(y), device=device)) == {"ShiftConv": 1}
+    result = rewritten(g.model(y), device=device)
+    assert outline(result) == ["transpose", "shift", "transpose", "matmul gelu add"]
 
 
 def test_without_a_1x1_after_it(device):
     g = Graph(x=FIXED)
     y = by_rolling(g, g.conv("x", 18, 18, 1))
-    assert op_counts(rewritten(g.model(g.conv(y, 18, 8), g.conv(y, 18, 8, 1)), device=device)) == {
-        "ConvBiasAct": 3,
-        "Shift": 1,
-    }
+    model = g.model(g.conv(y, 18, 8), g.conv(y, 18, 8, 1))
+    assert outline(rewritten(model, device=device)) == ["conv", "shift", "conv", "conv"]
+    assert convpack.rewrite(model)[1].fused[1].operator == "Shift"
 
 
 def one_hot(channels, value=1.0):
@@ -201,35 +206,24 @@ def one_hot(channels, value=1.0):
 def test_one_hot_depthwise(attributes):
     g = Graph(x=FIXED)
     y = g.conv(g.Conv("x", one_hot(18), group=18, **attributes), 18, 8, 1, strides=[2, 2])
-    assert op_counts(rewritten(g.model(y))) == {"ShiftConv": 1}
+    assert outline(rewritten(g.model(y))) == ["shift", "conv"]
 
 
 @pytest.mark.parametrize(("value", "bias", "pads"), [(2.0, 0.0, 1), (1.0, 1.0, 1), (1.0, 0.0, 0)])
 def test_other_depthwise_filters_are_no_shift(value, bias, pads):
     g = Graph(x=FIXED)
     y = g.Conv("x", one_hot(18, value), np.full(18, bias), group=18, pads=[pads] * 4)
-    assert op_counts(rewritten(g.model(y))) == {"ConvBiasAct": 1}
+    assert outline(rewritten(g.model(y))) == ["conv"]
 
 
 @pytest.mark.parametrize("precision", ["keep", "fp16"])
-def test_interleaved_directions_are_sorted_in_the_producer(device, precision):
+def test_interleaved_directions(device, precision):
     g = Graph(x=FIXED)
     y = g.Mul(g.Sigmoid(g.conv("x", 18, 60, 1)), 3.0)
     model = g.model(g.conv(g.Conv(y, one_hot(60), group=60, pads=[1] * 4), 60, 8, 1))
     tolerance = 1e-5 if precision == "keep" else 4e-3
     result = rewritten(model, device=device, precision=precision, tolerance=tolerance)
-    (node,) = (node for node in result.graph.node if node.op_type == "ShiftConv")
-    assert attributes_of(node)["shifts"][::4] == [8] * 8 + [16]
-
-
-def test_strided_phases_of_whole_lines_go_first():
-    directions = [(0, 0, 0)] * 27 + [(0, 0, 1)] * 61 + [(0, 1, 0)] * 32
-    shift = ShiftConv(
-        x_layout="NHWC", y_layout="NHWC", filters=1, shifts=encode_runs(directions), strides=(2, 2)
-    )
-    aligned, order = align(shift)
-    assert aligned.shifts == (64, 0, 0, 1, 32, 0, 0, 0, 32, 0, 1, 0)
-    assert list(order) == [*range(27, 88), *[-1] * 3, *range(27), *[-1] * 5, *range(88, 120)]
+    assert outline(result) == ["conv sigmoid mul", "shift", "conv"]
 
 
 def test_the_report_names_the_shift_and_skip_leaves_it():
@@ -239,8 +233,8 @@ def test_the_report_names_the_shift_and_skip_leaves_it():
     )
     (fused,) = convpack.rewrite(model)[1].fused
     assert (fused.name, fused.operator, fused.replaced) == ("mix", "ShiftConv", ("Pad", "Conv"))
-    assert op_counts(rewritten(model, skip=["move"])) == {"Pad": 1, "ConvBiasAct": 1}
-    assert op_counts(rewritten(model, skip=["mix"])) == {"Shift": 1, "Conv": 1}
+    assert outline(rewritten(model, skip=["move"])) == ["Pad", "conv"]
+    assert outline(rewritten(model, skip=["mix"])) == ["shift", "Conv"]
 
 
 def test_rewriting_again_changes_nothing():
@@ -250,7 +244,7 @@ def test_rewriting_again_changes_nothing():
     assert convpack.rewrite(once)[0] == once
 
 
-def test_a_node_that_two_rules_turn_down_is_reported_once():
+def test_a_node_that_is_turned_down_twice_is_reported_once():
     g = Graph(x=FIXED)
     y = "x"
     for name in ("first", "second"):
@@ -265,4 +259,5 @@ def test_a_crop_that_rounds_the_size_down(ends, is_fused):
     y = g.Slice(g.Pad("x", ints(0, 0, 1, 0, 0, 0, 0, 0)), ints(0), ints(-1), ints(2))
     y = g.conv(g.Slice(y, ints(0, 0), ints(*ends), ints(2, 3)), 8, 8, 1, strides=[2, 3])
     result = rewritten(g.model(y), {"x": (1, 8, 7, 8)}, {"x": (1, 8, 6, 9)})
-    assert (op_counts(result) == {"ShiftConv": 1}) == is_fused
+    assert (outline(result) == ["shift", "conv"]) == is_fused
+    assert (steps(result)[0]["strides"], steps(result)[0]["ceil_mode"]) == (((2, 3), 0) if is_fused else ((1, 1), 1))

@@ -1,41 +1,90 @@
 """Planted faults are caught, and correct rewrites of awkward models are not refused."""
 
+import dataclasses
+
 import numpy as np
 import pytest
 
 import convpack
 from convpack import _runtime
-from convpack._passes import carriers
-from convpack._rules.epilogue import Epilogue
-from support.graphs import Graph, small_network
+from convpack._rewriter import partition
+from convpack._rewriter.canonical import fold
+from convpack._rewriter.verify import evaluate
+from support.graphs import Graph, small_network, spoil_biases
 
 X = [2, 8, 6, 6]
 
 
 @pytest.fixture
-def slightly_wrong_tables(monkeypatch):
-    table = Epilogue.table
-    monkeypatch.setattr(Epilogue, "table", lambda self: table(self) * np.float32(1.001))
+def slightly_wrong_biases(monkeypatch):
+    spoil_biases(monkeypatch, 1.002)
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float16])
-def test_a_wrong_node_is_named_even_behind_a_softmax(slightly_wrong_tables, dtype):
+def test_a_wrong_node_is_named_even_behind_a_softmax(slightly_wrong_biases, dtype):
     g = Graph(dtype=dtype, x=X)
     model = g.model(g.Softmax(g.Mul(g.Flatten(g.conv("x", 8, 8, name="my conv")), 1e-4)))
-    with pytest.raises(convpack.ConvpackError, match=r"node 'my conv'.*1\.0e-03.*--skip 'my conv'"):
+    with pytest.raises(convpack.ConvpackError, match=r"node 'my conv'.*e-0[34].*--skip 'my conv'"):
         convpack.rewrite(model)
     assert convpack.rewrite(model, skip=["my conv"])[1].fused == []
     assert convpack.rewrite(model, verify=False)[1].largest_error is None
 
 
-def test_a_wrong_layout_is_caught_at_the_regions_exit(monkeypatch):
-    monkeypatch.setattr(carriers, "permute_axes", lambda *arguments: None)
-    g = Graph(x=X)
-    y = g.conv("x", 8, 8)
-    flipped = g.Slice(y, *(np.array([n]) for n in (-1, -99, 2, -1)))
-    model = g.model(g.Mul(g.Flatten(g.conv(flipped, 8, 8, name="last")), [0.0]))
+def test_wrong_wiring_is_caught_at_the_regions_exit(monkeypatch):
+    def crossed(layers, wanted, join=partition.join):
+        region = join(layers, wanted)
+        return dataclasses.replace(region, inputs=region.inputs[::-1])
+
+    monkeypatch.setattr(partition, "join", crossed)
+    g = Graph(x=X, other=X)
+    y = g.Add(g.conv("x", 8, 8, name="last"), "other")
+    model = g.model(g.info(g.ArgMax(g.Hardmax(y)), dtype=np.int64))
     with pytest.raises(convpack.ConvpackError, match=r"region ends at node 'last'"):
         convpack.rewrite(model)
+
+
+def test_a_wrongly_folded_constant_is_caught_before_a_threshold(monkeypatch):
+    def doubled(self, node, evaluated=fold._Folder._evaluated):
+        return [2 * array for array in evaluated(self, node)]
+
+    monkeypatch.setattr(fold._Folder, "_evaluated", doubled)
+    g = Graph(x=X)
+    model = g.model(g.Sign(g.Mul(g.conv("x", 8, 8), g.Exp(g.normal(6), name="factor"))))
+    with pytest.raises(convpack.ConvpackError, match="folded wrongly. --skip factor"):
+        convpack.rewrite(model)
+    assert convpack.rewrite(model, skip="factor")[1].fused
+
+
+def test_a_result_that_fails_only_at_default_options_is_refused(monkeypatch):
+    def session(model, optimized, make=evaluate._session):
+        if optimized and model.functions:
+            raise RuntimeError("[ONNXRuntimeError] : 1 : FAIL : the optimizer gave up")
+        return make(model, optimized)
+
+    monkeypatch.setattr(evaluate, "_session", session)
+    with pytest.raises(convpack.ConvpackError, match=r"default options.*\(the optimizer gave up"):
+        convpack.rewrite(small_network())
+
+
+def test_a_loop_that_does_not_end_on_made_up_input(monkeypatch, tmp_path):
+    monkeypatch.setattr(evaluate, "LONGEST_LOOP", 1)
+    body = Graph(prefix="body.", state=X)
+    body.inputs[:0] = [body.info("i", [], np.int64), body.info("go", [], bool)]
+    more = body.Not(body.Equal(body.Mul(body.Add("i", np.array(1)), np.array(2)), "steps"))
+    loop = body.graph(body.info(more, [], bool), body.Tanh(body.conv("state", 8, 8)))
+    g = Graph(x=X)
+    g.inputs.append(g.info("steps", [], np.int64))
+    model = g.model(g.info(g.Loop("", np.array(True), "x", body=loop), X))
+    (warning,) = convpack.rewrite(model)[1].warnings
+    assert "did not end within 1 seconds. Try --inputs" in warning
+    np.savez(tmp_path / "even.npz", x=g.normal(*X), steps=4)
+    assert convpack.rewrite(model, inputs=tmp_path / "even.npz")[1].warnings == []
+
+
+def test_an_error_past_the_bound_comes_with_its_reason():
+    g = Graph(x=X)
+    report = convpack.rewrite(g.model(g.Sin(g.Mul(g.Abs(g.norm(g.conv("x", 8, 8), 8)), 1e4))))[1]
+    assert report.largest_error > 1e-3 and "past the usual bound" in report.warnings[0]
 
 
 @pytest.mark.parametrize(
@@ -74,6 +123,6 @@ def test_without_onnxruntime(monkeypatch, request):
     monkeypatch.delattr(_runtime, "import_onnxruntime")
     report = convpack.rewrite(small_network(), input_shapes={"x": (1, 3, 9, 8)})[1]
     assert report.warnings == [] and report.largest_error < 1e-5
-    request.getfixturevalue("slightly_wrong_tables")
+    request.getfixturevalue("slightly_wrong_biases")
     with pytest.raises(convpack.ConvpackError, match="node 'stem'"):
         convpack.rewrite(small_network())

@@ -4,10 +4,16 @@ from collections import Counter
 
 import numpy as np
 import onnx
+import onnx_ir as ir
+import onnxruntime
 from onnx import helper, numpy_helper
 
 import convpack
-from support.sessions import library_session, stock_session
+from convpack._rewriter.format.nodes import is_region, regions, steps_of
+from convpack._rewriter.format.steps import CORES, VIEWS
+from convpack._rewriter.layers import products
+from convpack._rewriter.layers.affine import Affine
+from support.sessions import library_session, quiet_options, stock_session
 
 
 class Graph:
@@ -99,6 +105,30 @@ def op_counts(model):
     return Counter(node.op_type for node in all_nodes(model.graph))
 
 
+def steps(model, *kinds):
+    """Of all regions, in order: those of these kinds, or by default the cores and the views."""
+    found = (step for node in regions(ir.from_proto(model)) for step in steps_of(node))
+    return [step for step in found if step.kind in (kinds or (*CORES, *VIEWS))]
+
+
+def outline(model):
+    """Each core and view with its instructions, as in "conv add relu", and each standard node."""
+    lines = []
+    for node in ir.from_proto(model).graph.all_nodes():
+        found = [s for s in steps_of(node) if s.kind in (*CORES, *VIEWS)] if is_region(node) else []
+        lines += [" ".join([s.kind, *(each.name for each in s.program)]) for s in found]
+        lines += [] if is_region(node) else [node.op_type]
+    return lines
+
+
+def is_one_region(model):
+    return [node.domain for node in model.graph.node] == ["convpack"]
+
+
+def reasons(model, **options):
+    return [left.reason for left in convpack.rewrite(model, **options)[1].left]
+
+
 def attributes_of(node):
     values = {found.name: helper.get_attribute_value(found) for found in node.attribute}
     return {name: v.decode() if isinstance(v, bytes) else v for name, v in values.items()}
@@ -125,18 +155,37 @@ def assert_close(actual, expected, tolerance):
         np.testing.assert_allclose(got, want, rtol=0, atol=tolerance * abs(want).max(initial=0))
 
 
+def default_session(model):
+    """With the runtime's optimizations, and without the library."""
+    providers = ["CPUExecutionProvider"]
+    return onnxruntime.InferenceSession(model.SerializeToString(), quiet_options(), providers)
+
+
+def sessions_of(model, device):
+    return stock_session(model), default_session(model), library_session(model, device, use_tf32=0)
+
+
 def assert_same(original, rewritten, tolerance=1e-5, device="cpu", **given):
     """Both on the functions in the model, and on the library's kernels."""
     feeds = random_feeds(original, **given)
     expected = stock_session(original).run(None, feeds)
-    for session in (stock_session(rewritten), library_session(rewritten, device, use_tf32=0)):
+    for session in sessions_of(rewritten, device):
         assert_close(session.run(None, feeds), expected, tolerance)
 
 
 def rewritten(model, *feeds, device="cpu", tolerance=1e-5, **options):
     """The rewrite of `model`, once it is seen to be valid and to compute the same."""
-    result, _ = convpack.rewrite(model, **({"rewrite_all": True} | options))
+    result, _ = convpack.rewrite(model, **options)
     onnx.checker.check_model(result)
     for given in feeds or [{}]:
         assert_same(model, result, tolerance, device, **given)
     return result
+
+
+def spoil_biases(monkeypatch, factor):
+    """Plants a fault in the translation of every convolution and product."""
+
+    def spoilt(layer, kind, settings, weights, start, product=products._product):
+        product(layer, kind, settings, weights, Affine(start.scale, start.bias * factor))
+
+    monkeypatch.setattr(products, "_product", spoilt)

@@ -27,10 +27,10 @@ def normalized(model: ir.Model, opset: int) -> ir.Model:
     _inline_functions(model)
     if model.opset_imports.setdefault("", opset) < opset:
         model = _converted(model, opset)
-    passes.NameFixPass()(model)
     editor = _graph.Editor(model)
     for node in model.graph.all_nodes():
-        node.name = node.name or editor.name(node.op_type)
+        node.name = node.name or editor.name("_".join([node.op_type, *(y.name or "" for y in node.outputs[:1])]))
+    passes.NameFixPass()(model)
     return model
 
 
