@@ -1,13 +1,15 @@
+import dataclasses
+import importlib.metadata
+
 import onnx
 import pytest
 from typer.testing import CliRunner
 
 import convpack
-from convpack import _library, _runtime
+from convpack import _library, _rewrite, _runtime
 from convpack._cli.convpack import app
-from convpack._operators import OPERATORS
-from convpack._rules.epilogue import Epilogue
-from support.graphs import small_network
+from convpack._cli.rewrite_onnx import app as rewrite_onnx
+from support.graphs import small_network, spoil_biases, steps
 
 SHAPE = ("--input-shape", "x=2x3x32x32")
 
@@ -53,6 +55,33 @@ def test_info_names_the_gap(monkeypatch, gpus, packages, advice):
     assert advice in result.stdout and convpack.library_path() in result.stdout
 
 
+@pytest.mark.parametrize("command", [app, rewrite_onnx])
+def test_version(command):
+    result = CliRunner().invoke(command, ["--version"])
+    assert result.exit_code == 0
+    assert result.stdout == f"convpack {importlib.metadata.version('convpack')}\n"
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        ["--input-shape", "x=2x3x32x32"],
+        ["--opt-shapes", "x=2x3x32x32"],
+        ["--opt-shapes", "x:2x3x32x32"],
+        ["--optShapes=x:2x3x32x32"],
+    ],
+)
+def test_build_engine_takes_either_spelling_of_a_shape(monkeypatch, source, words):
+    profiles = []
+    monkeypatch.setattr("convpack._tensorrt.build.installed_package", lambda: "tensorrt")
+    monkeypatch.setattr(
+        "convpack._tensorrt.build.compile_engine",
+        lambda model, profile, *others: profiles.append(profile) or [],
+    )
+    assert run("build-engine", source, *words).exit_code == 0
+    assert profiles == [{"x": [[2, 3, 32, 32]] * 3}]
+
+
 def test_session_warns_when_it_leaves_a_gpu_idle(monkeypatch, source):
     pretend(monkeypatch, A100, "onnxruntime", "onnxruntime-gpu")
     with pytest.warns(UserWarning, match="overwrite each other's files"):
@@ -84,9 +113,11 @@ def test_bench(source, precision):
 
 @pytest.mark.gpu
 def test_bench_does_not_time_a_wrong_result(source, monkeypatch):
-    table = Epilogue.table
-    monkeypatch.setattr(Epilogue, "table", lambda self: 2 * table(self))
-    monkeypatch.setattr("convpack._rewrite._verify", lambda *arguments: None)
+    def unverified(model, options, progress):
+        return _rewrite.rewrite_model(model, dataclasses.replace(options, verify=False), progress)
+
+    spoil_biases(monkeypatch, 2)
+    monkeypatch.setattr("convpack._bench.contest.rewrite_model", unverified)
     result = run("bench", source, *SHAPE)
     assert result.exit_code == 1 and "so it was not timed" in result.stderr
 
@@ -98,11 +129,8 @@ def test_bench_shows_layers_and_tunes(source, tuning_file, monkeypatch):
     assert result.exit_code == 0, result.stderr
     print(result.stdout)
     rows = [line.split() for line in result.stdout.splitlines()]
-    assert [row[1] for row in rows if row[1:] and row[1] in OPERATORS] == [
-        node.op_type
-        for node in convpack.rewrite(source, precision="fp16")[0].graph.node
-        if node.domain
-    ]
+    products = steps(convpack.rewrite(source, precision="fp16")[0], "conv", "matmul")
+    assert {step.name for step in products} <= {row[0] for row in rows if row}
     own, floor, cudnn = map(float, next(row for row in rows if row[:1] == ["total"])[1:])
     assert min(own, cudnn) > 0 and floor >= 0
     head, *entries, foot = tuning_file.read_text().splitlines()

@@ -50,7 +50,7 @@ def test_the_installed_command(source, tmp_path):
     assert source.read_bytes() == before
     assert_same(onnx.load(source), onnx.load(tmp_path / "mon modèle.v2.convpack.onnx"), **FEEDS)
     assert "Conv BatchNormalization Relu" in result.stdout
-    assert "Nodes: 17 before, 11 after" in result.stdout and "largest error" in result.stdout
+    assert "Nodes: 17 before, 1 after" in result.stdout and "largest error" in result.stdout
     assert result.stderr == ""
     report = json.loads((tmp_path / "report.json").read_text())
     replaced = ["Conv", "BatchNormalization", "Relu"]
@@ -140,7 +140,7 @@ def test_external_data_in_a_hugging_face_cache(tmp_path):
 
 
 def test_a_model_too_large_for_one_file(source, tmp_path, monkeypatch):
-    monkeypatch.setattr(_files, "_LARGEST_INLINE_WEIGHTS", 1000)
+    monkeypatch.setattr(_files.save, "_LARGEST_INLINE_WEIGHTS", 1000)
     assert run(source, "-o", tmp_path / "out.onnx").exit_code == 0
     assert {path.name for path in tmp_path.iterdir()} == {source.name, "out.onnx", "out.onnx.data"}
     assert_same(small_network(), onnx.load(tmp_path / "out.onnx"), **FEEDS)

@@ -59,7 +59,9 @@ def wide_conv(g):
 @pytest.mark.parametrize(("name", "opset", "spelling"), SPELLINGS)
 def test_spellings(device, name, opset, spelling):
     g = Graph(opset, x=[2, 8, 9, 11])
-    result = rewritten(g.model(spelling(g, wide_conv(g)), spelling(g, "x")), device=device, rewrite_all=True)
+    result = rewritten(
+        g.model(spelling(g, wide_conv(g)), spelling(g, "x")), device=device, rewrite_all=True
+    )
     assert outline(result) == [f"conv {name}", f"map {name}"]
 
 

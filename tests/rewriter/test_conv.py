@@ -9,10 +9,10 @@ from support.graphs import (
     ints,
     op_counts,
     outline,
-    reasons,
-    steps,
     random_feeds,
+    reasons,
     rewritten,
+    steps,
 )
 
 X = [2, 8, 9, 11]
@@ -168,7 +168,11 @@ def test_what_gains_nothing_needs_all():
 
 @pytest.mark.parametrize(
     ("pattern", "expected"),
-    [("a[1]", ["Conv", "map relu", "conv"]), ("b*", ["conv relu", "Conv"]), ("Relu", ["conv", "Relu", "conv"])],
+    [
+        ("a[1]", ["Conv", "map relu", "conv"]),
+        ("b*", ["conv relu", "Conv"]),
+        ("Relu", ["conv", "Relu", "conv"]),
+    ],
 )
 def test_skip_takes_a_name_a_glob_or_a_type(pattern, expected):
     g = Graph(x=X)

@@ -90,7 +90,9 @@ def test_a_models_own_functions_are_seen_through(opset):
     g.nodes.append(helper.make_node("Act", [g.conv("x", 8, 8)], ["y"], domain="mine"))
     model = g.model(g.info("y", X), domains=["mine"])
     model.functions.append(
-        helper.make_function("mine", "Act", ["a"], [y], inner.nodes, [helper.make_opsetid("", opset)])
+        helper.make_function(
+            "mine", "Act", ["a"], [y], inner.nodes, [helper.make_opsetid("", opset)]
+        )
     )
     assert outline(rewritten(model)) == ["conv silu"]
 
@@ -127,7 +129,12 @@ def test_a_model_from_a_later_release_is_refused(change):
 
 @pytest.mark.parametrize(
     ("old", "new"),
-    [(b" conv ", b" vnoc "), (b"x=t0", b"x=t99"), (b"shape=16", b"shape=99999"), (b"relu", b"ulcr")],
+    [
+        (b" conv ", b" vnoc "),
+        (b"x=t0", b"x=t99"),
+        (b"shape=16", b"shape=99999"),
+        (b"relu", b"ulcr"),
+    ],
 )
 def test_a_damaged_region_is_a_plain_error(old, new):
     model, _ = convpack.rewrite(small_network())

@@ -14,12 +14,12 @@ from support.graphs import (
     Graph,
     assert_close,
     assert_same,
-    is_one_region,
-    outline,
-    steps,
     ints,
+    is_one_region,
     op_counts,
+    outline,
     random_feeds,
+    steps,
 )
 from support.quantizer import exact_result, quantized, residual_network
 from support.sessions import exposed_session, library_session, stock_session
@@ -122,10 +122,7 @@ def test_four_bits_beside_a_skipped_node(device, op_type):
         if node.op_type == op_type and node.input[0] in computed
     ][:2]
     result, _ = convpack.rewrite(model, skip=skipped)
-    assert (
-        set(skipped) <= {node.name for node in result.graph.node}
-        and steps(result, "conv")
-    )
+    assert set(skipped) <= {node.name for node in result.graph.node} and steps(result, "conv")
     assert_steps_close(model, result, device, "QUInt4", x=SHAPE)
 
 
@@ -291,7 +288,9 @@ def test_a_wrong_zero_point_fails_verification(monkeypatch, tensor):
         product(layer, *arguments)
         (step,) = layer.outputs.values()
         if tensor == "x":
-            step["x"].program.insert(0, Instruction("add", (*step["x"].operands(), step["x"].type.scale)))
+            step["x"].program.insert(
+                0, Instruction("add", (*step["x"].operands(), step["x"].type.scale))
+            )
             step["x"].program[1] = Instruction("copy", (Result(1),))
         else:
             step.type = dataclasses.replace(step.type, zero=step.type.zero + 1)

@@ -44,9 +44,14 @@ class Blocks:
         return self.g.Slice(x, ints(start), ints(end), ints(axis), ints(step))
 
     def _resized_like(self, y, x):
-        g, mode = self.g, self.r.choice(["nearest", "linear", "cubic"][: {1: 1, 2: 3, 3: 2}[self.axes]])
+        g, mode = (
+            self.g,
+            self.r.choice(["nearest", "linear", "cubic"][: {1: 1, 2: 3, 3: 2}[self.axes]]),
+        )
         parts = self._cut(g.Shape(y), 0, 0, 2), self._cut(g.Shape(x), 0, 2, END)
-        coordinates = self.r.choice(["half_pixel", "pytorch_half_pixel", "align_corners", "asymmetric"])
+        coordinates = self.r.choice(
+            ["half_pixel", "pytorch_half_pixel", "align_corners", "asymmetric"]
+        )
         nearest = self.r.choice(["floor", "ceil", "round_prefer_floor", "round_prefer_ceil"])
         attributes = {"coordinate_transformation_mode": coordinates, "nearest_mode": nearest}
         return g.Resize(y, "", "", g.Concat(*parts, axis=0), mode=mode, **attributes)
@@ -59,7 +64,9 @@ class Blocks:
         totals = [(size - 1) * dilation for size, dilation in zip(kernel, dilations, strict=True)]
         before = [self.r.choice([total // 2, total // 2, 0]) for total in totals]
         pads = [*before, *np.subtract(totals, before).tolist()]
-        return self._conv(x, channels, filters, kernel, group, pads=pads, dilations=dilations), filters
+        return self._conv(
+            x, channels, filters, kernel, group, pads=pads, dilations=dilations
+        ), filters
 
     def padded_conv(self, x, channels):
         mode = self.r.choice(["constant", "reflect", "edge", *["wrap"] * (self.g.opset >= 19)])
@@ -87,7 +94,9 @@ class Blocks:
         return g.ConvTranspose(small, weights, strides=twos), 5
 
     def strided(self, x, channels):
-        small = self._conv(x, channels, 8, [3] * self.axes, strides=self._each(2, 3), pads=[1] * 2 * self.axes)
+        small = self._conv(
+            x, channels, 8, [3] * self.axes, strides=self._each(2, 3), pads=[1] * 2 * self.axes
+        )
         return self._resized_like(small, x), 8
 
     def fraction(self, x, channels):

@@ -260,4 +260,6 @@ def test_a_crop_that_rounds_the_size_down(ends, is_fused):
     y = g.conv(g.Slice(y, ints(0, 0), ints(*ends), ints(2, 3)), 8, 8, 1, strides=[2, 3])
     result = rewritten(g.model(y), {"x": (1, 8, 7, 8)}, {"x": (1, 8, 6, 9)})
     assert (outline(result) == ["shift", "conv"]) == is_fused
-    assert (steps(result)[0]["strides"], steps(result)[0]["ceil_mode"]) == (((2, 3), 0) if is_fused else ((1, 1), 1))
+    assert (steps(result)[0]["strides"], steps(result)[0]["ceil_mode"]) == (
+        ((2, 3), 0) if is_fused else ((1, 1), 1)
+    )

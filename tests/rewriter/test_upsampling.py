@@ -89,7 +89,5 @@ def test_a_u_net_is_one_region(device):
     y = g.conv(middle, 16, 32, strides=[2, 2])
     y = g.Add(g.ConvTranspose(y, g.normal(32, 16, 2, 2) / 6, strides=[2, 2]), middle)
     y = g.Concat(g.Resize(y, "", TWICE, mode="linear"), top, axis=1)
-    result = rewritten(
-        g.model(g.conv(y, 32, 2)), {"x": (2, 3, 8, 12)}, device=device
-    )
+    result = rewritten(g.model(g.conv(y, 32, 2)), {"x": (2, 3, 8, 12)}, device=device)
     assert is_one_region(result)

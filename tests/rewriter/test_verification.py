@@ -50,7 +50,7 @@ def test_a_wrongly_folded_constant_is_caught_before_a_threshold(monkeypatch):
     monkeypatch.setattr(fold._Folder, "_evaluated", doubled)
     g = Graph(x=X)
     model = g.model(g.Sign(g.Mul(g.conv("x", 8, 8), g.Exp(g.normal(6), name="factor"))))
-    with pytest.raises(convpack.ConvpackError, match="folded wrongly. --skip factor"):
+    with pytest.raises(convpack.ConvpackError, match=r"folded wrongly\. --skip factor"):
         convpack.rewrite(model)
     assert convpack.rewrite(model, skip="factor")[1].fused
 

@@ -46,7 +46,7 @@ def fused_region(name: str, region: Region) -> FusedRegion:
 def _operator(layer: Layer) -> str | None:
     """None if it computes nothing."""
     cores = [step for step in in_order(layer.outputs.values()) if step.kind in CORES]
-    if not cores or layer.anchor.op_type == "Concat":
+    if not cores or (layer.anchor.op_type == "Concat" and all(core.copied() for core in cores)):
         return None
     step = cores[-1]
     x, bits = layer.scope.grids.get(_graph.first_input(layer.anchor)), step.type.dtype.bitwidth

@@ -29,7 +29,9 @@ def normalized(model: ir.Model, opset: int) -> ir.Model:
         model = _converted(model, opset)
     editor = _graph.Editor(model)
     for node in model.graph.all_nodes():
-        node.name = node.name or editor.name("_".join([node.op_type, *(y.name or "" for y in node.outputs[:1])]))
+        node.name = node.name or editor.name(
+            "_".join([node.op_type, *(y.name or "" for y in node.outputs[:1])])
+        )
     passes.NameFixPass()(model)
     return model
 

@@ -1,5 +1,5 @@
-"""Brings a quantized model to the one form that the translation reads: QDQ, with each operator in floats
-between a DequantizeLinear and a QuantizeLinear."""
+"""Brings a quantized model to the one form that the translation reads: QDQ, with each operator in
+floats between a DequantizeLinear and a QuantizeLinear."""
 
 from collections.abc import Callable, Sequence
 

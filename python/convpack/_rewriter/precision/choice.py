@@ -1,7 +1,7 @@
 """Chooses what goes to the half type.
 
 Products gain from it, and so do the tensors between them. What lies after the last product, such as
-a detector's boxes, stays in fp32. So does a tensor that is wide by its structure, or was seen to be.
+a detector's boxes, stays in fp32. So does a tensor that is wide by its structure, or in a run.
 """
 
 from collections import defaultdict
@@ -14,7 +14,7 @@ import onnx_ir as ir
 
 from convpack._graph import Array
 from convpack._rewriter.format.steps import LARGEST_HALF, SMALLEST_HALF
-from convpack._rewriter.precision.operations import Magnitude, Operation, Operations
+from convpack._rewriter.precision.operations import Operation, Operations
 
 # Other inputs than those that were tried give other values.
 _HEADROOM = 4
@@ -47,7 +47,7 @@ class Choice:
 def choose(
     operations: Operations, target: ir.DataType, kept: Collection[str], ranges: Mapping[str, float]
 ) -> Choice:
-    """`kept` names nodes, and `ranges` has the largest magnitudes that tensors were seen to have."""
+    """`kept` names nodes, and `ranges` has the largest magnitude seen in each tensor."""
     choice, limits = Choice(), _LIMITS[target]
 
     def is_in_range(op: Operation) -> bool:
@@ -55,7 +55,7 @@ def choose(
         return all(not x or limits.tiny <= x <= limits.largest / _HEADROOM for x in seen)
 
     def is_narrow(op: Operation) -> bool:
-        return op.magnitude < Magnitude.WIDE and is_in_range(op)
+        return not op.is_wide and is_in_range(op)
 
     def may_change(op: Operation) -> bool:
         # ONNX Runtime's CPU provider has no arithmetic in bf16.
@@ -69,7 +69,7 @@ def choose(
             choice.refused[op.name] = "its weights do not fit the lower one"
         elif not all(map(is_narrow, op.sources[: op.factors])):
             choice.refused[op.name] = "what it reads needs the range or the resolution of fp32"
-        elif not (is_in_range(op) if op.is_step else is_narrow(op)):
+        elif op.has_wide_sum or not (is_in_range(op) if op.is_step else is_narrow(op)):
             choice.refused[op.name] = "its result needs the range of fp32"
         else:
             choice.products.add(op)

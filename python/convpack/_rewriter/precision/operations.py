@@ -11,12 +11,23 @@ import onnx_ir as ir
 from convpack import _graph
 from convpack._graph import FLOAT_TYPES, Array, is_standard
 from convpack._rewriter.format.nodes import is_region, steps_of
-from convpack._rewriter.format.steps import FACTORS, PRODUCTS, SIZES, VIEWS, Result, Step
+from convpack._rewriter.format.steps import (
+    FACTORS,
+    PRODUCTS,
+    SIZES,
+    VIEWS,
+    Instruction,
+    Result,
+    Step,
+)
 from convpack._rewriter.instructions import INSTRUCTIONS, instruction_of
 from convpack._rewriter.shifts.movement import data_ports
 
 # From here on, fp16 has no fractions: such constants are masks, offsets or coordinates.
 _LARGE = 2048
+
+# Pixels of up to 255 overflow fp16 when they are multiplied by more than this.
+_LARGEST_GAIN = 256
 
 _PRODUCTS = ("Conv", "ConvTranspose", "Gemm", "MatMul", "Einsum", "Attention")
 _MOVES = {"Identity", "Transpose", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Slice", "Split"}
@@ -50,9 +61,13 @@ class Operation:
     sensitive: list["Operation"] = field(default_factory=list)
     """Those sources that should not be rounded for its sake."""
     magnitude: Magnitude = Magnitude.PLAIN
+    gain: float = 1.0
+    """By how much single numbers have multiplied it, as when cells become pixels and then areas."""
     is_float: bool = False
     is_plain: bool = True
-    """Whether a product adds no other tensor to its result."""
+    """Whether a product adds no other tensor to its result, and no offsets."""
+    has_wide_sum: bool = False
+    """Whether a product's scale or bias makes it wide before its program."""
     dtype: ir.DataType | None = None
     """Of its result."""
     weights: Sequence[tuple[Array, Array | None]] = ()
@@ -60,6 +75,10 @@ class Operation:
     origin: "Operation | None" = None
     """The tensor whose elements it has in another order."""
     is_step: bool = False
+
+    @property
+    def is_wide(self) -> bool:
+        return self.magnitude == Magnitude.WIDE or self.gain > _LARGEST_GAIN
 
 
 Term = Operation | Array | float
@@ -71,6 +90,33 @@ def _magnitude_of(term: Term) -> Magnitude:
     sizes = np.abs(np.asarray(term, np.float32))
     largest = sizes[np.isfinite(sizes)].max(initial=0)
     return Magnitude.WIDE if largest >= _LARGE else Magnitude(largest > 1)
+
+
+def _gain_of(term: Term) -> float:
+    """Numbers that differ were trained, and make up for the sizes of what they multiply."""
+    if isinstance(term, Operation):
+        return term.gain
+    sizes = np.abs(np.asarray(term, np.float32))
+    return float(sizes.max()) if sizes.size and sizes.min() == sizes.max() else 1.0
+
+
+def _is_clipped(terms: Sequence[Term]) -> bool:
+    bounds = [np.abs(term).max() for term in terms[1:] if not isinstance(term, Operation)]
+    return len(bounds) == 2 and max(bounds) < _LARGE
+
+
+def _gain(name: str, terms: Sequence[Term]) -> float:
+    """Of an instruction's result."""
+    if name in ("mul", "affine"):
+        return _gain_of(terms[0]) * _gain_of(terms[1])
+    if name == "div" and isinstance(terms[1], Operation):
+        return _gain_of(terms[0]) / max(terms[1].gain, 1.0)
+    if name == "div":
+        return _gain_of(terms[0]) / (_gain_of(terms[1]) or 1.0)
+    gains = [term.gain for term in terms if isinstance(term, Operation)]
+    if name == "clip" and _is_clipped(terms):
+        return 1.0
+    return max(gains, default=1.0) if INSTRUCTIONS[name].gives == "any" else 1.0
 
 
 def _apply(name: str, terms: Sequence[Term], sensitive: list[Operation]) -> Magnitude:
@@ -90,8 +136,7 @@ def _apply(name: str, terms: Sequence[Term], sensitive: list[Operation]) -> Magn
     if name == "pow" or (name == "mul" and terms[0] is terms[1]):
         return Magnitude.WIDE if magnitudes[0] else Magnitude.BOUNDED
     if name == "clip":
-        bounds = [np.abs(term).max() for term in terms[1:] if not isinstance(term, Operation)]
-        return Magnitude.PLAIN if len(bounds) == 2 and max(bounds) < _LARGE else magnitudes[0]
+        return Magnitude.PLAIN if _is_clipped(terms) else magnitudes[0]
     fixed = {"bounded": Magnitude.BOUNDED, "tame": Magnitude.PLAIN, "huge": Magnitude.WIDE}
     return fixed.get(meaning.gives, max(magnitudes))
 
@@ -143,15 +188,20 @@ class Operations:
         op.weights = [(term, None) for term in terms if isinstance(term, np.ndarray)]
         magnitudes = [source.magnitude for source in op.sources]
         op.magnitude = max(magnitudes, default=Magnitude.PLAIN)
+        if kind in (*_MOVES, "Concat", "Cast", "CastLike"):
+            op.gain = max((source.gain for source in op.sources), default=1.0)
         name = instruction_of(node)
         if name is not None and terms:
-            op.magnitude = _apply(name, terms, op.sensitive)
+            op.magnitude, op.gain = _apply(name, terms, op.sensitive), _gain(name, terms)
             meaning = INSTRUCTIONS[name]
             if not (op.sensitive or meaning.is_sensitive or meaning.is_stepped or kind == "Sum"):
                 op.role = "any" if kind == "Add" else "all"
         elif kind in _PRODUCTS:
             op.role, op.factors = "product", len(op.sources)
             op.magnitude = max(op.magnitude, _product_magnitude(node, op.sources))
+            has_offsets = len(terms) == 3 and _magnitude_of(terms[2]) == Magnitude.WIDE
+            if has_offsets or any(source.is_wide for source in op.sources):
+                op.magnitude = Magnitude.WIDE
         elif kind in _MOVES:
             op.role = "move"
             if kind in ("Transpose", "Reshape", "Flatten"):
@@ -199,8 +249,11 @@ def _of_step(step: Step, known: Mapping[Step, Operation]) -> Operation:
     op.sources = [known[x] for x in (*xs, *step.operands()) if x.kind != "constant"]
     op.magnitude = max((known[x].magnitude for x in xs), default=Magnitude.PLAIN)
     if step.kind in PRODUCTS:
-        op.magnitude = max(op.magnitude, Magnitude.PLAIN)
+        op.has_wide_sum = _has_wide_sum(step)
+        is_wide = op.has_wide_sum or any(known[x].is_wide for x in xs)
+        op.magnitude = Magnitude.WIDE if is_wide else Magnitude.PLAIN
         op.is_plain = not any(sum(size != 1 for size in x.dims) > 1 for x in step.operands())
+        op.is_plain &= not any(map(_adds_offsets, step.program))
         if step["w"].type.dtype in FLOAT_TYPES:
             op.role, op.factors = "product", int(step["x"].kind != "constant")
             op.weights = [_filters_first(step)]
@@ -231,8 +284,11 @@ def _of_step(step: Step, known: Mapping[Step, Operation]) -> Operation:
         elif step.get("reduction") in ("sum", "sum_squares"):
             op.magnitude = Magnitude.WIDE
 
+    if op.role in ("view", "move") or step.kind == "concat":
+        op.gain = max(known[x].gain for x in xs)
+
     # Each result stands for the sources that it was computed from.
-    results = [Operation(sources=[known[x] for x in xs], magnitude=op.magnitude)]
+    results = [Operation(sources=[known[x] for x in xs], magnitude=op.magnitude, gain=op.gain)]
     for instruction in step.program:
         terms: list[Term] = [
             results[x.index] if isinstance(x, Result)
@@ -248,9 +304,25 @@ def _of_step(step: Step, known: Mapping[Step, Operation]) -> Operation:
         ]
         read = (term for term in terms if isinstance(term, Operation))
         sources = [s for term in read for s in (term.sources if term in results else [term])]
-        results.append(Operation(sources=list(dict.fromkeys(sources)), magnitude=magnitude))
-    op.magnitude = results[-1].magnitude
+        sources, gain = list(dict.fromkeys(sources)), _gain(instruction.name, terms)
+        results.append(Operation(sources=sources, magnitude=magnitude, gain=gain))
+    op.magnitude, op.gain = results[-1].magnitude, results[-1].gain
     return op
+
+
+def _has_wide_sum(step: Step) -> bool:
+    bias, scale = step.get("bias"), step.get("scale")
+    if bias is not None and _magnitude_of(bias.data) == Magnitude.WIDE:
+        return True
+    return scale is not None and _gain_of(scale.data) >= _LARGE
+
+
+def _adds_offsets(instruction: Instruction) -> bool:
+    """Such as the cells of a detector's grid, beside which fp16 has few digits left."""
+    constants = (x for x in instruction.operands[-1:] if isinstance(x, Step))
+    return instruction.name in ("add", "sub", "affine") and any(
+        x.kind == "constant" and _magnitude_of(x.data) > Magnitude.BOUNDED for x in constants
+    )
 
 
 def _filters_first(step: Step) -> tuple[Array, Array | None]:

@@ -63,7 +63,7 @@ def verify_at_default_options(model: ir.Model, whole: WholeModelCheck, drift: fl
 
 
 def verify_kernels(model: ir.Model, whole: WholeModelCheck) -> float | None:
-    """On the GPU, if there is one. Layouts and fusions are chosen there, out of sight of the rest."""
+    """On the GPU, if there is one. No other check sees the layouts and fusions chosen there."""
     takes_bf16 = any(
         x.dtype == ir.DataType.BFLOAT16 for x in (*model.graph.inputs, *model.graph.outputs)
     )

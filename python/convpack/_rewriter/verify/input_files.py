@@ -116,4 +116,5 @@ def _converts(array: Array, dtype: ir.DataType) -> bool:
 
 def _needs(value: ir.Value) -> str:
     dtype = "a tensor" if value.dtype is None else value.dtype.numpy()
-    return f"input {value.name!r} needs {dtype} {'of any shape' if value.shape is None else value.shape}"
+    shape = "of any shape" if value.shape is None else value.shape
+    return f"input {value.name!r} needs {dtype} {shape}"
