@@ -12,11 +12,11 @@ import onnx_ir as ir
 import onnx_ir.passes.common as passes
 
 from convpack import _files, _graph
-from convpack._errors import ConvpackError, first_line
+from convpack._errors import ConvpackError, first_line, unexpected
 from convpack._limits import check_limits
 from convpack._report import Report
 from convpack._rewriter import opset1, reporting
-from convpack._rewriter.canonical import qoperators
+from convpack._rewriter.canonical import fake_quantization, qoperators
 from convpack._rewriter.canonical.contrib import Expander
 from convpack._rewriter.canonical.fold import fold, shapes_at
 from convpack._rewriter.canonical.interface import DeclaredShapes
@@ -31,6 +31,8 @@ from convpack._rewriter.partition import Policy, insert_regions, plan_regions
 from convpack._rewriter.patterns import computed_in_fp32, guarded_by_casts, named_nodes
 from convpack._rewriter.precision.lower import Lowered, lower
 from convpack._rewriter.shifts.finder import find_shifts
+from convpack._rewriter.verify.advice import Mismatch, with_advice
+from convpack._rewriter.verify.evaluate import CannotRun
 from convpack._rewriter.verify.feeds import Shapes, check_shapes
 from convpack._rewriter.verify.input_files import read_inputs
 from convpack._rewriter.verify.verifier import Verifier
@@ -113,27 +115,37 @@ def rewrite_model(
         raise ConvpackError("--inputs is for verification, which --no-verify turns off")
     check_limits(original)
     check_shapes(original, options.input_shapes)
-    report = Report(nodes_before=_graph.count_nodes(original))
-    with _invalid_model_named(original):
-        model = _Rewrite(original, options, report, progress).run()
-    report.nodes_after = _graph.count_nodes(model)
-    return model, report
+
+    def skipping(patterns: Sequence[str]) -> tuple[ir.Model, Report]:
+        report = Report(nodes_before=_graph.count_nodes(original))
+        all_options = replace(options, skip=[*options.skip, *patterns])
+        with _causes_named(original):
+            model = _Rewrite(original, all_options, report, progress).run()
+        report.nodes_after = _graph.count_nodes(model)
+        return model, report
+
+    try:
+        return skipping(())
+    except Mismatch as failure:
+        raise ConvpackError(with_advice(failure, skipping)) from failure
 
 
 @contextlib.contextmanager
-def _invalid_model_named(model: ir.Model) -> Iterator[None]:
+def _causes_named(model: ir.Model) -> Iterator[None]:
     """Runtimes accept models that ONNX's checker does not, so it is asked only on a failure."""
     try:
         yield
-    except (ConvpackError, MemoryError):
+    except (ConvpackError, MemoryError, OSError):
         raise
-    except Exception:
+    except CannotRun as error:
+        raise ConvpackError(f"verification failed: the result cannot be run ({error})") from error
+    except Exception as error:
         try:
             passes.CheckerPass(full_check=True)(model)
         except Exception as invalid:
             cause = first_line(invalid.__cause__ or invalid)
             raise ConvpackError(f"the model is not valid ONNX: {cause}") from invalid
-        raise
+        raise unexpected(error) from error
 
 
 class _Rewrite:
@@ -154,8 +166,7 @@ class _Rewrite:
         model = self._normalized(original)
         declared = DeclaredShapes(model)
         regions = self._plan(model, self._canonicalize(model))
-        if regions or self._dtype is not None:
-            self._check_layers(original, model, regions)
+        self._check_layers(original, model, regions)
         self._insert(model, regions)
         exact = declared.restored(model)
         if self._verifier and regions:
@@ -166,7 +177,7 @@ class _Rewrite:
         finished = lowered or exact
         self._report.added = reporting.added_nodes(exact, finished)
         if self._verifier:
-            self._verifier.check_finished(finished, on_gpu=not self._for_tensorrt)
+            self._verifier.check_finished(finished, original, with_library=not self._for_tensorrt)
         return self._written(finished)
 
     def _runnable_original(self) -> tuple[ir.Model, bool]:
@@ -209,6 +220,8 @@ class _Rewrite:
             sizes = fold(model, self._is_allowed)
         # TensorRT reads each rounding to find which of its own layers are quantized.
         changed = cancel_pairs(model, self._is_allowed, roundings=not self._for_tensorrt)
+        if not self._for_tensorrt and fake_quantization.straighten(model, self._is_allowed):
+            sizes = fold(model, self._is_allowed)
         self._progress("Finding shifts")
         shifts = find_shifts(model, self._is_allowed)
         if changed or shifts:
@@ -227,12 +240,13 @@ class _Rewrite:
 
     def _check_layers(self, original: ir.Model, model: ir.Model, regions: list[Region]) -> None:
         shapes = self._options.input_shapes
-        if self._verifier:
-            shapes = self._verifier.run_original(original, model, regions, shapes, self._inputs)
+        verifier = self._verifier if regions or self._dtype is not None else None
+        if verifier:
+            shapes = verifier.run_original(original, model, regions, shapes, self._inputs)
         known = shapes_at(model, shapes)
         self._report.arithmetic_share = reporting.share_of_arithmetic(model, regions, known)
-        if self._verifier:
-            self._verifier.check_layers(regions, known)
+        if verifier:
+            verifier.check_layers(model, regions, known)
 
     def _insert(self, model: ir.Model, regions: list[Region]) -> None:
         layers = [layer for region in regions for layer in region.layers]

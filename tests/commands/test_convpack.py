@@ -7,6 +7,7 @@ from typer.testing import CliRunner
 
 import convpack
 from convpack import _library, _rewrite, _runtime
+from convpack._bench import tuning
 from convpack._cli.convpack import app
 from convpack._cli.rewrite_onnx import app as rewrite_onnx
 from support.graphs import small_network, spoil_biases, steps
@@ -148,3 +149,10 @@ def test_tuning_never_overwrites_a_file_that_it_cannot_read(source, tuning_file,
     result = run("bench", source, *SHAPE, "--tune")
     assert result.exit_code == 1 and message in result.stderr
     assert tuning_file.read_text() == text
+
+
+def test_tuning_keeps_the_entries_of_a_file_with_a_byte_order_mark(tuning_file):
+    tuning_file.parent.mkdir(exist_ok=True)
+    tuning_file.write_text("convpack tuning 1\r\nA\told\tfirst\r\nend\r\n", "utf-8-sig")
+    tuning.store({"new": {"second": 1.0}}, "A")
+    assert tuning_file.read_text() == "convpack tuning 1\nA\tnew\tsecond\nA\told\tfirst\nend\n"

@@ -1,14 +1,18 @@
 import errno
 import json
+import os
+import signal
 import subprocess
+import sys
 
+import numpy as np
 import onnx
 import pytest
 from typer.testing import CliRunner
 
 from convpack import _files
 from convpack._cli.rewrite_onnx import app
-from support.graphs import Graph, assert_same, small_network
+from support.graphs import Graph, assert_same, endless_loop, small_network
 
 FEEDS = {"x": (1, 3, 9, 9)}
 
@@ -51,10 +55,63 @@ def test_the_installed_command(source, tmp_path):
     assert_same(onnx.load(source), onnx.load(tmp_path / "mon modèle.v2.convpack.onnx"), **FEEDS)
     assert "Conv BatchNormalization Relu" in result.stdout
     assert "Nodes: 17 before, 1 after" in result.stdout and "largest error" in result.stdout
+    assert "1 region does 100% of the arithmetic" in result.stdout
     assert result.stderr == ""
     report = json.loads((tmp_path / "report.json").read_text())
     replaced = ["Conv", "BatchNormalization", "Relu"]
     assert report["fused"][0] == {"name": "stem", "operator": "ConvBiasAct", "replaced": replaced}
+
+
+def test_the_summary_says_what_is_left(tmp_path):
+    g = Graph(x=[1, 8, 4, 4], weights=[24, 8, 3, 3])
+    onnx.save(g.model(g.Conv(g.conv("x", 8, 8), "weights", pads=[1] * 4)), tmp_path / "m.onnx")
+    printed = " ".join(run(tmp_path / "m.onnx", "--precision", "fp16").stdout.split())
+    assert "1 Conv callers can set its weights" in printed and "1 region does 25%" in printed
+    assert "Added 2 Cast and 0 Transpose nodes" in printed
+
+
+@pytest.mark.parametrize("place", ["convpack._rewrite.plan_regions", "convpack._files.write"])
+def test_a_fault_of_our_own_is_one_line(source, tmp_path, monkeypatch, place):
+    monkeypatch.setattr(place, lambda *arguments: {}["key"])
+    refused(tmp_path, ".py:", source)
+    refused(tmp_path, "(KeyError: 'key')", source)
+
+
+ANNOUNCING = """
+import onnxruntime
+from convpack._cli.rewrite_onnx import app
+from convpack._rewriter.verify import evaluate
+
+def run(*arguments, run=onnxruntime.InferenceSession.run):
+    print("running", flush=True)
+    return run(*arguments)
+
+onnxruntime.InferenceSession.run, evaluate.LONGEST_LOOP = run, 10**6
+app()
+"""
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_ends_a_verification_that_would_not(source, tmp_path, number):
+    onnx.save(endless_loop(), source)
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen(
+        [sys.executable, "-c", ANNOUNCING, source],
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # A shell may ignore it.
+        **pipes,
+    ) as process:
+        try:
+            assert process.stdout.readline() == "running\n"
+            process.send_signal(number)
+            assert "Traceback" not in process.communicate(timeout=120)[1]
+        finally:
+            process.kill()
+    assert process.returncode != 0 and list(tmp_path.iterdir()) == [source]
+
+
+@pytest.mark.parametrize("text", ["x=2x3x9x9", "x:2x3x9x9", "'x':2x3x9x9"])
+def test_either_spelling_of_a_shape(source, text):
+    assert run(source, "--input-shape", text).exit_code == 0
 
 
 def test_names_stay_text(tmp_path):
@@ -144,6 +201,36 @@ def test_a_model_too_large_for_one_file(source, tmp_path, monkeypatch):
     assert run(source, "-o", tmp_path / "out.onnx").exit_code == 0
     assert {path.name for path in tmp_path.iterdir()} == {source.name, "out.onnx", "out.onnx.data"}
     assert_same(small_network(), onnx.load(tmp_path / "out.onnx"), **FEEDS)
+
+
+MEASURING = """
+import atexit, re, onnxruntime
+from pathlib import Path
+from convpack._cli.rewrite_onnx import app
+
+def kilobytes(name):
+    return int(re.search(name + r":\\s*(\\d+)", Path("/proc/self/status").read_text())[1])
+
+before = kilobytes("VmRSS")
+atexit.register(lambda: print(1024 * (kilobytes("VmHWM") - before)))
+app()
+"""
+
+
+@pytest.mark.parametrize(
+    ("dtype", "precision"), [(np.float32, "keep"), (np.float32, "fp16"), (np.float16, "keep")]
+)
+def test_a_rewrite_takes_at_most_three_times_the_weights(source, tmp_path, dtype, precision):
+    g, y = Graph(dtype=dtype, x=[1, 1024, 2, 2]), "x"
+    weights = g.normal(1024, 1024, 1, 1) / 32
+    for _ in range(128 // g.dtype.itemsize):
+        y = g.Tanh(g.norm(g.Conv(y, weights * 0.25), 1024))
+    onnx.save(g.model(y), source)
+    command = [sys.executable, "-c", MEASURING, source, "--precision", precision]
+    # A GPU's libraries take more than these weights, whatever the model.
+    environment = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
+    printed = subprocess.check_output(command, text=True, env=environment)
+    assert "Verified" in printed and int(printed.split()[-1]) < 3 * source.stat().st_size
 
 
 def test_bad_external_data(tmp_path):

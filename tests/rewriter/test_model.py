@@ -82,7 +82,7 @@ def test_branches_and_loops(device, precision):
     assert len(steps(result, "conv")) == 5
 
 
-@pytest.mark.parametrize("opset", [14, 17])
+@pytest.mark.parametrize("opset", [11, 14, 17, 21])
 def test_a_models_own_functions_are_seen_through(opset):
     inner = Graph(prefix="f.")
     y = inner.Mul("a", inner.Sigmoid("a"))
@@ -95,6 +95,20 @@ def test_a_models_own_functions_are_seen_through(opset):
         )
     )
     assert outline(rewritten(model)) == ["conv silu"]
+
+
+@pytest.mark.parametrize(("op_type", "attributes"), [("Softmax", {}), ("ReduceSum", {"axes": [1]})])
+def test_a_function_that_would_change_its_meaning_is_refused(op_type, attributes):
+    g = Graph(x=X)
+    g.nodes.append(helper.make_node("Old", [g.conv("x", 8, 8)], ["y"], domain="mine"))
+    model = g.model(g.info("y"), domains=["mine"])
+    body, opsets = (
+        [helper.make_node(op_type, "a", "b", **attributes)],
+        [helper.make_opsetid("", 11)],
+    )
+    model.functions.append(helper.make_function("mine", "Old", "a", "b", body, opsets))
+    with pytest.raises(convpack.ConvpackError, match="'Old' is in opset 11"):
+        convpack.rewrite(model)
 
 
 def test_an_unknown_operator_is_kept_and_rewritten_around():

@@ -2,8 +2,6 @@
 
 import numpy as np
 import onnx
-import onnx.inliner
-import onnx.reference
 import pytest
 
 import convpack
@@ -17,6 +15,7 @@ from support.graphs import (
     rewritten,
     small_network,
     steps,
+    truly_rounded,
 )
 from support.sessions import library_session, stock_session
 
@@ -36,13 +35,6 @@ def node_types(model, *op_types):
     types = {x.name: x.type.tensor_type.elem_type for x in (*graph.input, *graph.value_info)}
     nodes = (node for node in graph.node if node.op_type in op_types)
     return [onnx.TensorProto.DataType.Name(types[node.input[0]]) for node in nodes]
-
-
-def truly_rounded(model, feeds):
-    """ONNX Runtime's CPU provider carries fp32 between fp16 nodes. ONNX's reference does not."""
-    with np.errstate(all="ignore"):
-        inlined = onnx.inliner.inline_local_functions(model)
-        return onnx.reference.ReferenceEvaluator(inlined).run(None, feeds)
 
 
 @pytest.mark.parametrize("opset", [9, 17])
@@ -192,7 +184,7 @@ def test_the_authors_own_cast_is_respected(target):
     model = g.model(g.conv(g.Softmax(guarded, axis=1), 8, 8))
     result, _ = convpack.rewrite(model, precision="fp16", target=target)
     assert [*weight_types(result), *node_types(result, "Conv")] == [HALF, HALF]
-    softmax = [step["x"].type.dtype.name for step in steps(result, "softmax")]
+    softmax = [step.type.dtype.name for step in steps(result, "softmax")]
     assert [*softmax, *node_types(result, "Softmax")] == [FULL]
 
 

@@ -8,9 +8,10 @@ import pytest
 import convpack
 from convpack import _runtime
 from convpack._rewriter import partition
-from convpack._rewriter.canonical import fold
+from convpack._rewriter.canonical import fold, opset, sizes
+from convpack._rewriter.format import nodes
 from convpack._rewriter.verify import evaluate
-from support.graphs import Graph, small_network, spoil_biases
+from support.graphs import Graph, endless_loop, ints, small_network, spoil_biases
 
 X = [2, 8, 6, 6]
 
@@ -39,8 +40,50 @@ def test_wrong_wiring_is_caught_at_the_regions_exit(monkeypatch):
     g = Graph(x=X, other=X)
     y = g.Add(g.conv("x", 8, 8, name="last"), "other")
     model = g.model(g.info(g.ArgMax(g.Hardmax(y)), dtype=np.int64))
-    with pytest.raises(convpack.ConvpackError, match=r"region ends at node 'last'"):
+    with pytest.raises(convpack.ConvpackError, match=r"starting at node 'last'"):
         convpack.rewrite(model)
+
+
+def test_advice_covers_every_node_at_fault(slightly_wrong_biases):
+    with pytest.raises(
+        convpack.ConvpackError, match=r"'stem'.*--skip Conv --skip gemm16 avoids it"
+    ):
+        convpack.rewrite(small_network())
+    assert convpack.rewrite(small_network(), skip=["Conv", "gemm16"])[1].nodes_after
+
+
+@pytest.mark.parametrize(
+    "hide",
+    [
+        lambda g, y: g.conv(g.Floor(y), 8, 8),
+        lambda g, y: g.conv(g.Cast(g.Greater(g.Transpose(y, perm=[0, 1, 3, 2]), 0.0), to=1), 8, 8),
+        lambda g, y: g.TopK(g.LRN(y, size=3), ints(2), outputs=2)[0],
+    ],
+)
+def test_a_threshold_hides_no_change_that_was_made_before_the_layers(monkeypatch, hide):
+    monkeypatch.setattr(opset, "old_nearest_mode", lambda node: "ceil")
+    g = Graph(10, x=X)
+    y = g.Resize(g.conv("x", 8, 8), np.array([1, 1, 1.5, 1.5]), name="resize")
+    with pytest.raises(convpack.ConvpackError, match=r"at node 'resize'\. No --skip was found"):
+        convpack.rewrite(g.model(hide(g, y)), precision="bf16")
+
+
+def test_a_size_that_is_wrongly_taken_as_fixed_shows_at_a_second_shape(monkeypatch):
+    dim_of = sizes.dim_of
+    monkeypatch.setattr(sizes, "dim_of", lambda value, axis: dim_of(value, axis) if axis else 1)
+    g = Graph(x=["n", 8, 6, 6])
+    batch = g.Cast(g.Shape("x", end=1), to=1)
+    with pytest.raises(convpack.ConvpackError, match="verification failed"):
+        convpack.rewrite(g.model(g.Mul(g.conv("x", 8, 8), batch)))
+
+
+def test_a_result_that_is_wrong_only_with_the_library_is_refused(monkeypatch):
+    def other_steps(steps, write=nodes.write_steps):
+        return write(steps).replace("| relu", "| abs")
+
+    monkeypatch.setattr(nodes, "write_steps", other_steps)
+    with pytest.raises(convpack.ConvpackError, match="fault in convpack's kernels"):
+        convpack.rewrite(small_network())
 
 
 def test_a_wrongly_folded_constant_is_caught_before_a_threshold(monkeypatch):
@@ -55,29 +98,29 @@ def test_a_wrongly_folded_constant_is_caught_before_a_threshold(monkeypatch):
     assert convpack.rewrite(model, skip="factor")[1].fused
 
 
-def test_a_result_that_fails_only_at_default_options_is_refused(monkeypatch):
-    def session(model, optimized, make=evaluate._session):
+def unguessable():
+    g = Graph(x=["n", 8, "h", "w"])
+    return g.model(g.MatMul(g.Flatten(g.conv("x", 8, 1)), g.normal(35, 2)))
+
+
+@pytest.mark.parametrize("model", [small_network, unguessable])
+def test_a_result_that_fails_only_at_default_options_is_refused(monkeypatch, model):
+    def session(model, optimized, library, make=evaluate._session):
         if optimized and model.functions:
             raise RuntimeError("[ONNXRuntimeError] : 1 : FAIL : the optimizer gave up")
-        return make(model, optimized)
+        return make(model, optimized, library)
 
     monkeypatch.setattr(evaluate, "_session", session)
     with pytest.raises(convpack.ConvpackError, match=r"default options.*\(the optimizer gave up"):
-        convpack.rewrite(small_network())
+        convpack.rewrite(model())
 
 
 def test_a_loop_that_does_not_end_on_made_up_input(monkeypatch, tmp_path):
     monkeypatch.setattr(evaluate, "LONGEST_LOOP", 1)
-    body = Graph(prefix="body.", state=X)
-    body.inputs[:0] = [body.info("i", [], np.int64), body.info("go", [], bool)]
-    more = body.Not(body.Equal(body.Mul(body.Add("i", np.array(1)), np.array(2)), "steps"))
-    loop = body.graph(body.info(more, [], bool), body.Tanh(body.conv("state", 8, 8)))
-    g = Graph(x=X)
-    g.inputs.append(g.info("steps", [], np.int64))
-    model = g.model(g.info(g.Loop("", np.array(True), "x", body=loop), X))
+    model = endless_loop()
     (warning,) = convpack.rewrite(model)[1].warnings
     assert "did not end within 1 seconds. Try --inputs" in warning
-    np.savez(tmp_path / "even.npz", x=g.normal(*X), steps=4)
+    np.savez(tmp_path / "even.npz", x=np.ones(X), steps=4)
     assert convpack.rewrite(model, inputs=tmp_path / "even.npz")[1].warnings == []
 
 
@@ -111,8 +154,7 @@ def test_integer_inputs():
 
 
 def test_a_size_that_cannot_be_guessed_asks_for_a_shape():
-    g = Graph(x=["n", 8, "h", "w"])
-    model = g.model(g.MatMul(g.Flatten(g.conv("x", 8, 1)), g.normal(35, 2)))
+    model = unguessable()
     assert "--input-shape for 'x'" in convpack.rewrite(model)[1].warnings[0]
     result, report = convpack.rewrite(model, input_shapes={"x": (1, 8, 5, 7)})
     assert (report.warnings, result.graph.input) == ([], model.graph.input)

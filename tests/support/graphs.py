@@ -4,6 +4,8 @@ from collections import Counter
 
 import numpy as np
 import onnx
+import onnx.inliner
+import onnx.reference
 import onnx_ir as ir
 import onnxruntime
 from onnx import helper, numpy_helper
@@ -161,6 +163,13 @@ def default_session(model):
     return onnxruntime.InferenceSession(model.SerializeToString(), quiet_options(), providers)
 
 
+def truly_rounded(model, feeds):
+    """ONNX Runtime's CPU provider carries fp32 between fp16 nodes. ONNX's reference does not."""
+    with np.errstate(all="ignore"):
+        inlined = onnx.inliner.inline_local_functions(model)
+        return onnx.reference.ReferenceEvaluator(inlined).run(None, feeds)
+
+
 def sessions_of(model, device):
     return stock_session(model), default_session(model), library_session(model, device, use_tf32=0)
 
@@ -180,6 +189,18 @@ def rewritten(model, *feeds, device="cpu", tolerance=1e-5, **options):
     for given in feeds or [{}]:
         assert_same(model, result, tolerance, device, **given)
     return result
+
+
+def endless_loop():
+    """It ends only if its input `steps` is even."""
+    shape = [2, 8, 6, 6]
+    body = Graph(prefix="body.", state=shape)
+    body.inputs[:0] = [body.info("i", [], np.int64), body.info("go", [], bool)]
+    more = body.Not(body.Equal(body.Mul(body.Add("i", np.array(1)), np.array(2)), "steps"))
+    loop = body.graph(body.info(more, [], bool), body.Tanh(body.conv("state", 8, 8)))
+    g = Graph(x=shape)
+    g.inputs.append(g.info("steps", [], np.int64))
+    return g.model(g.info(g.Loop("", np.array(True), "x", body=loop), shape))
 
 
 def spoil_biases(monkeypatch, factor):

@@ -1,6 +1,7 @@
 """What the commands share: options, progress, and errors as one line."""
 
 import contextlib
+import ctypes
 import importlib.metadata
 import logging
 import os
@@ -15,8 +16,10 @@ import typer
 import typer.core
 from rich.console import Console
 
-from convpack._errors import ConvpackError, describe
+from convpack._errors import ConvpackError, describe, unexpected
 from convpack._rewrite import Precision, Progress
+
+_M_MMAP_THRESHOLD = -3  # From glibc's malloc.h.
 
 ModelArgument = Annotated[
     Path, typer.Argument(metavar="MODEL", help="An ONNX model.", show_default=False)
@@ -108,8 +111,10 @@ def parse_shapes(
 
 @contextlib.contextmanager
 def running() -> Iterator[Progress]:
-    """Show progress on a terminal, and turn an expected failure into one line and an exit code."""
+    """Show progress on a terminal, and turn any failure into one line and an exit code."""
     logging.getLogger("onnx_ir").setLevel(logging.ERROR)
+    # By default glibc keeps freed blocks of up to 32 MiB, which adds up to a copy of the weights.
+    ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 2**20)
     # Unwinding removes a half-written file, which dying at once would leave.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
@@ -120,4 +125,7 @@ def running() -> Iterator[Progress]:
         raise typer.Exit(1) from None
     except OSError as error:
         print(f"error: {describe(error)}", file=sys.stderr)
+        raise typer.Exit(1) from None
+    except Exception as error:
+        print(f"error: {unexpected(error)}", file=sys.stderr)
         raise typer.Exit(1) from None

@@ -39,7 +39,7 @@ def print_summary(report: Report, output: Path) -> None:
 def _totals(report: Report) -> str:
     count = len(report.regions)
     lines = [f"Nodes: {report.nodes_before} before, {report.nodes_after} after."]
-    if count and report.arithmetic_share is not None:
+    if report.arithmetic_share is not None:
         subject = "1 region does" if count == 1 else f"{count} regions do"
         share = math.floor(100 * report.arithmetic_share)
         lines.append(f"{subject} {share}% of the arithmetic of convolutions and matrix products.")

@@ -1,6 +1,5 @@
 """Describes a rewrite in terms of the user's own nodes."""
 
-import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
@@ -8,6 +7,7 @@ import onnx_ir as ir
 
 from convpack import _graph
 from convpack._report import FusedNode, FusedRegion, LeftNode
+from convpack._rewriter.arithmetic import KnownShapes, count_products
 from convpack._rewriter.format.nodes import is_region
 from convpack._rewriter.format.steps import CORES, PRODUCTS, Step, in_order
 from convpack._rewriter.join import Region
@@ -25,8 +25,6 @@ _WITHOUT_KERNEL = {
 _PLAIN_NAMES = {"shift": "Shift", "batch_norm": "TrainingBatchNorm", "softmax": "Softmax"}
 _PLAIN_NAMES |= {"pad": "Pad", "gather": "Gather", "roll": "Roll", "norm": "Norm"}
 _PLAIN_NAMES |= {"product": "Product", "attention": "Attention"}
-_WEIGHTS_INPUT = {"Conv": 1, "ConvInteger": 1, "QLinearConv": 3, "ConvTranspose": 1}
-_MATRIX_PRODUCTS = ("MatMul", "Gemm", "MatMulInteger", "QLinearMatMul")
 
 
 def fused_nodes(regions: Sequence[Region]) -> list[FusedNode]:
@@ -113,27 +111,13 @@ def _reason(node: ir.Node, reasons: Mapping[ir.Node, str]) -> str:
 
 
 def share_of_arithmetic(
-    model: ir.Model, regions: Sequence[Region], shapes: Mapping[str, Sequence[int | None]]
+    model: ir.Model, regions: Sequence[Region], shapes: KnownShapes
 ) -> float | None:
-    """Of the products in convolutions and matrix products, at these shapes. None without any."""
-
-    def dims(value: ir.Value | None) -> list[int]:
-        assert value is not None
-        return [size or 1 for size in shapes.get(value.name or "") or _graph.static_dims(value)]
-
-    def products(node: ir.Node) -> int:
-        if _graph.is_standard(node, *_WEIGHTS_INPUT):
-            image = node.inputs[0] if node.op_type == "ConvTranspose" else node.outputs[0]
-            return math.prod([*dims(image), *dims(node.inputs[_WEIGHTS_INPUT[node.op_type]])[1:]])
-        if _graph.is_standard(node, *_MATRIX_PRODUCTS):
-            depth = dims(node.inputs[0])[:: 1 if _graph.attribute(node, "transA") else -1][:1]
-            return math.prod([*dims(node.outputs[0]), *depth])
-        return 0
-
+    """None if the model has no products, or had regions before."""
     taken = {node for region in regions for layer in region.layers for node in layer.nodes}
-    total = sum(map(products, model.graph.all_nodes()))
+    total = count_products(model.graph.all_nodes(), shapes)
     is_measurable = total and not any(map(is_region, model.graph.all_nodes()))
-    return sum(map(products, taken)) / total if is_measurable else None
+    return count_products(taken, shapes) / total if is_measurable else None
 
 
 def added_nodes(before: ir.Model, after: ir.Model) -> dict[str, int]:

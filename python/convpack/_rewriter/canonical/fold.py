@@ -20,7 +20,7 @@ from convpack._rewriter.canonical.sizes import SizeTable
 from convpack._rewriter.shifts.movement import MOVES
 
 FOLDED_FROM = "convpack.folded_from"
-"""In a constant's `meta`: the name of the node that computed it."""
+"""In a constant's `meta`: the node that computed it."""
 
 # A DequantizeLinear is not among them: runtimes fuse it, and its result is larger.
 _FOLDED = {
@@ -196,7 +196,7 @@ class _Folder:
             new.const_value = tensor
             old.replace_all_uses_with(new)
             if node.op_type != "Constant":
-                new.meta[FOLDED_FROM] = node.name
+                new.meta[FOLDED_FROM] = node
             if len(node.outputs) > 1 and any(y.is_graph_output() for y in node.outputs):
                 old.name = self._editor.name(old.name)
             graph.register_initializer(new)

@@ -53,11 +53,18 @@ def _inline_functions(model: ir.Model) -> None:
 
 
 def _changed(node: ir.Node, *versions: int) -> bool:
+    """Most new versions of an operator only take more types, or more settings."""
     try:
         schemas = [onnx.defs.get_schema(node.op_type, n, node.domain) for n in versions]
     except onnx.defs.SchemaError:
         return onnx.defs.has(node.op_type, node.domain)
-    return len({schema.since_version for schema in schemas}) > 1
+    own, wanted = schemas
+    defaults = [{name: a.default_value for name, a in each.attributes.items()} for each in schemas]
+    return (
+        any(defaults[1].get(name) != default for name, default in defaults[0].items())
+        or any(a.required and name not in own.attributes for name, a in wanted.attributes.items())
+        or not wanted.min_input <= len(node.inputs) <= wanted.max_input
+    )
 
 
 def _converted(model: ir.Model, opset: int) -> ir.Model:

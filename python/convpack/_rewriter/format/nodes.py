@@ -39,6 +39,10 @@ def is_region(node: ir.Node | None) -> bool:
     return node is not None and node.domain == DOMAIN
 
 
+def is_draft(node: ir.Node) -> bool:
+    return _STEPS_KEY in node.meta
+
+
 def regions(model: ir.Model) -> list[ir.Node]:
     return list(filter(is_region, model.graph.all_nodes()))
 

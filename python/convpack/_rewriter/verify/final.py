@@ -1,17 +1,19 @@
 """Loads and runs the finished model as a user will."""
 
+import contextlib
 from collections.abc import Sequence
 
 import numpy as np
 import onnx_ir as ir
 
 from convpack import _graph, _runtime
-from convpack._errors import ConvpackError, first_line
+from convpack._errors import ConvpackError
 from convpack._graph import Array
 from convpack._rewriter.format.nodes import regions, written
 from convpack._rewriter.verify.compare import allowed_drift, relative_error
 from convpack._rewriter.verify.drift import drift_at_outputs
-from convpack._rewriter.verify.evaluate import CannotRun, Feeds, evaluate, run_session, serialized
+from convpack._rewriter.verify.evaluate import CannotRun, Feeds, Runner, evaluate
+from convpack._rewriter.verify.inline import runnable
 from convpack._rewriter.verify.whole import PATIENCE, WholeModelCheck
 
 
@@ -46,7 +48,7 @@ def verify_at_default_options(model: ir.Model, whole: WholeModelCheck, drift: fl
         return
     bound, problem = max(whole.tolerance, 2 * allowed_drift(drift) if drift else 0), None
     try:
-        errors = _at_default_options(written(model), whole)
+        errors = _at_default_options(runnable(model), whole)
         if all(error <= bound for error in errors.values()):
             return
     except CannotRun as error:
@@ -62,24 +64,31 @@ def verify_at_default_options(model: ir.Model, whole: WholeModelCheck, drift: fl
         raise ConvpackError(f"verification failed at ONNX Runtime's default options: {problem}")
 
 
-def verify_kernels(model: ir.Model, whole: WholeModelCheck) -> float | None:
-    """On the GPU, if there is one. No other check sees the layouts and fusions chosen there."""
-    takes_bf16 = any(
-        x.dtype == ir.DataType.BFLOAT16 for x in (*model.graph.inputs, *model.graph.outputs)
-    )
-    if not regions(model) or takes_bf16 or _runtime.gpu_gap() is not None:
-        return None
-    options = _runtime.import_onnxruntime().SessionOptions()
-    options.log_severity_level = 4
-    providers: list[_runtime.Provider] = [(_runtime.CUDA, {"use_tf32": 0}), _runtime.CPU]
+def verify_loading(model: ir.Model, original: ir.Model) -> None:
+    """For a model that cannot be run as it will be written, for its size or for want of input."""
+    if not _runtime.is_installed():
+        return
     try:
-        with serialized(written(model)) as source:
-            session = _runtime.session(source, options, providers, enable_fallback=False)
-        results = [run_session(session, feeds) for feeds in _in_own_types(model, whole.runs)]
-    except (ConvpackError, MemoryError):
-        raise
-    except Exception as error:  # The runtime has no common type for its refusals.
-        raise CannotRun(first_line(error)) from error
+        Runner(written(model), optimized=True)
+    except CannotRun as error:
+        with contextlib.suppress(CannotRun):
+            Runner(original, optimized=True)
+            raise ConvpackError(
+                "verification failed at ONNX Runtime's default options: the result cannot be "
+                f"loaded ({error})"
+            ) from error
+
+
+def verify_kernels(model: ir.Model, whole: WholeModelCheck, on_gpu: bool) -> float | None:
+    """With the library. No other check sees the layouts and fusions that it chooses."""
+    edges = (*model.graph.inputs, *model.graph.outputs)
+    if not regions(model) or any(x.dtype == ir.DataType.BFLOAT16 for x in edges):
+        return None
+    runs = _in_own_types(model, whole.runs if on_gpu else whole.runs[:1])
+    library: list[_runtime.Provider] = [(_runtime.CUDA, {"use_tf32": 0})] if on_gpu else []
+    results = evaluate(
+        written(model), runs, optimized=True, patience=PATIENCE, library=[*library, _runtime.CPU]
+    )
     errors = _errors(model, results, whole)
     worst = max(errors.values(), default=None)
     if worst is not None and worst > whole.tolerance:
@@ -88,8 +97,8 @@ def verify_kernels(model: ir.Model, whole: WholeModelCheck) -> float | None:
         for name, error_found in errors.items():
             if error_found > bound and error_found > whole.noise[name] and np.isfinite(bound):
                 raise ConvpackError(
-                    f"verification failed on the GPU: output {name!r} is off by {error_found:.1e} "
-                    "of the largest value, although the functions are right. This is a fault in "
-                    "convpack's kernels"
+                    f"verification failed {'on the GPU' if on_gpu else 'with the library'}: output "
+                    f"{name!r} is off by {error_found:.1e} of the largest value, although the "
+                    "functions are right. This is a fault in convpack's kernels"
                 )
     return worst

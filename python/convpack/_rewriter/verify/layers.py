@@ -4,16 +4,15 @@ This reaches every layer, in any branch or loop and whatever the model's inputs 
 one can hide a mistake.
 """
 
-import shlex
 from collections.abc import Mapping
 
 import numpy as np
 import onnx_ir as ir
 
-from convpack._errors import ConvpackError
 from convpack._graph import Array
 from convpack._rewriter.format.steps import RANGES
 from convpack._rewriter.layers.layer import Layer
+from convpack._rewriter.verify.advice import Mismatch
 from convpack._rewriter.verify.compare import Agreement, relative_error, rounding_noise
 from convpack._rewriter.verify.evaluate import CannotRun, Feeds, Runner
 from convpack._rewriter.verify.samples import Dims, random_input, sample_shapes
@@ -57,11 +56,8 @@ def verify_layer(layer: Layer, shapes: Mapping[str, Dims], agreement: Agreement)
     return True
 
 
-def _failure(layer: Layer, problem: str) -> ConvpackError:
-    return ConvpackError(
-        f"verification failed at node {layer.name!r}: {problem}. "
-        f"--skip {shlex.quote(layer.name)} leaves it as it is"
-    )
+def _failure(layer: Layer, problem: str) -> Mismatch:
+    return Mismatch(f"verification failed at node {layer.name!r}: {problem}", layer.anchor)
 
 
 def _runs(layer: Layer, snippet: Snippet, before: Runner, known: Mapping[str, Dims]) -> list[Feeds]:

@@ -3,10 +3,11 @@
 import onnx_ir as ir
 
 from convpack import _graph
-from convpack._rewriter.format.nodes import draft, written
+from convpack._rewriter.format.nodes import draft
 from convpack._rewriter.join import join
 from convpack._rewriter.layers.grids import Dequantized
 from convpack._rewriter.layers.layer import Layer
+from convpack._rewriter.verify.inline import runnable
 
 
 class Snippet:
@@ -42,7 +43,7 @@ class Snippet:
         region = join([self._layer], self.outputs)
         outputs = [ir.val(value.name, value.dtype) for value in region.outputs]
         graph.append(draft(region.steps, [copies[x] for x in region.inputs], outputs, "region"))
-        return written(
+        return runnable(
             self._finish(graph, copies | dict(zip(region.outputs, outputs, strict=True)))
         )
 

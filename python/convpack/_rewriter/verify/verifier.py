@@ -4,18 +4,23 @@ from collections.abc import Callable, Mapping, Sequence
 
 import onnx_ir as ir
 
-from convpack import _graph
+from convpack import _files, _graph, _runtime
 from convpack._errors import ConvpackError
 from convpack._report import Report
+from convpack._rewriter.arithmetic import count_products
+from convpack._rewriter.format.nodes import is_region, written
 from convpack._rewriter.join import Region
 from convpack._rewriter.precision.lower import Lowered
 from convpack._rewriter.verify import drift, final
 from convpack._rewriter.verify.compare import Agreement, allowed_drift
-from convpack._rewriter.verify.evaluate import CannotRun, DoesNotEnd, Feeds
+from convpack._rewriter.verify.evaluate import CannotRun, DoesNotEnd, Feeds, is_large
 from convpack._rewriter.verify.feeds import Shapes, open_inputs
 from convpack._rewriter.verify.layers import verify_layer
 from convpack._rewriter.verify.samples import Dims
 from convpack._rewriter.verify.whole import WholeModelCheck
+
+# The library's CPU kernels are plain loops. In products and in bytes of weights.
+_LARGEST_ON_CPU_KERNELS = 2**25
 
 
 class Verifier:
@@ -23,6 +28,7 @@ class Verifier:
         self._report, self._progress = report, progress
         self._agreement = Agreement()
         self._whole: WholeModelCheck | None = None
+        self._is_small = False
 
     def run_original(
         self,
@@ -52,7 +58,12 @@ class Verifier:
             return shapes
         return {name: x.shape for name, x in self._whole.runs[0].items()}
 
-    def check_layers(self, regions: Sequence[Region], shapes: Mapping[str, Dims]) -> None:
+    def check_layers(
+        self, model: ir.Model, regions: Sequence[Region], shapes: Mapping[str, Dims]
+    ) -> None:
+        nodes = list(model.graph.all_nodes())
+        work = max(count_products(nodes, shapes), _files.weight_bytes(model))
+        self._is_small = work <= _LARGEST_ON_CPU_KERNELS and not any(map(is_region, nodes))
         layers, unverified = [layer for region in regions for layer in region.layers], []
         for number, layer in enumerate(layers, 1):
             self._progress(f"Verifying step {number} of {len(layers)}")
@@ -92,7 +103,7 @@ class Verifier:
         exact: ir.Model,
         lowered: Lowered,
         dtype: ir.DataType,
-        lower_keeping: Callable[[str], Lowered],
+        lower_keeping: Callable[..., Lowered],
     ) -> None:
         """Drift is the user's choice, so it is never an error."""
         self._progress("Measuring the drift")
@@ -110,18 +121,25 @@ class Verifier:
                 f"past the bound of {bound:.0e}. {advice}"
             )
 
-    def check_finished(self, model: ir.Model, on_gpu: bool) -> None:
+    def check_finished(self, model: ir.Model, original: ir.Model, with_library: bool) -> None:
+        self._progress("Running the result")
+        if self._whole is None or is_large(written(model)):
+            final.verify_loading(model, original)
         if self._whole is None:
             return
-        self._progress("Running the result")
-        is_half = any(
-            x.dtype in _graph.HALF_TYPES for x in _graph.values_of(self._whole.original.graph)
-        )
+        is_half = any(x.dtype in _graph.HALF_TYPES for x in _graph.values_of(original.graph))
         floor = drift.BOUNDS[ir.DataType.FLOAT16] if is_half else 0.0
         final.verify_at_default_options(
             model, self._whole, max(self._report.precision_drift or 0, floor)
         )
+        if not with_library or not _runtime.is_installed():
+            return
+        on_gpu = _runtime.gpu_gap() is None
         try:
-            self._report.kernel_error = final.verify_kernels(model, self._whole) if on_gpu else None
+            if on_gpu:
+                self._report.kernel_error = final.verify_kernels(model, self._whole, on_gpu)
+            elif self._is_small:
+                final.verify_kernels(model, self._whole, on_gpu)
         except CannotRun as error:
-            self._report.warnings.append(f"the result could not be run on the GPU: {error}")
+            where = "on the GPU" if on_gpu else "with the library"
+            self._report.warnings.append(f"the result could not be run {where}: {error}")

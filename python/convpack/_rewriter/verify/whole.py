@@ -1,25 +1,26 @@
-"""Checks the whole model: at its outputs, wherever a tensor leaves a region, and at each constant
-that was folded. This covers what lies between the layers."""
+"""Checks the whole model: at its outputs, wherever a tensor leaves a region, before each
+threshold, and at each constant that was folded. This covers what lies between the layers."""
 
+import contextlib
 import functools
 import gc
 import math
-import shlex
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import onnx_ir as ir
 
 from convpack import _graph
-from convpack._errors import ConvpackError
 from convpack._graph import Array
 from convpack._rewriter.canonical.fold import FOLDED_FROM
-from convpack._rewriter.format.nodes import written
 from convpack._rewriter.join import Region
 from convpack._rewriter.layers.translate import is_stepped
+from convpack._rewriter.verify.advice import Mismatch
 from convpack._rewriter.verify.compare import Agreement, relative_error, rounding_noise
 from convpack._rewriter.verify.evaluate import CannotRun, DoesNotEnd, Feeds, Runner, evaluate
 from convpack._rewriter.verify.feeds import Shapes, open_inputs, random_feeds, required_inputs
+from convpack._rewriter.verify.inline import runnable
+from convpack._rewriter.verify.probe import probing, within_reach
 from convpack._rewriter.verify.widen import widened
 
 # Looser than for one layer, because fp32's rounding grows through a deep network.
@@ -33,6 +34,9 @@ FOUR_BIT_TOLERANCE = 0.3
 
 # Unlike sizes first, so that two axes cannot be mistaken for each other.
 _OPEN_SIZES = ((64, 96), (64,), (224,), (48,))
+
+# A model with open sizes runs at a second shape too, if the first has no more elements than this.
+_LARGEST_RUN_TWICE = 2**18
 
 # A loop that ended in the original gets this many times as long in the result.
 PATIENCE = 10
@@ -65,18 +69,26 @@ class WholeModelCheck:
         if any(kind.dtype in _graph.PACKED_TYPES for kind in types):
             self.tolerance = FOUR_BIT_TOLERANCE
         self.random, self.unstable = _unstable(graph, regions)
-        self._last_layers = {
-            value.name: layer.name for r in regions for layer in r.layers for value in layer.outputs
+        layers = [layer for region in regions for layer in region.layers]
+        self._anchors = {
+            value.name or "": layer.anchor
+            for layer in layers
+            for value in layer.outputs
+            if value.name in known
         }
-        exits = [value for region in regions for value in region.outputs if value.graph is graph]
-        self.outputs = [value.name or "" for value in graph.outputs if _is_array(value)]
-        self._names = [
-            name
-            for name in dict.fromkeys(
-                [*(v.name or "" for v in exits if _is_array(v)), *self.outputs]
-            )
-            if name in known or name in self.outputs
+        hidden = [
+            value
+            for layer in layers
+            if any(y.name in self.unstable for y in layer.outputs)
+            for value in layer.inputs.values()
         ]
+        thresholds = (node for node in graph if _is_threshold(node))
+        hidden += [x for node in thresholds for x in _graph.all_reads(node) if x.producer()]
+        exits = [value for region in regions for value in region.outputs]
+        inner = (v.name or "" for v in (*exits, *hidden) if v.graph is graph and _is_array(v))
+        self.outputs = [value.name or "" for value in graph.outputs if _is_array(value)]
+        compared = (name for name in inner if name in known and name not in self.unstable)
+        self._names = list(dict.fromkeys([*compared, *self.outputs]))
         self._folded = {
             name: value
             for name, value in graph.initializers.items()
@@ -103,11 +115,20 @@ class WholeModelCheck:
             try:
                 flags = [True, False] if has_flags else [True]
                 runs = [random_feeds(model, shapes, sizes, clip, flag) for flag in flags]
-                return runs, list(map(runner.run, runs))
+                results = list(map(runner.run, runs))
             except DoesNotEnd:
                 raise
             except CannotRun as error:
                 problems.append(error)
+                continue
+            # One shape cannot show that a size was wrongly taken as fixed, or as equal to another.
+            if sum(x.size for x in runs[0].values()) <= _LARGEST_RUN_TWICE:
+                with contextlib.suppress(CannotRun):
+                    other = random_feeds(model, shapes, [n + 32 for n in sizes[::-1]], 2 * clip)
+                    if any(x.shape != runs[0][name].shape for name, x in other.items()):
+                        results.append(runner.run(other))
+                        runs.append(other)
+            return runs, results
         raise problems[0]
 
     def _verify_constants(self, results: Sequence[Array]) -> None:
@@ -124,31 +145,28 @@ class WholeModelCheck:
                 is_right = np.array_equal(expected, actual)
             if not is_right:
                 node = value.meta[FOLDED_FROM]
-                raise ConvpackError(
-                    f"verification failed at node {node!r}: the constant {name!r} was folded "
-                    f"wrongly. --skip {shlex.quote(node)} leaves it as it is"
+                raise Mismatch(
+                    f"verification failed at node {node.name!r}: the constant {name!r} was folded "
+                    "wrongly",
+                    node,
                 )
         self._folded = {}
 
     def verify(self, model: ir.Model, agreement: Agreement) -> None:
         """Of a model with drafts, in the original's types."""
         gc.collect()  # A graph has cycles, so the original's widened weights would linger.
+        names = within_reach(model, self._names)
         try:
-            probed = widened(written(probing(model, self._names)))
+            probed = widened(runnable(probing(model, names)))
             results = evaluate(probed, self.runs, patience=PATIENCE)
         except CannotRun as error:
-            raise ConvpackError(
-                f"verification failed: the result cannot be run ({error})"
-            ) from error
-        for name, expected, actual in self.pairs(self._names, results):
+            raise Mismatch(f"verification failed: the result cannot be run ({error})") from error
+        for name, expected, actual in self.pairs(names, results):
             if name in self.unstable:
                 continue
             found = relative_error(expected, actual)
             if found > self.tolerance and found > self.noise[name]:
-                raise ConvpackError(
-                    f"verification failed at {name!r}: it is off by {found:.1e} of the largest "
-                    f"value{self._advice(model.graph, name)}"
-                )
+                raise self._mismatch(model, name, found)
             agreement.note(name, found, self.tolerance)
 
     @functools.cached_property
@@ -161,25 +179,29 @@ class WholeModelCheck:
     def pairs(
         self, names: Sequence[str], results: Sequence[Sequence[Array]]
     ) -> Iterator[tuple[str, Array, Array]]:
-        for expected, actual in zip(self.expected, results, strict=True):
+        """`results` may be those of the first runs alone."""
+        for expected, actual in zip(self.expected, results, strict=False):
             for name, array in zip(names, actual, strict=True):
                 if name in expected:
                     yield name, expected[name], array
 
-    def _advice(self, graph: ir.Graph, name: str) -> str:
-        """The --skip of the nearest layer that `name` depends on."""
-        pending = [value for node in graph for value in node.outputs if value.name == name]
-        seen = set(pending)
-        for value in pending:
-            if (layer := self._last_layers.get(value.name)) is not None:
-                return f". Its region ends at node {layer!r}: try --skip {shlex.quote(layer)}"
-            node = value.producer()
-            fresh = [
-                x for x in dict.fromkeys(_graph.all_reads(node) if node else ()) if x not in seen
-            ]
-            seen.update(fresh)
-            pending += fresh
-        return ""
+    def _mismatch(self, model: ir.Model, name: str, error: float) -> Mismatch:
+        """Suspects the first layer whose result is off."""
+        names = [each for each in within_reach(model, self._anchors) if each not in self.unstable]
+        suspect = None
+        with contextlib.suppress(CannotRun):
+            before, after = (
+                evaluate(widened(probed), self.runs, patience=PATIENCE)
+                for probed in (probing(self.original, names), runnable(probing(model, names)))
+            )
+            errors = np.max(
+                [list(map(relative_error, *run)) for run in zip(before, after, strict=True)], 0
+            )
+            at_fault = (n for n, e in zip(names, errors, strict=True) if e > self.tolerance)
+            suspect = self._anchors.get(next(at_fault, name))
+        start = "" if suspect is None else f", starting at node {suspect.name!r}"
+        problem = f"it is off by {error:.1e} of the largest value{start}"
+        return Mismatch(f"verification failed at {name!r}: {problem}", suspect)
 
 
 def in_fp32(array: Array) -> Array:
@@ -202,6 +224,10 @@ def _is_random(node: ir.Node) -> bool:
     return node.op_type in _RANDOM
 
 
+def _is_threshold(node: ir.Node) -> bool:
+    return any(is_stepped(n) or n.op_type in _STEPPED for n in _graph.with_inner_nodes(node))
+
+
 def _unstable(graph: ir.Graph, regions: Sequence[Region]) -> tuple[set[str], set[str]]:
     """What is random; and that with what follows a threshold on a value whose last bits changed."""
     taken = {node for region in regions for layer in region.layers for node in layer.nodes}
@@ -215,19 +241,7 @@ def _unstable(graph: ir.Graph, regions: Sequence[Region]) -> tuple[set[str], set
         )
         if differs:
             changed.update(node.outputs)
-        if reads & stepped or (
-            differs and any(is_stepped(n) or n.op_type in _STEPPED for n in nodes)
-        ):
+        if reads & stepped or (differs and _is_threshold(node)):
             stepped.update(node.outputs)
     names = [{value.name or "" for value in values} for values in (random, random | stepped)]
     return names[0], names[1]
-
-
-def probing(model: ir.Model, names: Collection[str]) -> ir.Model:
-    """A copy that gives the named values and nothing else."""
-    model = model.clone()
-    values = {value.name: value for value in _graph.values_of(model.graph)}
-    model.graph.outputs.clear()
-    model.graph.outputs.extend(values[name] for name in names)
-    _graph.remove_unused(model.graph.all_nodes())
-    return model

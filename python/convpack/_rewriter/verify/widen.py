@@ -4,6 +4,7 @@ import numpy as np
 import onnx_ir as ir
 
 from convpack import _graph
+from convpack._rewriter.verify.evaluate import LARGE_TENSOR
 
 
 def with_true_rounding(model: ir.Model) -> ir.Model:
@@ -41,8 +42,9 @@ def widened(model: ir.Model) -> ir.Model:
     in fp32 a half-precision model must agree with its rewrite as closely as any other.
     """
     model = model.clone()
+    spared = _cast_at_each_use(model)
     for graph in model.graphs():
-        for value in _graph.values_of(graph):
+        for value in (value for value in _graph.values_of(graph) if value not in spared):
             if value.type is not None and value.dtype in _graph.HALF_TYPES:
                 value.type = _widened_type(value.type)
             if value.const_value is not None:
@@ -59,6 +61,27 @@ def widened(model: ir.Model) -> ir.Model:
         for node in quantized:
             _make_weights_unsigned(node, editor)
     return model
+
+
+def _cast_at_each_use(model: ir.Model) -> set[ir.Value]:
+    """Large fp16 weights, so that only a few of them are in fp32 at a time."""
+    weights = [
+        value
+        for graph in model.graphs()
+        for value in graph.initializers.values()
+        if (tensor := value.const_value) is not None and _graph.is_constant(value)
+        if tensor.dtype == ir.DataType.FLOAT16 and tensor.size >= LARGE_TENSOR
+        if not value.is_graph_output()
+    ]
+    editor = _graph.Editor(model) if weights else None
+    for value in weights:
+        for reader, index in value.uses():
+            assert editor is not None and reader.graph is not None
+            name, wide = editor.name(f"{value.name}/wide"), ir.DataType.FLOAT
+            cast = editor.node("Cast", [value], name, wide, value.shape, to=wide)
+            reader.graph.insert_before(reader, cast)
+            reader.replace_input_with(index, cast.outputs[0])
+    return set(weights)
 
 
 def _make_weights_unsigned(node: ir.Node, editor: _graph.Editor) -> None:
