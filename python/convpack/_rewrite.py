@@ -177,7 +177,9 @@ class _Rewrite:
         finished = lowered or exact
         self._report.added = reporting.added_nodes(exact, finished)
         if self._verifier:
-            self._verifier.check_finished(finished, original, with_library=not self._for_tensorrt)
+            self._verifier.check_finished(
+                finished, self._given, with_library=not self._for_tensorrt
+            )
         return self._written(finished)
 
     def _runnable_original(self) -> tuple[ir.Model, bool]:

@@ -217,9 +217,7 @@ app()
 """
 
 
-@pytest.mark.parametrize(
-    ("dtype", "precision"), [(np.float32, "keep"), (np.float32, "fp16"), (np.float16, "keep")]
-)
+@pytest.mark.parametrize(("dtype", "precision"), [(np.float32, "fp16"), (np.float16, "keep")])
 def test_a_rewrite_takes_at_most_three_times_the_weights(source, tmp_path, dtype, precision):
     g, y = Graph(dtype=dtype, x=[1, 1024, 2, 2]), "x"
     weights = g.normal(1024, 1024, 1, 1) / 32

@@ -23,7 +23,7 @@ from support.sessions import library_session, stock_session
 
 RUNS_ALL = bool(os.environ.get("CONVPACK_TEST_ALL_ONNX"))
 
-QUICK = ["averagepool", "batchnorm", "conv", "convtranspose", "gemm", "maxpool", "pad", "resize"]
+QUICK = ["averagepool", "batch_normalization", "conv", "convtranspose", "gemm", "pad", "resize"]
 OPERATORS = [module.name for module in pkgutil.iter_modules(node_tests.__path__)]
 # The "real" ones are left out, since they would be downloaded.
 FOLDERS = sorted(

@@ -164,7 +164,8 @@ def test_a_shift_joins_its_convolution(device, op_types):
     )
     model = quantized(original, [random_feeds(original)], op_types=op_types)
     result, report = convpack.rewrite(model)
-    assert outline(result) == ["map copy", "conv", "shift", "conv", "map copy"]
+    # The quantizer gives the shifted tensor a scale of its own.
+    assert outline(result) == ["map copy", "conv", "map copy", "shift", "conv", "map copy"]
     assert report.fused[-1].operator == "IntegerShiftConv"
     assert_steps_close(model, result, device, "QInt8")
 

@@ -39,7 +39,7 @@ def test_each_node_is_in_a_region_or_left_with_a_reason():
 def foreign(g, tokens):
     weights = g.constant(g.normal(8, 50))
     g.nodes.append(
-        helper.make_node("FusedMatMul", [tokens, weights], ["y"], domain="com.microsoft")
+        helper.make_node("FusedMatMul", [tokens, weights], ["y"], "rest", domain="com.microsoft")
     )
     return "y"
 

@@ -115,6 +115,17 @@ def test_a_result_that_fails_only_at_default_options_is_refused(monkeypatch, mod
         convpack.rewrite(model())
 
 
+def test_a_runtime_that_fails_the_original_too_gets_a_warning(monkeypatch):
+    def session(model, optimized, library, make=evaluate._session):
+        if optimized and not library:
+            raise RuntimeError("the optimizer gave up")
+        return make(model, optimized, library)
+
+    monkeypatch.setattr(evaluate, "_session", session)
+    (warning,) = convpack.rewrite(small_network())[1].warnings
+    assert "cannot be run (the optimizer gave up). Nor can the original" in warning
+
+
 def test_a_loop_that_does_not_end_on_made_up_input(monkeypatch, tmp_path):
     monkeypatch.setattr(evaluate, "LONGEST_LOOP", 1)
     model = endless_loop()
@@ -167,4 +178,4 @@ def test_without_onnxruntime(monkeypatch, request):
     assert report.warnings == [] and report.largest_error < 1e-5
     request.getfixturevalue("slightly_wrong_biases")
     with pytest.raises(convpack.ConvpackError, match="node 'stem'"):
-        convpack.rewrite(small_network())
+        convpack.rewrite(small_network(), input_shapes={"x": (1, 3, 5, 4)})

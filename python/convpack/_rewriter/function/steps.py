@@ -126,7 +126,11 @@ class FunctionWriter:
             y, included = normalized(tensors, step, tensors.read(step["x"], dtype))
             results = [*[None] * included, y]
         elif step.kind != "map":
-            results[0] = WRITERS[step.kind](tensors, step, tensors.read(step["x"], dtype))
+            x = tensors.read(step["x"], dtype)
+            if step.kind in ("shift", "roll") and step["x"].type.is_grid and self.body.opset >= 21:
+                # ONNX Runtime would round again after each Slice, and get int8's type wrong.
+                x = self.body.op("Max", x, -np.inf)
+            results[0] = WRITERS[step.kind](tensors, step, x)
         for instruction in step.program[len(results) - 1 :]:
             results.append(self._instruction(step, instruction, results, dtype))
         assert results[-1] is not None

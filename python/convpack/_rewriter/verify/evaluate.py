@@ -161,6 +161,8 @@ def _session(model: ir.Model, optimized: bool, library: Sequence[_runtime.Provid
     options.log_severity_level = 4
     options.enable_cpu_mem_arena = False
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    # Without VNNI, the runtime's own integer layers would saturate.
+    options.add_session_config_entry("session.x64quantprecision", "1")
     if library:
         _runtime.register_library(options)
     with serialized(model) as source:

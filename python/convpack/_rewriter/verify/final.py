@@ -42,26 +42,30 @@ def _at_default_options(model: ir.Model, whole: WholeModelCheck) -> dict[str, fl
     return _errors(model, evaluate(model, runs, optimized=True, patience=PATIENCE), whole)
 
 
-def verify_at_default_options(model: ir.Model, whole: WholeModelCheck, drift: float) -> None:
-    """On its functions. The original sets the measure, since the optimizer may fail that too."""
+def verify_at_default_options(model: ir.Model, whole: WholeModelCheck, drift: float) -> str | None:
+    """On its functions. The original sets the measure, since the optimizer may fail that too.
+
+    Gives what keeps the result from running, if the original does not run either.
+    """
     if not _runtime.is_installed():
-        return
+        return None
     bound, problem = max(whole.tolerance, 2 * allowed_drift(drift) if drift else 0), None
     try:
         errors = _at_default_options(runnable(model), whole)
         if all(error <= bound for error in errors.values()):
-            return
+            return None
     except CannotRun as error:
         errors, problem = {}, f"the result cannot be run ({error})"
     try:
         stock = _at_default_options(whole.original, whole)
     except CannotRun:
-        return
+        return problem
     for name, error_found in errors.items():
         if error_found > max(bound, 2 * allowed_drift(stock[name]), whole.noise[name]):
             problem = f"output {name!r} is off by {error_found:.1e} of the largest value"
     if problem:
         raise ConvpackError(f"verification failed at ONNX Runtime's default options: {problem}")
+    return None
 
 
 def verify_loading(model: ir.Model, original: ir.Model) -> None:

@@ -121,17 +121,23 @@ class Verifier:
                 f"past the bound of {bound:.0e}. {advice}"
             )
 
-    def check_finished(self, model: ir.Model, original: ir.Model, with_library: bool) -> None:
+    def check_finished(self, model: ir.Model, given: ir.Model, with_library: bool) -> None:
+        """`given` is the user's own model, with any operators of an earlier release."""
         self._progress("Running the result")
         if self._whole is None or is_large(written(model)):
-            final.verify_loading(model, original)
+            final.verify_loading(model, given)
         if self._whole is None:
             return
-        is_half = any(x.dtype in _graph.HALF_TYPES for x in _graph.values_of(original.graph))
+        values = _graph.values_of(self._whole.original.graph)
+        is_half = any(x.dtype in _graph.HALF_TYPES for x in values)
         floor = drift.BOUNDS[ir.DataType.FLOAT16] if is_half else 0.0
-        final.verify_at_default_options(
-            model, self._whole, max(self._report.precision_drift or 0, floor)
-        )
+        moved = max(self._report.precision_drift or 0, floor)
+        if problem := final.verify_at_default_options(model, self._whole, moved):
+            final.verify_loading(model, given)
+            self._report.warnings.append(
+                f"at ONNX Runtime's default options, without the library, {problem}. Nor can the "
+                "original"
+            )
         if not with_library or not _runtime.is_installed():
             return
         on_gpu = _runtime.gpu_gap() is None

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import onnx_ir as ir
 
-from convpack import _graph
+from convpack import _graph, _runtime
 from convpack._graph import Array
 from convpack._rewriter.canonical.fold import FOLDED_FROM
 from convpack._rewriter.join import Region
@@ -122,7 +122,8 @@ class WholeModelCheck:
                 problems.append(error)
                 continue
             # One shape cannot show that a size was wrongly taken as fixed, or as equal to another.
-            if sum(x.size for x in runs[0].values()) <= _LARGEST_RUN_TWICE:
+            is_quick = sum(x.size for x in runs[0].values()) <= _LARGEST_RUN_TWICE
+            if is_quick and _runtime.is_installed():
                 with contextlib.suppress(CannotRun):
                     other = random_feeds(model, shapes, [n + 32 for n in sizes[::-1]], 2 * clip)
                     if any(x.shape != runs[0][name].shape for name, x in other.items()):
