@@ -157,15 +157,8 @@ def assert_as_at_default_options(model, device, shape):
 )
 @pytest.mark.parametrize("opset", [17, 19])
 def test_a_pools_input_that_is_smaller_than_its_window(
-    request, device, opset, op_type, attributes, shape, is_open
+    device, opset, op_type, attributes, shape, is_open
 ):
-    pads = attributes.get("pads", [int("auto_pad" in attributes)] * 4)
-    missing = max(3 - size - sum(pads[axis::2]) for axis, size in enumerate(shape[2:]))
-    if is_open and missing >= attributes.get("strides", [1])[0]:
-        request.applymarker(pytest.mark.xfail(reason="the library gives no empty result"))
-    counts_all = opset < 19 and "count_include_pad" in attributes and "ceil_mode" not in attributes
-    if is_open and missing > 0 and counts_all:
-        request.applymarker(pytest.mark.xfail(reason="the library divides as from opset 19"))
     g = Graph(opset, x=OPEN if is_open else shape)
     model = g.model(getattr(g, op_type)(g.conv("x", 8, 8), kernel_shape=[3, 3], **attributes))
     assert_as_at_default_options(model, device, shape)

@@ -106,7 +106,8 @@ def _pool(tensors: Tensors, step: Step, x: ir.Value) -> ir.Value:
     }
     if step["reduction"] == "max":
         return tensors.body.op("MaxPool", x, **attributes)
-    return tensors.body.op("AveragePool", x, count_include_pad=step["count_padding"], **attributes)
+    counts = min(step["count_padding"], 1)
+    return tensors.body.op("AveragePool", x, count_include_pad=counts, **attributes)
 
 
 def _reduce(tensors: Tensors, step: Step, x: ir.Value) -> ir.Value:

@@ -69,6 +69,8 @@ def translate_pool(layer: Layer, node: ir.Node) -> None:
         span = (kernel[axis] - 1) * window["dilations"][axis] + 1
         if size and not window["same"] and size + sum(window["pads"][axis :: len(kernel)]) < span:
             raise Unsupported("runtimes disagree on an input that is smaller than its window")
+    # Before opset 19, ONNX Runtime divides by the whole window even if the input is smaller.
+    counting = 2 if layer.scope.opset < 19 and not ceil_mode else 1
     _core(
         layer,
         "pool",
@@ -76,7 +78,7 @@ def translate_pool(layer: Layer, node: ir.Node) -> None:
         kernel=kernel,
         **window,
         ceil_mode=int(bool(ceil_mode)),
-        count_padding=int(bool(attribute(node, "count_include_pad", 0))),
+        count_padding=counting if attribute(node, "count_include_pad") else 0,
     )
 
 
