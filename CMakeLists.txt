@@ -49,7 +49,7 @@ include_directories("${PROJECT_SOURCE_DIR}" "${PROJECT_BINARY_DIR}")
 include_directories(SYSTEM ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
 
 # wgmma exists on sm_90 alone, and no later GPU can compile it.
-file(GLOB hopper_sources "${generated}/warpgroup_*.cu" kernels/families/*/on_warpgroups.cu)
+file(GLOB hopper_sources "${generated}/warpgroup_*.cu" kernels/families/*/warpgroup_*.cu)
 add_library(convpack_hopper OBJECT ${hopper_sources})
 set_target_properties(convpack_hopper PROPERTIES CUDA_ARCHITECTURES 90a-real)
 

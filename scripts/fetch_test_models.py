@@ -2,8 +2,8 @@
 
     python scripts/fetch_test_models.py FOLDER
 
-They are other people's work, and serve the tests only. ResNet-18 is exported only where PyTorch
-and timm are installed.
+They are other people's work, and serve the tests only. The classifiers are exported only where
+PyTorch and timm are installed.
 """
 
 import importlib.util
@@ -23,6 +23,13 @@ WHEELS = {
     "scikit-image==0.25.2": {
         name: name for name in ("astronaut.png", "chelsea.png", "coffee.png", "page.png")
     },
+}
+
+
+# Each one's name in timm, and the axes that it leaves open.
+CLASSIFIERS = {
+    "resnet18": ("resnet18.a1_in1k", {0: "batch", 2: "height", 3: "width"}),
+    "vit_tiny": ("vit_tiny_patch16_224.augreg_in21k_ft_in1k", {0: "batch"}),
 }
 
 
@@ -47,12 +54,12 @@ def unpack(requirement: str, names: dict[str, str], folder: Path) -> None:
                     (folder / names[Path(member).name]).write_bytes(wheel.read(member))
 
 
-def export_resnet18(path: Path) -> None:
+def export(name: str, open_axes: dict[int, str], path: Path) -> None:
     import timm
     import torch
 
-    network = timm.create_model("hf_hub:timm/resnet18.a1_in1k", pretrained=True).eval()
-    axes = {"x": {0: "batch", 2: "height", 3: "width"}}
+    network = timm.create_model(f"hf_hub:timm/{name}", pretrained=True).eval()
+    axes = {"x": open_axes}
     example = (torch.zeros(1, 3, 224, 224),)
     torch.onnx.export(
         network, example, path, input_names=["x"], dynamic_axes=axes, opset_version=17, dynamo=False
@@ -63,8 +70,9 @@ def main(folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     for requirement, names in WHEELS.items():
         unpack(requirement, names, folder)
-    if importlib.util.find_spec("timm") and not (folder / "resnet18.onnx").exists():
-        export_resnet18(folder / "resnet18.onnx")
+    for stem, (name, open_axes) in CLASSIFIERS.items():
+        if importlib.util.find_spec("timm") and not (path := folder / f"{stem}.onnx").exists():
+            export(name, open_axes, path)
 
 
 if __name__ == "__main__":

@@ -11,6 +11,7 @@ import onnxruntime
 import pytest
 from onnxruntime.transformers.float16 import convert_float_to_float16
 from PIL import Image
+from scipy import ndimage
 
 import convpack
 from convpack._rewriter.verify.compare import allowed_drift, relative_error
@@ -43,7 +44,7 @@ def batch_of(pictures, size, mean, deviation):
 def load(name, precision):
     original = original_of(name)
     rewritten, _ = convpack.rewrite(original, precision=precision)
-    assert not {"Conv", "BatchNormalization"} & op_counts(rewritten).keys()
+    assert not {"Conv", "BatchNormalization", "LayerNormalization"} & op_counts(rewritten).keys()
     return original, rewritten
 
 
@@ -94,10 +95,17 @@ def picture(name, box=None, turn=0):
     return lambda: Image.open(FOLDER / name).crop(box).rotate(turn)
 
 
-@pytest.mark.parametrize("size", [(224, 224), (331, 257)])
-def test_resnet18_names_the_same_things(run_both, size):
+@pytest.mark.parametrize(
+    ("name", "size", "statistics"),
+    [
+        ("resnet18", (224, 224), IMAGENET),
+        ("resnet18", (331, 257), IMAGENET),
+        ("vit_tiny", (224, 224), ()),
+    ],
+)
+def test_a_classifier_names_the_same_things(run_both, name, size, statistics):
     photographs = [picture(f"{name}.png") for name in ("chelsea", "coffee", "astronaut")]
-    want, got = run_both("resnet18", photographs, size, *IMAGENET)
+    want, got = run_both(name, photographs, size, *statistics)
     assert got.argmax(1).tolist() == want.argmax(1).tolist()
     assert got[0].argmax() in CATS and got[1].argmax() == ESPRESSO
 
@@ -122,11 +130,19 @@ def test_a_quantized_resnet18_names_the_same_things(device, form):
     assert got[0].argmax() in CATS and got[1].argmax() == ESPRESSO
 
 
+def boxes_of(scores):
+    """As PaddleOCR keeps them: at least 3 pixels on each side."""
+    found = ndimage.find_objects(ndimage.label(scores.squeeze() > 0.3)[0])
+    boxes = [(x.start, y.start, x.stop, y.stop) for y, x in found]
+    return [box for box in boxes if min(box[2] - box[0], box[3] - box[1]) >= 3]
+
+
 @pytest.mark.parametrize("size", [(384, 192), (608, 288)])
 def test_ocr_finds_the_same_text(run_both, size):
     want, got = run_both("ocr_detector", [picture("page.png")], size)
     assert 0.05 < (want > 0.3).mean() < 0.6
     assert ((got > 0.3) != (want > 0.3)).mean() < 1e-3
+    np.testing.assert_allclose(boxes_of(got), boxes_of(want), atol=1)
 
 
 @pytest.mark.parametrize("size", [(320, 48), (483, 48)])

@@ -234,15 +234,13 @@ bool is_tiled_depthwise(const Graph& graph, const Layer& layer) {
 }
 
 bool has_expansion(const Layers& layers, const Layer& depthwise) {
+  // A deep product that fills the GPU gains more from a GEMM of its own than it saves in traffic.
+  constexpr int kDeep = 64, kLarge = 2'000'000;
   const Layer* layer = inner_layer(layers, depthwise, depthwise.x);
-  if (layer && layers.graph.shape(depthwise.x).elements() > 2000000) {
-    const int c = layers.graph.product(layer->step).channels;
-    if ((!layers.graph.allows("XXexpand64") && c >= 64) ||
-        (!layers.graph.allows("XXexpand100") && c >= 100))
-      return false;
-  }
-  return layer && is_pointwise(layers.graph, *layer) &&
-         layers.graph.product(layer->step).channels <= DepthwiseBlock::kMaxExpandedChannels;
+  if (!layer || !is_pointwise(layers.graph, *layer)) return false;
+  const int channels = layers.graph.product(layer->step).channels;
+  return channels <= DepthwiseBlock::kMaxExpandedChannels &&
+         (channels < kDeep || layers.graph.shape(depthwise.x).elements() <= kLarge);
 }
 
 void take_expansion(Layers& layers, Layer& last) {
@@ -292,9 +290,6 @@ void gate_in_loads(Layers& layers, int step) {
     return;
   const std::vector<int> operands = graph[last->x].reads();
   const Shape& shape = graph.shape(last->x);
-  if (!graph.allows("XXgate") && shape.elements() > 2000000 &&
-      graph.product(last->step).filters >= 100)
-    return;
   for (size_t i = 0; operands.size() == 2 && i < 2; ++i) {
     const int x = operands[i], gate = operands[1 - i];
     if (graph.shape(x) == shape && graph.shape(gate) == Shape{shape[0], shape[1], 1, 1} &&

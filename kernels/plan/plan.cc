@@ -71,8 +71,7 @@ Plan make_plan(const Job& job) {
   const std::vector<int64_t>& bytes = builder.placement().buffer_bytes();
   const bool is_small = std::accumulate(bytes.begin(), bytes.end(), 0.0) <=
                         1.0 * kMostBytesToOverlap * plan.launches.size();
-  schedule(plan, bytes, job.edges.size(),
-           graph.allows("overlap") && (is_small || !graph.allows("XXlimit")));
+  schedule(plan, bytes, job.edges.size(), graph.allows("overlap") && is_small);
   return plan;
 }
 

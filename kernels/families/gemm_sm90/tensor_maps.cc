@@ -2,6 +2,7 @@
 
 #include "kernels/device/check.h"
 #include "kernels/families/gemm_sm80/shift_runs.h"
+#include "kernels/families/gemm_sm90/matrix_maps.h"
 
 namespace convpack::cuda {
 namespace {
@@ -48,7 +49,7 @@ CUtensorMap boxes(Element element, const void* data, const cuuint64_t (&sizes)[R
                   const cuuint64_t (&strides)[Rank - 1], const cuuint32_t (&box)[Rank]) {
   static auto* const encode =
       driver_function<decltype(cuTensorMapEncodeTiled)>("cuTensorMapEncodeTiled");
-  const cuuint32_t steps[] = {1, 1, 1, 1};
+  const cuuint32_t steps[] = {1, 1, 1, 1, 1};
   return encoded([&](CUtensorMap* map) {
     return encode(map, element.code, Rank, const_cast<void*>(data), sizes, strides, box, steps,
                   CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
@@ -160,6 +161,28 @@ HaloMaps::HaloMaps(const WarpgroupHaloTile& tile, const Convolution& conv) {
   y = rectangles_of(element, conv.epilogue.y, kPatchRows / 8, 8);
   if (conv.epilogue.residual_place != Residual::kNone)
     residual = rectangles_of(element, conv.epilogue.residual, kPatchRows / 8, 8);
+}
+
+bool suits_map(const Matrices& matrices, int rows) {
+  const auto suits = [](int64_t stride) { return stride >= 0 && stride < int64_t{1} << 38; };
+  return (rows == 1 || matrices.row_stride > 0) &&
+         std::all_of(matrices.strides, matrices.strides + kStackRank, suits);
+}
+
+CUtensorMap map_of_matrices(DataType type, const Matrices& matrices, const Stack& stack, int rows,
+                            int columns) {
+  const Element element(type);
+  const auto bytes = [&](int64_t stride) -> cuuint64_t {
+    return (stride > 0 ? stride : round_up(columns, 8)) * element.bytes;
+  };
+  const auto size = [&](int axis) -> cuuint64_t {
+    return matrices.strides[axis] > 0 ? stack.sizes[axis].value() : 1;
+  };
+  return boxes<5>(element, matrices.data,
+                  {cuuint64_t(columns), cuuint64_t(rows), size(0), size(1), size(2)},
+                  {bytes(matrices.row_stride), bytes(matrices.strides[0]),
+                   bytes(matrices.strides[1]), bytes(matrices.strides[2])},
+                  {element.per_slice, 64, 1, 1, 1});
 }
 
 CUtensorMap map_of_rows(const Image& image, DataType type, int rows) {

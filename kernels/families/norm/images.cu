@@ -4,8 +4,12 @@
 
 #include "kernels/families/norm/layout.h"
 #include "kernels/families/norm/runs.cuh"
+#include "kernels/families/support/ptx.cuh"
 
 namespace convpack::cuda {
+
+extern __shared__ __align__(16) char norm_memory[];
+
 namespace {
 
 constexpr int kThreads = NormLayout::kThreads, kPixels = NormLayout::kPixels;
@@ -34,14 +38,34 @@ __device__ int pixels_of_part(const ImageArguments& a, int part) {
   return min(a.layout.part_pixels, a.s.x.w - part * a.layout.part_pixels);
 }
 
-// The scale and the bias that normalize a channel, with those of the epilogue.
-__device__ float2 affine_of(const Standardization& s, Standardization::Factors factors,
-                            int channel) {
-  if (channel >= s.channels) return {};
-  const float scale = factors.factor * s.epilogue.table[channel];
-  return {scale, s.epilogue.table[s.x.c + channel] - factors.center * scale};
-}
+// A channel's results are (x - center) * scale + bias.
+struct alignas(16) Affine {
+  // The epilogue's own. The table is a constant, so a kernel can read it before its turn.
+  static __device__ Affine of_channel(const Standardization& s, int channel) {
+    return channel < s.channels
+               ? Affine{0, s.epilogue.table[channel], s.epilogue.table[s.x.c + channel]}
+               : Affine{};
+  }
 
+  __device__ Affine after(Standardization::Factors factors) const {
+    return {factors.center, factors.factor * scale, bias};
+  }
+
+  float center, scale, bias;
+};
+
+struct SumMemory {
+  float2 sums[kThreads * kWidth];
+  float pivots[NormLayout::kMostChannels];
+};
+
+// The staged part follows it.
+struct ClusterMemory : SumMemory {
+  Moments of_parts[kMaxSplits][NormLayout::kMostChannels];
+  Affine affines[NormLayout::kMostChannels];
+};
+
+template <bool IsStaged>
 class Part {
  public:
   __device__ Part(const ImageArguments& a, int image, int strip, int number)
@@ -54,12 +78,31 @@ class Part {
         end_(first_ + pixels_of_part(a, number)),
         start_(image * s_.x.stride_n + min(channel_, s_.x.c - kWidth)) {}
 
+  // Starts to copy what this thread reads. A GPU keeps more of such loads in flight.
+  __device__ void stage(char* shared) {
+    const int run_bytes = kWidth * size_of(s_.x_type);
+    uint32_t target = shared_address(shared) + thread * run_bytes;
+    for (int pixel = first_ + threadIdx.y * kPixels; pixel < end_; pixel += blockDim.y * kPixels) {
+#pragma unroll
+      for (int i = 0; i < kPixels; ++i, target += threads() * run_bytes) {
+        const char* source = static_cast<const char*>(s_.x.data) +
+                             int64_t{offset_of(pixel + i)} * size_of(s_.x_type);
+        copy_global_to_shared<16>(target, source, true);
+        if (run_bytes > 16) copy_global_to_shared<16>(target + 16, source + 16, true);
+      }
+    }
+    commit_copies();
+    staged_ = shared;
+  }
+
   // The whole block calls it. Each of its first threads gets those of one channel.
   __device__ Moments moments() const {
-    __shared__ float2 all_sums[kThreads * kWidth];
-    __shared__ float pivots[NormLayout::kMostChannels];
+    SumMemory& memory = *reinterpret_cast<SumMemory*>(norm_memory);
+    float2* all_sums = memory.sums;
+    float* pivots = memory.pivots;
     float pivot[1][kWidth];
-    load_runs(pivot, s_, [&](int) { return start_ + first_ * s_.x.stride_w; });
+    load_runs(pivot, s_.x_type, s_.x.data, [&](int) { return offset_of(first_); });
+    if (IsStaged) wait_for_copies<0>();
     float2 sums[kWidth] = {};
     for_each_pass([&](int, const float (&values)[kPixels][kWidth]) {
 #pragma unroll
@@ -90,15 +133,18 @@ class Part {
 
   // `affines` starts at the strip's first channel.
   template <class T>
-  __device__ void write(const float2* affines) const {
+  __device__ void write(const Affine* affines) const {
     if (channel_ >= s_.x.c) return;
-    const auto own = Run<float2, kWidth>::load(affines + threadIdx.x * kWidth);
+    Affine own[kWidth];
+#pragma unroll
+    for (int i = 0; i < kWidth; ++i) own[i] = affines[threadIdx.x * kWidth + i];
     for_each_pass([&](int pixel, const float (&values)[kPixels][kWidth]) {
       float results[kPixels * kWidth];
 #pragma unroll
-      for (int i = 0; i < kPixels * kWidth; ++i)
-        results[i] =
-            values[i / kWidth][i % kWidth] * own.element[i % kWidth].x + own.element[i % kWidth].y;
+      for (int i = 0; i < kPixels * kWidth; ++i) {
+        const auto [center, scale, bias] = own[i % kWidth];
+        results[i] = (values[i / kWidth][i % kWidth] - center) * scale + bias;
+      }
       s_.epilogue.finish_strip<T, kWidth>(results, {image, 0, pixel}, channel_);
     });
   }
@@ -106,19 +152,28 @@ class Part {
   const int image, thread, first_channel;
 
  private:
+  static __device__ int threads() { return blockDim.x * blockDim.y; }
+
   // The part's first pixel stands for those past its end.
+  __device__ int offset_of(int pixel) const {
+    return start_ + (pixel < end_ ? pixel : first_) * s_.x.stride_w;
+  }
+
   template <class Use>
   __device__ void for_each_pass(const Use& use) const {
+    int slot = thread;
 #pragma unroll 1
-    for (int pixel = first_ + threadIdx.y * kPixels; pixel < end_; pixel += blockDim.y * kPixels) {
+    for (int pixel = first_ + threadIdx.y * kPixels; pixel < end_;
+         pixel += blockDim.y * kPixels, slot += kPixels * threads()) {
       float values[kPixels][kWidth];
-      load_runs(values, s_, [&](int i) {
-        return start_ + (pixel + i < end_ ? pixel + i : first_) * s_.x.stride_w;
+      load_runs(values, s_.x_type, IsStaged ? staged_ : s_.x.data, [&](int i) {
+        return IsStaged ? (slot + i * threads()) * kWidth : offset_of(pixel + i);
       });
       use(pixel, values);
     }
   }
 
+  const void* staged_ = nullptr;
   const Standardization& s_;
   const int channel_, first_, end_, start_;
 };
@@ -126,23 +181,29 @@ class Part {
 template <class T>
 __global__ void __launch_bounds__(kThreads, 3)
     cluster_norm_kernel(const __grid_constant__ ImageArguments a) {
-  __shared__ Moments of_parts[kMaxSplits][NormLayout::kMostChannels];
-  __shared__ __align__(16) float2 affines[NormLayout::kMostChannels];
+  ClusterMemory& memory = *reinterpret_cast<ClusterMemory*>(norm_memory);
+  auto& of_parts = memory.of_parts;
+  Affine* affines = memory.affines;
   const Standardization& s = a.s;
   const auto [image, strip] = a.layout.strips.divide(a.sweep(blockIdx.x));
-  const Part part(a, image, strip, blockIdx.y);
+  Part<true> part(a, image, strip, blockIdx.y);
   const int own = part.thread, width = s.channels / s.groups;
   const bool has_channel = own < a.layout.channels;
+  const Affine affine = Affine::of_channel(s, part.first_channel + min(own, a.layout.channels - 1));
 #if __CUDA_ARCH__ >= 900
-  const auto cluster = cooperative_groups::this_cluster();
-  cluster.sync();  // A block's memory exists only once it has started.
+  // A block's memory exists only once it has started.
+  asm volatile("barrier.cluster.arrive.relaxed;");
+#endif
   wait_for_previous_kernel();
+  part.stage(norm_memory + sizeof memory);
   const Moments moments = part.moments();
+#if __CUDA_ARCH__ >= 900
+  asm volatile("barrier.cluster.wait;" ::: "memory");
+  const auto cluster = cooperative_groups::this_cluster();
   for (int rank = 0; rank < gridDim.y && has_channel; ++rank)
     *cluster.map_shared_rank(&of_parts[blockIdx.y][own], rank) = moments;
   cluster.sync();
 #else
-  const Moments moments = part.moments();
   if (has_channel) of_parts[0][own] = moments;
   __syncthreads();
 #endif
@@ -159,15 +220,16 @@ __global__ void __launch_bounds__(kThreads, 3)
     for (int i = first; i < min(first + width, a.layout.channels); ++i)
       tally.add(of_parts[0][i], s.x.w);
     const float count = float(width) * s.x.w;
-    affines[own] =
-        affine_of(s, s.factors_of(tally.moments(count), count), part.first_channel + own);
+    affines[own] = part.first_channel + own < s.channels
+                       ? affine.after(s.factors_of(tally.moments(count), count))
+                       : Affine{};
   }
   __syncthreads();
   part.write<T>(affines);
 }
 
-__device__ float2* affines_at(const Standardization& s, int image) {
-  return static_cast<float2*>(s.scratch) + int64_t{image} * s.x.c;
+__device__ Affine* affines_at(const Standardization& s, int image) {
+  return static_cast<Affine*>(s.scratch) + int64_t{image} * s.x.c;
 }
 
 // Those of one channel's parts are adjacent.
@@ -180,7 +242,7 @@ __global__ void __launch_bounds__(kThreads, 4)
     part_moments_kernel(const __grid_constant__ ImageArguments a) {
   const auto [rest, strip] = a.layout.strips.divide(a.sweep(blockIdx.x));
   const auto [image, number] = a.layout.parts.divide(rest);
-  const Part part(a, image, strip, number);
+  const Part<false> part(a, image, strip, number);
   wait_for_previous_kernel();
   Moments moments = part.moments();
   if (part.thread >= round_up(a.layout.channels, 32)) return;
@@ -218,7 +280,8 @@ __global__ void __launch_bounds__(kThreads)
   const auto factors = s.factors_of(tally.moments(count), count);
   const int end = first + width < s.channels ? first + width : s.x.c;
   for (int channel = first + threadIdx.x; channel < end; channel += blockDim.x)
-    affines_at(s, image)[channel] = affine_of(s, factors, channel);
+    affines_at(s, image)[channel] =
+        channel < s.channels ? Affine::of_channel(s, channel).after(factors) : Affine{};
 }
 
 template <class T>
@@ -226,17 +289,19 @@ __global__ void __launch_bounds__(kThreads, 3)
     image_norm_kernel(const __grid_constant__ ImageArguments a) {
   const auto [rest, strip] = a.layout.strips.divide(a.sweep(blockIdx.x));
   const auto [image, number] = a.layout.parts.divide(rest);
-  const Part part(a, image, strip, number);
+  const Part<false> part(a, image, strip, number);
   wait_for_previous_kernel();
   part.write<T>(affines_at(a.s, image) + part.first_channel);
 }
 
 template <auto Kernel>
-void launch_parts(const Standardization& s, const NormLayout& layout, const Queue& queue) {
+void launch_parts(const Standardization& s, const NormLayout& layout, int bytes,
+                  const Queue& queue) {
   const int cluster = layout.is_one_launch ? layout.parts.value() : 1;
   const int blocks = s.x.n * layout.strips.value() * (layout.parts.value() / cluster);
-  launch<Kernel>({dim3(blocks, cluster), dim3(layout.channels / kWidth, layout.rows()), 0, cluster},
-                 queue, ImageArguments{s, layout, Sweep::next(blocks)});
+  launch<Kernel>(
+      {dim3(blocks, cluster), dim3(layout.channels / kWidth, layout.rows()), bytes, cluster}, queue,
+      ImageArguments{s, layout, Sweep::next(blocks)});
 }
 
 }  // namespace
@@ -245,14 +310,16 @@ void normalize_images(const Standardization& s, const Queue& queue) {
   NormLayout layout(s, queue.device);
   with_float_type(s.type, [&](auto element) {
     using T = decltype(element);
-    if (layout.is_one_launch) return launch_parts<cluster_norm_kernel<T>>(s, layout, queue);
-    launch_parts<part_moments_kernel>(s, layout, queue);
+    if (layout.is_one_launch)
+      return launch_parts<cluster_norm_kernel<T>>(
+          s, layout, sizeof(ClusterMemory) + layout.staged_bytes, queue);
+    launch_parts<part_moments_kernel>(s, layout, sizeof(SumMemory), queue);
     const int moments = layout.parts.value() * (s.channels / s.groups / layout.pooled);
     const int threads = std::min(round_up(ceil_div(moments, 2), 32), kThreads);
     launch<group_affines_kernel>({dim3(s.x.n * s.groups), dim3(threads)}, queue,
                                  ImageArguments{s, layout});
     layout.divide(s.x, layout.pass());
-    launch_parts<image_norm_kernel<T>>(s, layout, queue);
+    launch_parts<image_norm_kernel<T>>(s, layout, 0, queue);
   });
 }
 

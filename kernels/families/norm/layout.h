@@ -16,8 +16,7 @@ struct NormLayout {
   static constexpr int kPixels = 4;  // Adjacent ones, that a thread takes at once.
 
   NormLayout(const Standardization& s, const Device& device) {
-    // So much is still in a cache when a block reads it again.
-    constexpr int kMostPartBytes = 64 << 10;
+    constexpr int kMostPartBytes = 32 << 10;  // So that three blocks share a multiprocessor.
     const int width = s.channels / s.groups, enough_blocks = 4 * device.multiprocessors;
     const int cluster = device.is_hopper_or_later() ? kMaxSplits : 1;
     const auto bytes_of = [&](int strip) {
@@ -27,11 +26,12 @@ struct NormLayout {
     is_one_launch = channels <= kMostChannels && bytes_of(channels) <= kMostPartBytes;
     if (is_one_launch) {
       while (2 * channels <= std::min(kMostChannels, s.x.c) &&
-             bytes_of(4 * channels) <= kMostPartBytes &&
+             bytes_of(2 * channels) <= kMostPartBytes &&
              int64_t{s.x.n} * cluster * (s.x.c / channels) >= 2 * enough_blocks) {
         channels *= 2;
       }
       divide(s.x, round_up(ceil_div(s.x.w, cluster), pass()));
+      staged_bytes = part_pixels * channels * size_of(s.x_type);
       return;
     }
     channels = kWidth * ceil_div(s.x.c / kWidth, ceil_div(s.x.c, kMostChannels));
@@ -48,16 +48,17 @@ struct NormLayout {
     strips = Divisor(ceil_div(x.c, channels)), parts = Divisor(ceil_div(x.w, pixels));
   }
 
-  // It holds a scale and a bias for each image and channel, and then the moments of each part.
+  // It holds four floats for each image and channel, and then the moments of each part.
   int64_t scratch_bytes(const Image& x) const {
     return is_one_launch
                ? 0
-               : int64_t{x.n} * (x.c + int64_t{parts.value()} * x.c / pooled) * sizeof(Moments);
+               : int64_t{x.n} * (2 * x.c + int64_t{parts.value()} * x.c / pooled) * sizeof(Moments);
   }
 
   bool is_one_launch;  // Then a strip has whole groups, and its parts are one cluster.
   int channels, part_pixels;
-  int pooled = 1;  // Adjacent channels that share their moments in the scratch memory.
+  int staged_bytes = 0;  // One launch keeps its part in shared memory.
+  int pooled = 1;        // Adjacent channels that share their moments in the scratch memory.
   Divisor strips, parts;
 };
 

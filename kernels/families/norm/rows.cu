@@ -25,7 +25,8 @@ __global__ void __launch_bounds__(kRowThreads)
   wait_for_previous_kernel();
 
   float values[Runs][kWidth];
-  load_runs(values, s, [&](int run) { return start + min(channel_of(run), s.x.c - kWidth); });
+  load_runs(values, s.x_type, s.x.data,
+            [&](int run) { return start + min(channel_of(run), s.x.c - kWidth); });
   const auto sum_of = [&](const auto& term) {
     float sum = 0;
 #pragma unroll

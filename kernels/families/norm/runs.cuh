@@ -12,13 +12,12 @@ constexpr int kWidth = Standardization::kWidth;
 
 // Of several runs of x. All loads start before the first is needed.
 template <int Runs, class Offset>
-__device__ __forceinline__ void load_runs(float (&values)[Runs][kWidth], const Standardization& s,
-                                          const Offset& offset_of) {
-  if (s.x_type == DataType::kFloat32) {
+__device__ __forceinline__ void load_runs(float (&values)[Runs][kWidth], DataType type,
+                                          const void* x, const Offset& offset_of) {
+  if (type == DataType::kFloat32) {
 #pragma unroll
     for (int run = 0; run < Runs; ++run) {
-      const auto own =
-          Run<float, kWidth>::load(static_cast<const float*>(s.x.data) + offset_of(run));
+      const auto own = Run<float, kWidth>::load(static_cast<const float*>(x) + offset_of(run));
 #pragma unroll
       for (int i = 0; i < kWidth; ++i) values[run][i] = own[i];
     }
@@ -27,8 +26,7 @@ __device__ __forceinline__ void load_runs(float (&values)[Runs][kWidth], const S
   uint4 bits[Runs];
 #pragma unroll
   for (int run = 0; run < Runs; ++run)
-    bits[run] =
-        *reinterpret_cast<const uint4*>(static_cast<const __half*>(s.x.data) + offset_of(run));
+    bits[run] = *reinterpret_cast<const uint4*>(static_cast<const __half*>(x) + offset_of(run));
   const auto widen = [&](auto element) {
 #pragma unroll
     for (int run = 0; run < Runs; ++run) {
@@ -40,7 +38,7 @@ __device__ __forceinline__ void load_runs(float (&values)[Runs][kWidth], const S
       }
     }
   };
-  s.x_type == DataType::kFloat16 ? widen(__half{}) : widen(__nv_bfloat16{});
+  type == DataType::kFloat16 ? widen(__half{}) : widen(__nv_bfloat16{});
 }
 
 __device__ __forceinline__ float sum_over_lanes(float value, int lanes) {

@@ -242,18 +242,7 @@ ConvPlan choose_conv_plan(const Convolution& conv, const Queue& queue,
   if (choice.tuning != nullptr) {
     if (const ConvPlan* tuned = choice.tuning->pick(plans, conv, queue, aliases)) return *tuned;
   }
-  const ConvPlan best = plans.at(cheapest(plans, conv, queue.device));
-  if (choice.without.find("XXteams") != std::string::npos && best.path == ConvPath::kTma &&
-      kWarpgroupTiles[best.tile].teams == 1 && size_of(conv.type) == 2) {
-    const WarpgroupLayout layout(kWarpgroupTiles[best.tile], best.splits, conv, queue.device);
-    for (const ConvPlan& plan : plans)
-      if (plan.name() == "tma_2x128x128" && layout.tiles > 2 * layout.blocks &&
-          estimated_cost(plan, conv, queue.device) <
-              1.15 * estimated_cost(best, conv, queue.device) &&
-          (choice.without.find("XXteamsS") == std::string::npos || layout.slices <= 16))
-        return plan;
-  }
-  return best;
+  return plans.at(cheapest(plans, conv, queue.device));
 }
 
 std::vector<int> conv_tactics(const Convolution& conv) {

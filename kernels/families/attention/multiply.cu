@@ -1,10 +1,11 @@
-// The product of two stacks of matrices. A block's two warpgroups take 128 rows by 128 columns.
-#pragma once
-
-#include "kernels/families/attention/panels.cuh"
+// The product of two stacks of matrices, on warps. A block takes 128 rows by 128 columns.
+#include "kernels/families/attention/on_warpgroups.h"
+#include "kernels/families/attention/warp_panels.cuh"
+#include "kernels/families/kernels.h"
 #include "kernels/families/support/launch.cuh"
 
 namespace convpack::cuda {
+namespace {
 
 struct MultiplyArguments {
   static constexpr int kTile = 2 * kPanelRows, kStages = 3, kStageBytes = 4 * kPanelBytes;
@@ -14,15 +15,14 @@ struct MultiplyArguments {
   bool allows_tf32;
 };
 
-template <class Panels>
+template <class T>
 __global__ void __launch_bounds__(256, 2)
     multiply_kernel(const __grid_constant__ MultiplyArguments arguments) {
-  using T = typename Panels::Element;
   using A = MultiplyArguments;
   constexpr int kSlice = kPanelWidth / sizeof(T);
   extern __shared__ __align__(1024) char panel_memory[];
   const Multiplication& m = arguments.multiplication;
-  const Panels panels{arguments.allows_tf32};
+  const WarpPanels<T> panels{arguments.allows_tf32};
 
   const auto [rest, column_tile] = arguments.column_tiles.divide(blockIdx.x);
   const auto [matrix, row_tile] = arguments.row_tiles.divide(rest);
@@ -51,7 +51,6 @@ __global__ void __launch_bounds__(256, 2)
 #pragma unroll 1
   for (int at = 0; at < m.depth; at += kSlice) {
     wait_for_copies<1>();
-    Panels::publish();
     __syncthreads();
     load(at + 2 * kSlice);
 #pragma unroll
@@ -62,25 +61,27 @@ __global__ void __launch_bounds__(256, 2)
   }
   __syncthreads();
 
-  const auto store = [&](auto element) {
-    const int row = first_row + 16 * warp;
-#pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      const int column = first_column + i * kPanelRows;
-      store_sums(sums[i], position.row<decltype(element)>(m.y, row) + column, m.y.row_stride,
-                 m.rows - row, m.columns - column, panel_memory);
-    }
-  };
-  sizeof(T) == 4 || m.y_type == DataType::kFloat32 ? store(float{}) : store(T{});
+  store_product<T>(sums[0], m, position, first_row + 16 * warp, first_column,
+                   panel_memory + warp / 4 * kPanelBytes);
+  store_product<T>(sums[1], m, position, first_row + 16 * warp, first_column + kPanelRows,
+                   panel_memory + warp / 4 * kPanelBytes);
 }
 
-template <class Panels>
+template <class T>
 void launch_multiply(const Multiplication& m, const Queue& queue) {
   using A = MultiplyArguments;
   const int row_tiles = ceil_div(m.rows, A::kTile), column_tiles = ceil_div(m.columns, A::kTile);
-  launch<multiply_kernel<Panels>>(
+  launch<multiply_kernel<T>>(
       {dim3(m.stack.count * row_tiles * column_tiles), dim3(256), A::kStages * A::kStageBytes},
       queue, A{m, Divisor(row_tiles), Divisor(column_tiles), queue.allow_tf32});
+}
+
+}  // namespace
+
+void run(const Multiplication& multiplication, const Queue& queue) {
+  if (launch_on_warpgroups(multiplication, queue)) return;
+  with_float_type(multiplication.type,
+                  [&](auto element) { launch_multiply<decltype(element)>(multiplication, queue); });
 }
 
 }  // namespace convpack::cuda
