@@ -131,6 +131,19 @@ def test_resize_and_pad_with_axes(device, skip):
     assert_right_with_and_without_verification(model, *SIZES, device=device, skip=skip)
 
 
+def test_what_reads_only_constants_is_no_region(device):
+    g = Graph(x=X)
+    model = g.model(g.Hardmax("x"), g.conv(g.constant(g.normal(*X)), 8, 8))
+    assert not steps(rewritten(model, device=device))
+
+
+def test_a_range_whose_bound_is_a_list_of_one(device):
+    g = Graph(x=X)
+    columns = g.Range(np.array(0), g.Abs(ints(-5)), np.array(1))
+    model = g.model(g.Add(g.conv("x", 8, 8), g.Cast(columns, to=onnx.TensorProto.FLOAT)))
+    assert_right_with_and_without_verification(model, device=device)
+
+
 def assert_as_at_default_options(model, device, shape):
     """Wherever the original runs, so does its rewrite."""
     result, _ = convpack.rewrite(model)

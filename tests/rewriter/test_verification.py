@@ -77,12 +77,16 @@ def test_a_size_that_is_wrongly_taken_as_fixed_shows_at_a_second_shape(monkeypat
         convpack.rewrite(g.model(g.Mul(g.conv("x", 8, 8), batch)))
 
 
-def test_a_result_that_is_wrong_only_with_the_library_is_refused(monkeypatch):
+@pytest.mark.parametrize(
+    ("word", "message"), [("abs", "fault in convpack's kernels"), ("ulcr", "with the library")]
+)
+def test_a_result_that_is_wrong_only_with_the_library_is_refused(monkeypatch, word, message):
     def other_steps(steps, write=nodes.write_steps):
-        return write(steps).replace("| relu", "| abs")
+        return write(steps).replace("| relu", f"| {word}")
 
+    monkeypatch.setattr(_runtime, "gpu_gap", lambda: "there is none")
     monkeypatch.setattr(nodes, "write_steps", other_steps)
-    with pytest.raises(convpack.ConvpackError, match="fault in convpack's kernels"):
+    with pytest.raises(convpack.ConvpackError, match=message):
         convpack.rewrite(small_network())
 
 

@@ -146,6 +146,8 @@ class _Planner:
         yield part
 
     def _check_edges(self, region: Region) -> None:
+        if not region.inputs:
+            self._leave(region.layers, "it computes a constant")
         edges = {*region.inputs, *region.outputs}
         refusals: list[tuple[Collection[ir.DataType], str]] = [
             (_graph.PACKED_TYPES, "four bits cannot enter or leave a region")

@@ -105,12 +105,20 @@ class _Folder:
             ):
                 self._replace(graph, node, [tensor])
             elif not self._expand(node):
+                self._make_bounds_scalars(graph, node)
                 self.inference.infer(node)
                 self.sizes.note(node)
                 if self._allowed(node) and (arrays := self._results(node)):
                     self._replace(
                         graph, node, [ir.Tensor(np.array(a, order="C", copy=None)) for a in arrays]
                     )
+
+    def _make_bounds_scalars(self, graph: ir.Graph, node: ir.Node) -> None:
+        """ONNX Runtime takes a list of one as a Range's bound only if it is not a constant."""
+        for index, value in enumerate(node.inputs if _graph.is_standard(node, "Range") else ()):
+            if (array := _graph.constant(value)) is not None and array.shape == (1,):
+                scalar = self._editor.initializer(graph, f"{node.name}/bound", array.reshape(()))
+                node.replace_input_with(index, scalar)
 
     def _visit_control_flow(self, graph: ir.Graph, node: ir.Node) -> None:
         condition = _graph.constant(node.inputs[0]) if _graph.is_standard(node, "If") else None

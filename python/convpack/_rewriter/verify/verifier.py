@@ -147,5 +147,8 @@ class Verifier:
             elif self._is_small:
                 final.verify_kernels(model, self._whole, on_gpu)
         except CannotRun as error:
+            # A GPU may just be full, and a runtime's own fault is no reason to refuse.
+            if not on_gpu and not problem:
+                raise ConvpackError(f"verification failed with the library: {error}") from error
             where = "on the GPU" if on_gpu else "with the library"
             self._report.warnings.append(f"the result could not be run {where}: {error}")
