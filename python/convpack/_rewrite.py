@@ -26,6 +26,7 @@ from convpack._rewriter.format import nodes
 from convpack._rewriter.format.steps import SMALLEST_HALF
 from convpack._rewriter.join import Region
 from convpack._rewriter.layers.layer import Scope
+from convpack._rewriter.layers.rolls import window_rolls
 from convpack._rewriter.layers.translate import translate
 from convpack._rewriter.partition import Policy, insert_regions, plan_regions
 from convpack._rewriter.patterns import computed_in_fp32, guarded_by_casts, named_nodes
@@ -225,7 +226,8 @@ class _Rewrite:
         if not self._for_tensorrt and fake_quantization.straighten(model, self._is_allowed):
             sizes = fold(model, self._is_allowed)
         self._progress("Finding shifts")
-        shifts = find_shifts(model, self._is_allowed)
+        rolls = window_rolls(model, self._is_allowed)
+        shifts = find_shifts(model, lambda node: self._is_allowed(node) and node not in rolls)
         if changed or shifts:
             sizes = fold(model, self._is_allowed)
             shifts = {y: shift.without_folded_nodes() for y, shift in shifts.items()}

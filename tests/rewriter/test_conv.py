@@ -251,12 +251,12 @@ def test_odd_channels_and_narrow_groups_are_taken(device, channels, filters, gro
     assert outline(rewritten(model, device=device, tolerance=2e-3)) == ["conv"]
 
 
-def test_a_gate_is_a_step_of_its_own(device):
+def test_a_gate_starts_a_step_of_its_own(device):
     g = Graph(x=X)
     y = g.Tanh(g.Abs(g.conv("x", 8, 8)))
     gate = g.Sigmoid(g.conv(g.GlobalAveragePool("x"), 8, 8, 1))
     result = rewritten(g.model(g.conv(g.Relu(g.Mul(gate, y)), 8, 8, 1)), device=device)
     assert outline(result) == [
         *("conv", "map abs tanh", "reduce", "conv sigmoid"),
-        *("map mul", "map relu", "conv"),
+        *("map mul relu", "conv"),
     ]

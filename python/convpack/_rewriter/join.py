@@ -15,6 +15,7 @@ from convpack._rewriter.format.steps import (
     output_step,
 )
 from convpack._rewriter.layers.layer import Layer
+from convpack._rewriter.narrowing import narrowed
 
 
 @dataclass(frozen=True)
@@ -56,7 +57,7 @@ def join(layers: Sequence[Layer], wanted: Collection[ir.Value]) -> Region:
         if value.dtype is not None and step.type.dtype != value.dtype:
             step = steps.converted(step, Type(value.dtype))
         steps.add(output_step(step))
-    return Region(layers, steps.finished(), [value for value, _ in inputs], outputs)
+    return Region(layers, narrowed(steps.finished()), [value for value, _ in inputs], outputs)
 
 
 def _reinterpreted(x: Step, to: Type) -> Step:

@@ -83,7 +83,8 @@ class _Planner:
     def _needed_units(self, graph: ir.Graph) -> tuple[list[Unit], dict[ir.Value, Unit]]:
         """In order of execution, and the one that computes each value."""
         needed, units = set(graph.outputs), list[Unit]()
-        for node in reversed(graph):
+        early = {y.producer(): x.place for x in self.steps if x.place for y in x.outputs}
+        for node in (node for node in reversed(graph) if early.get(node, node) is node):
             layer = self._by_last_node.get(node)
             unit: Unit = layer if layer is not None and layer in self.steps else node
             if any(value in needed for value in unit.outputs):

@@ -202,7 +202,7 @@ def _in_integers(kind: str, a: Any, *others: Any) -> Any:
         # Exporters compare the target of an Expand with -1.
         if isinstance(a, int) and isinstance(others[0], int):
             return a == others[0]
-        if isinstance(a, Dim) and isinstance(others[0], int) and others[0] < 0:
+        if _is_natural(a) and isinstance(others[0], int) and others[0] < 0:
             return False
     if kind in ("Neg", "Abs"):
         negated = combined("sub", 0, a)
@@ -210,6 +210,12 @@ def _in_integers(kind: str, a: Any, *others: Any) -> Any:
     if kind.lower() not in _ARITHMETIC:
         raise _Unknown
     return functools.reduce(functools.partial(combined, kind.lower()), others, a)
+
+
+def _is_natural(a: Any) -> bool:
+    if isinstance(a, Arithmetic) and a.op != "sub" and a.depth < 8:
+        return all(map(_is_natural, a.operands))
+    return isinstance(a, Dim) or (isinstance(a, int) and a >= 0)
 
 
 def _cast(a: Any, to: ir.DataType) -> Any:

@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import onnx_ir as ir
@@ -194,6 +194,12 @@ class StepList:
         source = step.copied()
         if source is not None and source.type == step.type:
             return source
+        if step.kind == "transpose" and step["x"].kind == "transpose":
+            first = step["x"]
+            order = tuple(first["perm"][axis] for axis in step["perm"])
+            if list(order) == sorted(order):
+                return cast(Step, first["x"])
+            step.settings = {"x": first["x"], "perm": order}
         if step.kind == "concat" and len({x.type for x in step["xs"]}) > 1:
             step.settings["xs"] = tuple(self._rounded(x, step.type) for x in step["xs"])
         if types := {x.type for x in step.factors()}:

@@ -128,7 +128,7 @@ class Layer:
 
     def borrow(self, nodes: Sequence[ir.Node]) -> None:
         """Nodes before its own. Those that no other node reads become its own too."""
-        fresh = [node for node in nodes if node not in self.nodes]
+        fresh = [node for node in dict.fromkeys(nodes) if node not in self.nodes]
         self.nodes = sorted([*fresh, *self.nodes], key=self.scope.places.__getitem__)
         for node in sorted(fresh, key=self.scope.places.__getitem__, reverse=True):
             reader = self.scope.next_reader(node.outputs[0])

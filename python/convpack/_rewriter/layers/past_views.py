@@ -5,6 +5,7 @@
 where r' is r with the views undone.
 """
 
+import dataclasses
 from dataclasses import dataclass
 
 import numpy as np
@@ -31,6 +32,8 @@ class Views:
     """Where the core's channels end up, if they stay one axis."""
     keeps_pixels: bool
     """Whether the pixels stay in their order, so that a kernel can read an addend as it lies."""
+    go_first: bool = False
+    """Whether they only swap the rows of a linear layer, and are applied to what it reads."""
 
     @property
     def end(self) -> ir.Value:
@@ -39,9 +42,11 @@ class Views:
     def takes(self, affine: Affine) -> bool:
         return affine.axes(_graph.rank(self.end) or 0) <= {self.axis}
 
+    def takes_shape_of(self, value: ir.Value) -> bool:
+        return extents_of(value) == extents_of(self.end) and not _graph.is_constant(value)
+
     def takes_addend(self, value: ir.Value) -> bool:
-        is_alike = extents_of(value) == extents_of(self.end)
-        return self.keeps_pixels and is_alike and not _graph.is_constant(value)
+        return (self.keeps_pixels or self.go_first) and self.takes_shape_of(value)
 
     def affine_before(self, affine: Affine) -> Affine:
         def moved(numbers: Array | float) -> Array | float:
@@ -52,6 +57,8 @@ class Views:
 
     def undone(self, layer: Layer, value: ir.Value) -> Step:
         x = Shaped.read(layer, value)
+        if self.go_first:
+            return x.step
         others = [Shaped.read(layer, other) for other in _sources(layer)]
         for node in self.nodes[::-1]:
             if node.op_type == "Transpose":
@@ -61,6 +68,16 @@ class Views:
         return x.step
 
     def applied(self, layer: Layer, step: Step) -> Step:
+        if self.go_first:
+            x = Shaped(step["x"], require_extents(layer.inputs[step["x"]]))
+            others = [Shaped.read(layer, value) for value in list(layer.inputs.values())]
+            for node in self.nodes:
+                if node.op_type == "Transpose":
+                    x = x.transposed(order_of(node))
+                else:
+                    x = x.reshaped((*require_extents(node.outputs[0])[:-1], x.shape[-1]), *others)
+            step.settings["x"] = x.step
+            return step
         step.dims = tuple(size.fixed for size in self.source)
         for node in self.nodes:
             step = rearranged(layer, node, step)
@@ -90,7 +107,26 @@ def views_after(layer: Layer, value: ir.Value, axis: int, earlier: Views | None)
     keeps_pixels = place is not None and (
         end.with_axis_last(place).spans == start.with_axis_last(axis).spans
     )
-    return Views(nodes, source, axis, place, keeps_pixels)
+    views = Views(nodes, source, axis, place, keeps_pixels)
+    return dataclasses.replace(views, go_first=not keeps_pixels and _swaps_rows(layer, views))
+
+
+def _swaps_rows(layer: Layer, views: Views) -> bool:
+    """As after PyTorch's MultiheadAttention. Windows have more axes, and stay as they are."""
+    shapes = [views.source, *(extents_of(node.outputs[0]) or () for node in views.nodes)]
+    product, addend = layer.anchor, layer.scope.next_node(views.end)
+    if not _graph.is_standard(product, "MatMul", "Gemm") or addend is None:
+        return False
+    if (extents_of(_graph.first_input(product)) or ())[:-1] != views.source[:-1]:
+        return False
+    orders = [order_of(node) for node in views.nodes if node.op_type == "Transpose"]
+    return (
+        orders == [[1, 0, 2]]
+        and all(len(shape) in (2, 3) and shape[-1] == views.source[-1] for shape in shapes)
+        and any(
+            views.takes_shape_of(x) for x in _graph.present_inputs(addend) if x is not views.end
+        )
+    )
 
 
 def _leaves_sizes_known(scope: Scope, nodes: list[ir.Node], sources: list[ir.Value]) -> bool:

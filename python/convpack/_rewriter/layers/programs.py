@@ -215,7 +215,7 @@ class Program:
             for other in _graph.present_inputs(node)
         )
 
-    def absorb_addend(self) -> None:
+    def _absorb_addend(self) -> None:
         node = self._scope.next_node(self.value)
         is_sum = node and is_standard(node, "Add", "Sum") and len(set(node.inputs)) == 2
         if (
@@ -232,7 +232,7 @@ class Program:
 
     def absorb_epilogue(self, axis: int) -> None:
         self.absorb_affines(axis)
-        self.absorb_addend()
+        self._absorb_addend()
         if not self._absorb_activation() and (node := self._scope.next_node(self.value)):
             name = instruction_of(node)
             if name and INSTRUCTIONS[name].is_activation and node.inputs[0] is self.value:
@@ -240,7 +240,7 @@ class Program:
                 if all(map(_graph.is_constant, others)) and self._keeps_shape(node):
                     self._try_node(node)
         self.absorb_affines(axis)
-        self.absorb_addend()
+        self._absorb_addend()
 
     def absorb_chain(self, first: ir.Node) -> None:
         """From `first`, which others may share the value with."""

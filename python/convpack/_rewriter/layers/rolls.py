@@ -1,11 +1,13 @@
 """Rolls: a Concat of the end of a tensor and its start, on one axis after another."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import onnx_ir as ir
 
 from convpack import _graph
 from convpack._graph import attribute, is_standard
+from convpack._rewriter.canonical.sizes import SizeTable
 from convpack._rewriter.format.steps import END, Result
 from convpack._rewriter.layers.cuts import cut_of
 from convpack._rewriter.layers.layer import Layer, NoMatch, Scope
@@ -60,17 +62,19 @@ def rolls_from(scope: Scope, concat: ir.Node) -> list[Roll]:
     return rolls
 
 
-def drop_parts_of_rolls(scope: Scope) -> None:
-    """One axis of a channels-last image's roll also reads as a shift of a channels-first one."""
-    for y, found in list(scope.shifts.items()):
-        if found.shift.border != "wrap" or len(found.shift.channel_groups()) > 1:
-            continue
-        first = next(filter(None, (find_roll(scope, node) for node in found.nodes)), None)
-        earlier = first and first.x.producer()
-        rolls = rolls_from(scope, earlier) if earlier else []
-        rolls = rolls if len(rolls) > 1 or first is None else rolls_from(scope, first.nodes[-1])
-        if any(roll.nodes[-1] not in found.nodes for roll in rolls):
-            del scope.shifts[y]
+def window_rolls(model: ir.Model, allowed: Callable[[ir.Node], bool]) -> set[ir.Node]:
+    """The nodes that roll a channels-last image, where that is no part of a larger shift.
+
+    The columns alone would read as a shift of a channels-first image's rows.
+    """
+    scope, found = Scope(model.opset_imports[""], allowed, SizeTable(), {}), set[ir.Node]()
+    for node in model.graph.all_nodes():
+        rolls = rolls_from(scope, node)
+        if sorted(roll.axis for roll in rolls) == [1, 2] and _graph.rank(rolls[0].x) == 4:
+            readers = rolls[-1].nodes[-1].outputs[0].consumers()
+            if not any(is_standard(reader, "MatMul", "Concat") for reader in readers):
+                found.update(node for roll in rolls for node in roll.nodes)
+    return found
 
 
 def translate_roll(layer: Layer, concat: ir.Node) -> None:
@@ -84,5 +88,6 @@ def translate_roll(layer: Layer, concat: ir.Node) -> None:
     if not layer.scope.is_closed(layer.nodes):
         raise NoMatch
     program = Program(layer, y, Result(0))
-    program.absorb_addend()
+    program.look_past_views(len(shifts) - 1)
+    program.absorb_epilogue(len(shifts) - 1)
     program.finish(layer.step("roll", y, x=layer.read(x), shifts=shifts))

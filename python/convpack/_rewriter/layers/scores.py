@@ -15,7 +15,8 @@ from convpack._rewriter.format.steps import FLOAT, Instruction, Step, Type, cons
 from convpack._rewriter.layers.affine import fits_fp32
 from convpack._rewriter.layers.grids import known_floats
 from convpack._rewriter.layers.layer import Layer, NoMatch
-from convpack._rewriter.layers.shaped import Shaped
+from convpack._rewriter.layers.repeats import find_repeated
+from convpack._rewriter.layers.shaped import Shaped, require_extents
 
 BOOL = ir.DataType.BOOL
 
@@ -94,6 +95,13 @@ class Scores:
             return
         if self.fill != -math.inf:
             raise NoMatch
+        if (found := self._constants_in(value)) is not None:
+            self._operand(Shaped(Step("input"), require_extents(value)))
+            for operand, nodes in found:
+                self.layer.borrow(nodes)
+                self.addends.append(operand)
+                self.frames.append(operand.frame)
+            return
         node = self._source(value, "Where")
         choices = [number_of(x) for x in node.inputs[1:]] if node else []
         if node is not None and choices in ([0, -math.inf], [-math.inf, 0]):
@@ -102,6 +110,27 @@ class Scores:
         else:
             self.addends.append(self._operand(Shaped.read(self.layer, value)))
 
+    def _constants_in(self, value: ir.Value) -> list[tuple[Operand, list[ir.Node]]] | None:
+        """Those whose sum it is, if it only repeats them. Each comes with its nodes."""
+        scope, node = self.layer.scope, self._source(value, "Add", "Reshape")
+        if (repeated := find_repeated(scope, value)) is not None:
+            return [(self._constant(repeated.array), repeated.nodes)]
+        if node is None or any(self._source(x, "Add") for x in _graph.present_inputs(node)):
+            return None
+        if node.op_type == "Add":
+            first, second = map(self._constants_in, _graph.present_inputs(node))
+            return first and second and [(x, [*nodes, node]) for x, nodes in (*first, *second)]
+        # A mask for each window, repeated for each image, and then all along the first axis.
+        before, after = extents_of(first_input(node)) or (), extents_of(value) or ()
+        repeated, joined = find_repeated(scope, first_input(node)), len(before) - len(after) + 1
+        if repeated is None or not scope.has_sizes_of(node) or len(after) != len(self.frame) + 2:
+            return None
+        if joined < 1 or before[joined:] != after[1:] or after[:1] != self.frame[:1]:
+            return None
+        step = constant_step(repeated.array.astype(np.float32))
+        tensor = Shaped(step, tuple(map(extent, step.data.shape)))
+        return [(Operand(tensor, (*before[:joined], *self.frame[1:])), [*repeated.nodes, node])]
+
     def mask(self, condition: ir.Value, keeps: bool, fill: float) -> None:
         """Where the condition is not `keeps`, a score becomes `fill`."""
         if ((self.masks or self.is_causal) and fill != self.fill) or not fill < math.inf:
@@ -109,7 +138,11 @@ class Scores:
         while (node := self._source(condition, "Not")) is not None:
             self.layer.borrow([node])
             condition, keeps = first_input(node), not keeps
-        array = _graph.constant(condition)
+        array = None
+        if (repeated := find_repeated(self.layer.scope, condition)) is not None:
+            self._operand(Shaped(Step("input"), require_extents(condition)))
+            self.layer.borrow(repeated.nodes)
+            array = repeated.array
         if fill == -math.inf and array is not None:
             self.add_constant(np.where(array == keeps, 0.0, fill))
         elif fill == -math.inf and (nodes := self._triangle(condition, keeps)):

@@ -45,7 +45,7 @@ def translate_strided(layer: Layer, gather: ir.Node) -> None:
     known = [Shaped.read(layer, x) for x in _graph.present_inputs(flat.producer() or gather)[:1]]
     x = Shaped.read(layer, flat).reshaped([shape[axis] for axis in order], *known)
     layer.outputs[gather.outputs[0]] = x.transposed(inverse(order)).step
-    layer.borrow(list(dict.fromkeys(finder.nodes)))
+    layer.borrow(finder.nodes)
 
 
 class _Finder:

@@ -15,8 +15,9 @@ from convpack._rewriter.layers.factors import translate_product
 from convpack._rewriter.layers.grids import note_grid
 from convpack._rewriter.layers.hidden import hidden_values, measure_sources
 from convpack._rewriter.layers.layer import Layer, NoMatch, Scope, Unsupported
-from convpack._rewriter.layers.rolls import drop_parts_of_rolls, translate_roll
+from convpack._rewriter.layers.rolls import translate_roll
 from convpack._rewriter.layers.rotary import translate_rotary, translate_written_rotary
+from convpack._rewriter.layers.row_order import read_rows_as_stored
 from convpack._rewriter.layers.shifts import translate_shift
 from convpack._rewriter.layers.siblings import join_siblings
 from convpack._rewriter.layers.softmax import SOFTMAX_ANCHORS, translate_softmax
@@ -89,7 +90,6 @@ def translate(model: ir.Model, scope: Scope) -> Translation:
     scope.exact = _before_thresholds(nodes)
     scope.places = {node: place for place, node in enumerate(nodes)}
     scope.measurers = _measurers(scope, nodes)
-    drop_parts_of_rolls(scope)
     # A shift's inner nodes are translated too, since others may read their results.
     scope.taken = {shift.nodes[-1] for shift in scope.shifts.values()}
 
@@ -115,6 +115,8 @@ def translate(model: ir.Model, scope: Scope) -> Translation:
                 )
         if translators is _PRODUCTS:
             result.layers = join_siblings(result.layers)
+            for layer in result.layers:
+                read_rows_as_stored(layer)
     absorbed = {node for layer in result.layers for node in layer.nodes}
     for shift in scope.shifts.values():
         if shift.nodes[-1] not in absorbed:

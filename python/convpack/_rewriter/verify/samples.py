@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from convpack import _graph
 from convpack._graph import Array
-from convpack._rewriter.format.steps import PRODUCTS, RANGES, Step, Type, in_order
+from convpack._rewriter.format.steps import PRODUCTS, RANGES, VIEWS, Step, Type, in_order
 from convpack._rewriter.layers.layer import Layer
 
 Dims = Sequence[int | None]
@@ -35,7 +35,9 @@ def sample_shapes(
     shapes |= {
         value: list(shape) for value, shape in layer.sample_shapes.items() if value in shapes
     }
-    if last.kind == "map" or "x" not in last.settings:
+    is_shifted = any(step.kind == "shift" for step in steps)
+    has_views = not is_shifted and any(step.kind in VIEWS for step in steps)
+    if last.kind == "map" or "x" not in last.settings or has_views:
         return shapes, []
     x = next(layer.inputs[step] for step in steps if step.kind == "input") if layer.inputs else None
     addends = [layer.inputs[step] for step in last.operands() if step.kind == "input"]
@@ -47,7 +49,7 @@ def sample_shapes(
         for shape in constants
     )
     if last.kind in PRODUCTS and not layer.sample_shapes and not spans_pixels and x not in addends:
-        shapes[x] = _small_input(last, shapes[x], is_shifted=any(s.kind == "shift" for s in steps))
+        shapes[x] = _small_input(last, shapes[x], is_shifted)
     elif last.kind in PRODUCTS and not layer.sample_shapes and last.kind == "conv":
         shapes[x][1] = last["w"]["shape"][1] * last["group"]
     return shapes, [value for value in addends if value is not x]
