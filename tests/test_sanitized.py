@@ -31,7 +31,8 @@ def check_plugins(folder, library):
 def check_damaged_regions(folder, library):
     program, source = folder / "run_texts", ROOT / "tests/regions/run_texts.cc"
     lazily = "-Wl,--allow-shlib-undefined"
-    compile_cxx(*SANITIZERS, source, library, lazily, "-o", program)
+    objects = compile_objects([source], folder, *SANITIZERS)
+    compile_cxx(*SANITIZERS, *objects, library, lazily, "-o", program)
     texts = list(damaged_regions.damaged_jobs(range(150), each=20))
     run = subprocess.run([program], input=b"\n".join(texts), capture_output=True, timeout=300)
     answers = run.stdout.decode().splitlines()

@@ -2,9 +2,6 @@
 
 from support.graphs import Graph, ints
 
-MERGED = {"ConvMaxPool", "SeparableConv", "InvertedResidual", "ExpandedDepthwise"}
-MERGED |= {"SqueezeExcite", "GatedConv", "NormConv", "ConcatConv"}
-
 
 def relu6(g, x):
     return g.Clip(x, 0.0, 6.0)
