@@ -53,9 +53,11 @@ int32_t Layer::output_types(ElementType* outputs, int32_t output_count, const El
     require(output_count == this->output_count() && input_count == shared_->op->input_count(),
             "it has ", input_count, " inputs, but its fields call for ",
             shared_->op->input_count());
-    require(takes(type_, inputs[type_.own_input()]), "input '",
-            type_.inputs[type_.own_input()].name, "' is not ",
-            takes(type_, ElementType::kInt8) ? "int8 or uint8" : "fp32, fp16 or bf16");
+    if (!type_.is_region()) {
+      require(takes(type_, inputs[type_.own_input()]), "input '",
+              type_.inputs[type_.own_input()].name, "' is not ",
+              takes(type_, ElementType::kInt8) ? "int8 or uint8" : "fp32, fp16 or bf16");
+    }
     for (int i = 0; i < output_count; ++i)
       outputs[i] = type_at(input_count + i, inputs[type_.own_input()]);
   });

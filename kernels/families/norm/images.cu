@@ -55,7 +55,10 @@ struct alignas(16) Affine {
 };
 
 struct SumMemory {
-  float2 sums[kThreads * kWidth];
+  // A gap after each thread's sums avoids bank conflicts.
+  __device__ float2& sum(int index) { return sums[index + index / kWidth]; }
+
+  float2 sums[kThreads * (kWidth + 1)];
   float pivots[NormLayout::kMostChannels];
 };
 
@@ -98,7 +101,6 @@ class Part {
   // The whole block calls it. Each of its first threads gets those of one channel.
   __device__ Moments moments() const {
     SumMemory& memory = *reinterpret_cast<SumMemory*>(norm_memory);
-    float2* all_sums = memory.sums;
     float* pivots = memory.pivots;
     float pivot[1][kWidth];
     load_runs(pivot, s_.x_type, s_.x.data, [&](int) { return offset_of(first_); });
@@ -114,7 +116,7 @@ class Part {
     const int channels = blockDim.x * kWidth, sharers = blockDim.y / kWidth;
 #pragma unroll
     for (int i = 0; i < kWidth; ++i) {
-      all_sums[thread * kWidth + i] = sums[i];
+      memory.sum(thread * kWidth + i) = sums[i];
       if (threadIdx.y == 0) pivots[thread * kWidth + i] = pivot[0][i];
     }
     const auto total_of = [&](int step, int end) {
@@ -122,11 +124,11 @@ class Part {
       __syncthreads();
 #pragma unroll 4
       for (int i = thread; i < end && thread < step; i += step)
-        total.x += all_sums[i].x, total.y += all_sums[i].y;
+        total.x += memory.sum(i).x, total.y += memory.sum(i).y;
       return total;
     };
     const float2 share = total_of(sharers * channels, blockDim.y * channels);
-    if (thread < sharers * channels) all_sums[thread] = share;
+    if (thread < sharers * channels) memory.sum(thread) = share;
     const float2 total = total_of(channels, sharers * channels);
     return Tally{pivots[min(thread, channels - 1)], total.x, total.y}.moments(end_ - first_);
   }
@@ -318,7 +320,7 @@ void normalize_images(const Standardization& s, const Queue& queue) {
     const int threads = std::min(round_up(ceil_div(moments, 2), 32), kThreads);
     launch<group_affines_kernel>({dim3(s.x.n * s.groups), dim3(threads)}, queue,
                                  ImageArguments{s, layout});
-    layout.divide(s.x, layout.pass());
+    layout.divide(s.x, std::min(layout.part_pixels, 4 * layout.pass()));
     launch_parts<image_norm_kernel<T>>(s, layout, 0, queue);
   });
 }
