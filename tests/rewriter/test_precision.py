@@ -242,6 +242,14 @@ def test_skip_leaves_a_nodes_type_alone(target):
     assert next(t for t in result.graph.initializer if t.name == weights) in g.initializers
 
 
+def test_strings_have_no_magnitude():
+    g = Graph(19, x=X)
+    g.inputs.append(g.info("label", [1], object))
+    is_cat = g.Equal("label", np.array(["cat"], object))
+    model = g.model(g.conv("x", 8, 8), g.info(is_cat, [1], bool))
+    assert weight_types(convpack.rewrite(model, precision="fp16")[0]) == [HALF]
+
+
 def test_an_unknown_precision_is_refused():
     with pytest.raises(convpack.ConvpackError, match="'int8', not one of keep, fp16, bf16"):
         convpack.rewrite(small_network(), precision="int8")

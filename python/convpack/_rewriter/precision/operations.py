@@ -181,6 +181,7 @@ class Operations:
         op = Operation(node.name or "", [v.name or "" for v in node.outputs], dtype=dtype)
         op.is_float = dtype in FLOAT_TYPES and isinstance(y and y.type, ir.TensorType)
         data = [node.inputs[port] for port in lowered_ports(node)]
+        data = [x for x in data if x and x.dtype != ir.DataType.STRING]
         terms: list[Term] = [
             self._source(x) if (array := _graph.constant(x)) is None else array for x in data if x
         ]
