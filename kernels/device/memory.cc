@@ -26,13 +26,14 @@ Memory::Memory(int64_t bytes, const cuda::Device* device) : size_(bytes) {
 
 Memory::Memory(const std::vector<char>& bytes, const cuda::Device* device)
     : Memory(bytes.size(), device) {
-  if (device == nullptr) {
-    std::copy(bytes.begin(), bytes.end(), data());
-    return;
-  }
+  device == nullptr ? void(std::copy(bytes.begin(), bytes.end(), data())) : upload(data(), bytes);
+}
+
+void upload(void* target, const std::vector<char>& bytes) {
   const cuda::BesideCaptures scope;
   const auto stream = cuda::make_stream();
-  cuda::check(cudaMemcpyAsync(data(), bytes.data(), size_, cudaMemcpyHostToDevice, stream.get()));
+  cuda::check(
+      cudaMemcpyAsync(target, bytes.data(), bytes.size(), cudaMemcpyHostToDevice, stream.get()));
   cuda::check(cudaStreamSynchronize(stream.get()));
 }
 

@@ -26,4 +26,7 @@ class Memory {
   int64_t size_;
 };
 
+// To a GPU. It waits for the copy, and for no other work.
+void upload(void* target, const std::vector<char>& bytes);
+
 }  // namespace convpack

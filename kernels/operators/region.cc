@@ -15,15 +15,35 @@ namespace {
 
 class PackedConstants final : public plan::Constants {
  public:
-  explicit PackedConstants(const cuda::Device* device) : device_(device) {}
+  PackedConstants(const steps::Region& region, const cuda::Device* device) : device_(device) {
+    for (const steps::Step& step : region.steps) {
+      if (const auto* constant = step.as<steps::Constant>())
+        weight_bytes_ += int64_t{constant->elements} * size_of(constant->type);
+    }
+  }
 
   const void* get(const Key& key, const Pack& pack) override {
     auto found = packed_.find(key);
-    if (found == packed_.end()) found = packed_.emplace(key, Memory(pack(), device_)).first;
-    return found->second.data();
+    if (found == packed_.end()) found = packed_.emplace(key, stored(pack())).first;
+    return found->second;
   }
 
  private:
+  // The driver would round each large allocation up to 2 MiB. On the CPU, a sanitizer must see
+  // each constant's ends.
+  const void* stored(const std::vector<char>& bytes) {
+    constexpr int64_t kAlignment = 256, kLaterSlabBytes = 1 << 18;
+    if (device_ == nullptr) return slabs_.emplace_back(bytes, nullptr).data();
+    const int64_t size = round_up<int64_t>(std::max<size_t>(bytes.size(), 1), kAlignment);
+    if (size > room_) {
+      room_ = std::max(size, slabs_.empty() ? weight_bytes_ + weight_bytes_ / 32 : kLaterSlabBytes);
+      next_ = slabs_.emplace_back(room_, device_).data();
+    }
+    upload(next_, bytes);
+    room_ -= size;
+    return std::exchange(next_, next_ + size);
+  }
+
   // Keys are long, and a plan compares each with several.
   struct Order {
     bool operator()(const Key& a, const Key& b) const {
@@ -33,7 +53,10 @@ class PackedConstants final : public plan::Constants {
   };
 
   const cuda::Device* device_;
-  std::map<Key, Memory, Order> packed_;
+  int64_t weight_bytes_ = 0, room_ = 0;
+  char* next_ = nullptr;
+  std::vector<Memory> slabs_;
+  std::map<Key, const void*, Order> packed_;
 };
 
 // For a plan that is only looked at.
@@ -159,7 +182,7 @@ class RegionOperator final : public Operator {
     const std::lock_guard lock(mutex_);
     if (const auto found = sized.runners.find(signature); found != sized.runners.end())
       return found->second;
-    PackedConstants& constants = constants_.try_emplace(device, device).first->second;
+    PackedConstants& constants = constants_.try_emplace(device, region_, device).first->second;
     auto runner = std::make_shared<plan::Runner>(
         plan::make_plan({region_, sized.shapes, edges, target, constants}));
     if (logs_plans_)
@@ -191,7 +214,7 @@ std::string describe_plans(std::string_view text, const steps::Weights& weights,
   const steps::Region region = steps::Region::parse(text, weights);
   const auto choice = cuda::KernelChoice::from_environment();
   const cuda::Queue queue{cuda::nominal_devices()[0], nullptr, /*allow_tf32=*/true, choice};
-  PackedConstants constants(nullptr);
+  PackedConstants constants(region, nullptr);
   std::string plans;
   for (size_t next = 0, before = 1; next < sizes.size() && next != before;) {
     const auto start = Clock::now();

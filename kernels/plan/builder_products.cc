@@ -103,8 +103,7 @@ class Builder::ProductBuilder {
   bool is_stem() const {
     const bool is_alone = !layer_.is_fused() || layer_.conversion || layer_.pool != kNone;
     return product_.is_conv() && is_alone &&
-           (product_.window.rank() < 3 || (product_.kind == Product::kConv && is_flat(0))) &&
-           (is_half(layer_.type) || size_of(layer_.type) != 2);
+           (product_.window.rank() < 3 || (product_.kind == Product::kConv && is_flat(0)));
   }
 
   // The first layer of a vision transformer. The stem has no room for such windows.

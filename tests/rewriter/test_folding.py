@@ -150,8 +150,12 @@ def assert_as_at_default_options(model, device, shape):
     assert op_counts(result)["Conv"] == 0
     feeds = random_feeds(model, x=shape)
     expected = default_session(model).run(None, feeds)
-    for session in sessions_of(result, device):
+    *on_cpu, with_library = sessions_of(result, device)
+    for session in on_cpu:
         assert_close(session.run(None, feeds), expected, 1e-5)
+    if op_counts(result)["AveragePool"]:  # The runtime's providers disagree on such a pool.
+        expected = library_session(model, device, use_tf32=0).run(None, feeds)
+    assert_close(with_library.run(None, feeds), expected, 1e-5)
 
 
 @pytest.mark.parametrize("is_open", [False, True])

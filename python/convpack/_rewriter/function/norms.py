@@ -17,12 +17,18 @@ def normalized(tensors: Tensors, step: Step, x: ir.Value) -> tuple[ir.Value, int
     op_type, since = _NODES.get(measure, ("", 0))
     if step.get("groups"):
         return _in_groups(body, step, x, axes, rank), 0
-    if op_type and body.opset >= since and axes == list(range(axes[0], rank)):
+    is_instance = measure == "deviation" and axes == list(range(2, rank))
+    if (
+        op_type
+        and body.opset >= since
+        and axes == list(range(axes[0], rank))
+        and not (is_instance and dims[1] and rank > 3)
+    ):
         own = _own_constants(tensors, step, dims[axes[0] :], body.types[x], measure == "deviation")
         sizes = body.slice(body.shape(x), 0, axes[0], rank) if not own else None
         own = own or [_filled(body, sizes, 1, body.types[x])]
         return body.op(op_type, x, *own, axis=axes[0], epsilon=step["epsilon"]), int(not sizes)
-    if measure == "deviation" and axes == list(range(2, rank)) and dims[1]:
+    if is_instance and dims[1]:
         own = _own_constants(tensors, step, (dims[1], *[1] * len(axes)), body.types[x], True)
         flat = [body.reshape(numbers, [-1]) for numbers in own] if len(own) == 2 else []
         return _instance_norm(body, x, dims[1], step["epsilon"], flat), int(bool(flat))

@@ -90,10 +90,21 @@ def verify_kernels(model: ir.Model, whole: WholeModelCheck, on_gpu: bool) -> flo
         return None
     runs = _in_own_types(model, whole.runs if on_gpu else whole.runs[:1])
     library: list[_runtime.Provider] = [(_runtime.CUDA, {"use_tf32": 0})] if on_gpu else []
-    results = evaluate(
-        written(model), runs, optimized=True, patience=PATIENCE, library=[*library, _runtime.CPU]
-    )
+    library.append(_runtime.CPU)
+    results = evaluate(written(model), runs, optimized=True, patience=PATIENCE, library=library)
     errors = _errors(model, results, whole)
+    if on_gpu and any(error > whole.tolerance for error in errors.values()):
+        # A node that was left may compute otherwise on CUDA than on the CPU, in the original too.
+        with contextlib.suppress(CannotRun):
+            own = _in_own_types(whole.original, whole.runs)
+            stock = evaluate(
+                whole.original, own, optimized=True, patience=PATIENCE, library=library
+            )
+            for index, output in enumerate(model.graph.outputs):
+                if (name := output.name or "") in errors:
+                    pairs = zip(stock, results, strict=True)
+                    beside = max(relative_error(want[index], got[index]) for want, got in pairs)
+                    errors[name] = min(errors[name], beside)
     worst = max(errors.values(), default=None)
     if worst is not None and worst > whole.tolerance:
         # The functions round to the same types, so they show how far the network drifts by itself.
