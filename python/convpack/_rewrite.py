@@ -16,7 +16,7 @@ from convpack._errors import ConvpackError, first_line, unexpected
 from convpack._limits import check_limits
 from convpack._report import Report
 from convpack._rewriter import opset1, reporting
-from convpack._rewriter.canonical import fake_quantization, qoperators
+from convpack._rewriter.canonical import bodies, fake_quantization, qoperators
 from convpack._rewriter.canonical.contrib import Expander
 from convpack._rewriter.canonical.fold import fold, shapes_at
 from convpack._rewriter.canonical.interface import DeclaredShapes
@@ -164,6 +164,12 @@ class _Rewrite:
 
     def run(self) -> ir.Model:
         original, is_final = self._runnable_original()
+        if bodies.has_batched_scan(original):
+            self._report.warnings.append(
+                "the model is unchanged, because a Scan of opset 8 cannot be converted: export it "
+                "again with a newer opset"
+            )
+            return original
         model = self._normalized(original)
         declared = DeclaredShapes(model)
         regions = self._plan(model, self._canonicalize(model))
@@ -218,6 +224,7 @@ class _Rewrite:
     def _canonicalize(self, model: ir.Model) -> Scope:
         self._progress("Folding constants")
         sizes = fold(model, self._is_allowed, expand=Expander(model, self._may_expand))
+        self._reasons |= bodies.nodes_to_leave(model)
         self._guarded = guarded_by_casts(model.graph.all_nodes())
         if qoperators.expand_operators(model, self._is_allowed):
             sizes = fold(model, self._is_allowed)

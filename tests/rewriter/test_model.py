@@ -82,6 +82,59 @@ def test_branches_and_loops(device, precision):
     assert len(steps(result, "conv")) == 5
 
 
+def loop_body(**states):
+    body = Graph(prefix="body.", **states)
+    body.inputs[:0] = [body.info("i", [], np.int64), body.info("go", [], bool)]
+    return body, body.info(body.Identity("go"), [], bool)
+
+
+@pytest.mark.parametrize("precision", ["keep", "fp16"])
+@pytest.mark.parametrize("declared", [X, None])
+def test_a_loop_that_makes_no_turn_keeps_its_shapes(device, precision, declared):
+    body, go = loop_body(state=X)
+    y = body.conv("state", 8, 8)
+    loop = body.graph(go, y, body.info(body.Relu(y), declared))
+    g = Graph(x=X)
+    g.inputs.append(g.info("turns", [], np.int64))
+    last, stacked = g.Loop("turns", "", "x", body=loop, outputs=2)
+    model = g.model(g.info(last, X), g.info(stacked, [None] * 5))
+    feeds = {"turns": 0}, {"turns": 2}
+    tolerance = 1e-5 if precision == "keep" else 5e-3
+    result = rewritten(model, *feeds, device=device, precision=precision, tolerance=tolerance)
+    assert steps(result, "conv")
+
+
+@pytest.mark.parametrize("first", [[4], [4, 4]])
+def test_a_loops_declared_ranks_are_not_trusted(first):
+    """The state has two axes from the first turn, or from the second."""
+    body, go = loop_body(state=[4])
+    y = body.Add(body.Softmax("state", axis=-1), body.normal(4, 4))
+    g = Graph(x=first)
+    model = g.model(g.info(g.Loop(np.array(3), "", "x", body=body.graph(go, y)), [4, 4]))
+    result, _ = convpack.rewrite(model, rewrite_all=True, verify=False)
+    assert_same(model, result)
+
+
+def test_a_scan_with_a_batch_axis_is_left():
+    body = Graph(8, prefix="body.", total=[2], item=[2])
+    scan = body.graph(body.info(body.Add("total", "item"), [2]))
+    g = Graph(8, first=[3, 2], x=[3, 5, 2])
+    model = g.model(g.Scan("", "first", "x", body=scan, num_scan_inputs=1))
+    result, report = convpack.rewrite(model, rewrite_all=True, verify=False)
+    assert_same(model, result)
+    assert not report.regions
+    assert "Scan of opset 8" in report.warnings[0]
+
+
+def test_regions_stay_out_of_a_sequence_map(device):
+    body, g = Graph(prefix="body.", item=X), Graph(x=X)
+    items = g.SequenceConstruct(g.conv("x", 8, 8), "x")
+    mapped = g.SequenceMap(items, body=body.graph(body.conv("item", 8, 8)))
+    model = g.model(g.info(g.ConcatFromSequence(mapped, axis=0), [4, *X[1:]]))
+    result = rewritten(model, device=device)
+    assert (len(steps(result, "conv")), op_counts(result)["Conv"]) == (1, 1)
+
+
 @pytest.mark.parametrize("opset", [11, 14, 17, 21])
 def test_a_models_own_functions_are_seen_through(opset):
     inner = Graph(prefix="f.")

@@ -15,6 +15,7 @@ import onnx_ir as ir
 from convpack import _graph
 from convpack._graph import Array
 from convpack._limits import LARGEST_FOLDED_CONSTANT, MOST_GATHERED
+from convpack._rewriter.canonical import bodies
 from convpack._rewriter.canonical.shapes import SAME_SHAPE_AS, Inference
 from convpack._rewriter.canonical.sizes import SizeTable
 from convpack._rewriter.shifts.movement import MOVES
@@ -126,6 +127,9 @@ class _Folder:
             taken = "then_branch" if condition.item() else "else_branch"
             self._inline(graph, node, _graph.attribute(node, taken))
             return
+        for first, state, _ in bodies.states(node):
+            if bodies.ranks_differ(first, state):  # Runtimes do not check what a body declares.
+                state.shape = None
         for inner in _graph.subgraphs(node):
             for value in inner.inputs:
                 self.inference.keep_rank(value)
