@@ -1,5 +1,5 @@
 // Joins steps into one launch. A fusion gets the step of the last result, and changes the layers if
-// it applies. docs/performance.md has what each gains.
+// it applies. scripts/fusion_gains.py measures what each gains.
 #include "kernels/families/stem/stem.h"
 #include "kernels/plan/layers.h"
 

@@ -289,11 +289,9 @@ def test_an_export_becomes_convpack_operators(tmp_path, border, dynamo):
     torch.onnx.export(
         model, (x,), tmp_path / "model.onnx", input_names=["x"], dynamo=dynamo, verbose=False
     )
-    rewritten = convpack.rewrite(tmp_path / "model.onnx")[0]
-    counts = op_counts(rewritten)
-    assert (counts["ConvBiasAct"], counts["ShiftConv"], len(rewritten.graph.node)) == (1, 2, 3), (
-        counts
-    )
+    rewritten, report = convpack.rewrite(tmp_path / "model.onnx")
+    assert op_counts(rewritten) == {"Region1_0": 1}
+    assert [step.operator for step in report.fused] == ["ConvBiasAct", "ShiftConv", "ShiftConv"]
     onnx.save(rewritten, tmp_path / "rewritten.onnx")
     session = convpack.session(tmp_path / "rewritten.onnx", providers=["CPUExecutionProvider"])
     np.testing.assert_allclose(session.run(None, {"x": x.numpy()})[0], model(x).detach(), atol=1e-5)
