@@ -2,6 +2,7 @@
 
 import numpy as np
 import onnx
+import onnx.inliner
 import pytest
 
 import convpack
@@ -184,8 +185,9 @@ def test_the_authors_own_cast_is_respected(target):
     model = g.model(g.conv(g.Softmax(guarded, axis=1), 8, 8))
     result, _ = convpack.rewrite(model, precision="fp16", target=target)
     assert [*weight_types(result), *node_types(result, "Conv")] == [HALF, HALF]
-    softmax = [step.type.dtype.name for step in steps(result, "softmax")]
-    assert [*softmax, *node_types(result, "Softmax")] == [FULL]
+    # A region may store the result in fp16, but must compute it in fp32, in its function too.
+    inlined = onnx.shape_inference.infer_shapes(onnx.inliner.inline_local_functions(result))
+    assert node_types(inlined, "Softmax") == [FULL]
 
 
 @pytest.mark.parametrize("factor", [1e6, 1e-9])
