@@ -3,6 +3,7 @@
 import dataclasses
 
 import numpy as np
+import onnx
 import pytest
 
 import convpack
@@ -29,6 +30,17 @@ def test_a_wrong_node_is_named_even_behind_a_softmax(slightly_wrong_biases, dtyp
         convpack.rewrite(model)
     assert convpack.rewrite(model, skip=["my conv"])[1].fused == []
     assert convpack.rewrite(model, verify=False)[1].largest_error is None
+
+
+@pytest.mark.parametrize("kind", [onnx.TensorProto.FLOAT16, onnx.TensorProto.BFLOAT16])
+def test_a_computed_constant_keeps_its_rounding_to_a_half_type(kind):
+    """The cube makes half a step of either type more than verification allows."""
+    g = Graph(x=X)
+    bits = 11 if kind == onnx.TensorProto.FLOAT16 else 8
+    rounded = g.Cast(g.Cast(g.Sqrt(np.float32((1 + 0.98 * 2.0**-bits) ** 2)), to=kind), to=kind)
+    y = g.Cast(g.Mul(g.Cast("x", to=kind), rounded), to=onnx.TensorProto.FLOAT)
+    report = convpack.rewrite(g.model(g.conv(g.Mul(g.Mul(y, y), y), 8, 8)))[1]
+    assert report.regions and report.largest_error < 1e-5
 
 
 def test_wrong_wiring_is_caught_at_the_regions_exit(monkeypatch):

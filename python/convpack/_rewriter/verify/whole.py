@@ -5,7 +5,7 @@ import contextlib
 import functools
 import gc
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 import onnx_ir as ir
@@ -94,6 +94,7 @@ class WholeModelCheck:
             for name, value in graph.initializers.items()
             if FOLDED_FROM in value.meta and name in known and _is_array(value)
         }
+        self._reference = _with_rounded_constants(original, self._folded)
         clip = math.lcm(*(step.get("frames", 1) for region in regions for step in region.steps))
         self.runs, results = self._run_original(shapes, given, clip)
         self.expected = [dict(zip(self._names, each, strict=False)) for each in results]
@@ -104,7 +105,7 @@ class WholeModelCheck:
     ) -> tuple[list[Feeds], list[list[Array]]]:
         if not self._names:
             raise CannotRun("it gives no tensor of numbers")
-        model = widened(probing(self.original, [*self._names, *self._folded]))
+        model = widened(probing(self._reference, [*self._names, *self._folded]))
         runner = Runner(model)
         if given:
             runs: list[Feeds] = [{name: in_fp32(x) for name, x in run.items()} for run in given]
@@ -172,7 +173,7 @@ class WholeModelCheck:
 
     @functools.cached_property
     def noise(self) -> dict[str, float]:
-        runner = Runner(widened(probing(self.original, self._names)), patience=PATIENCE)
+        runner = Runner(widened(probing(self._reference, self._names)), patience=PATIENCE)
         runs = zip(self.runs, self.expected, strict=True)
         noise = [rounding_noise(runner, feeds, list(each.values())) for feeds, each in runs]
         return dict(zip(self._names, np.max(noise, axis=0), strict=True))
@@ -193,7 +194,7 @@ class WholeModelCheck:
         with contextlib.suppress(CannotRun):
             before, after = (
                 evaluate(widened(probed), self.runs, patience=PATIENCE)
-                for probed in (probing(self.original, names), runnable(probing(model, names)))
+                for probed in (probing(self._reference, names), runnable(probing(model, names)))
             )
             errors = np.max(
                 [list(map(relative_error, *run)) for run in zip(before, after, strict=True)], 0
@@ -208,6 +209,30 @@ class WholeModelCheck:
 def in_fp32(array: Array) -> Array:
     is_half = array.dtype in [dtype.numpy() for dtype in _graph.HALF_TYPES]
     return array.astype(np.float32) if is_half else array
+
+
+def _with_rounded_constants(original: ir.Model, folded: Mapping[str, ir.Value]) -> ir.Model:
+    """Once widened, the original would no longer round the half constants that it computes.
+
+    So their readers get the folded ones. The nodes that compute them stay, to verify those.
+    """
+    halves = {name: x for name, x in folded.items() if x.dtype in _graph.HALF_TYPES}
+    if not halves:
+        return original
+    model = original.clone()
+    editor = _graph.Editor(model)
+    for value in [y for node in model.graph for y in node.outputs if y.name in halves]:
+        constant = halves[value.name or ""]
+        rounded = ir.Value(
+            name=editor.name(f"{value.name}/rounded"),
+            type=constant.type,
+            shape=constant.shape,
+            const_value=constant.const_value,
+        )
+        for reader, index in list(value.uses()):
+            reader.replace_input_with(index, rounded)
+        model.graph.register_initializer(rounded)
+    return model
 
 
 def _is_array(value: ir.Value) -> bool:
