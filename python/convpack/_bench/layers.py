@@ -131,7 +131,9 @@ def _microseconds_each(
             seconds=0
         )
 
-    return 1000 * (milliseconds(_COPIES) - milliseconds(1)) / (_COPIES - 1)
+    many, one = milliseconds(_COPIES), milliseconds(1)
+    # Another user of the GPU can hold up the shorter run. The longer one's mean is still a bound.
+    return 1000 * ((many - one) / (_COPIES - 1) if many > one else many / _COPIES)
 
 
 def _repeated(
