@@ -5,6 +5,7 @@ Needs PyTorch and torchvision besides convpack[gpu], and for the field, timm and
 """
 
 import multiprocessing
+import sys
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import AbstractContextManager
@@ -90,7 +91,10 @@ def measure_all(rows: list[Row], jobs: int, with_compile: bool) -> Iterator[Resu
                 for row in group
             ]
             for row, own, peer in zip(group, onnx, peers, strict=True):
-                yield Result(row.name, row.batch, own.result(), peer.result() if peer else None)
+                if error := own.exception() or (peer and peer.exception()):
+                    print(f"{row.name} at batch {row.batch} failed: {error!r}", file=sys.stderr)
+                else:
+                    yield Result(row.name, row.batch, own.result(), peer.result() if peer else None)
 
 
 def main(
@@ -127,15 +131,15 @@ def main(
         for images in batch or setting_of(name).batches
     ]
     results = []
-    try:
-        for result in measure_all(rows, jobs, with_compile):
-            results.append(result)
-    finally:
-        # A row that fails does not cost those before it.
-        if results:
-            print(table(results), flush=True)
-            (folder / "table.md").write_text(table(results) + "\n")
-            (folder / "speed.svg").write_text(chart(results))
+    for result in measure_all(rows, jobs, with_compile):
+        # After each row, so that an interrupt does not cost those before it.
+        results.append(result)
+        (folder / "table.md").write_text(table(results) + "\n")
+        (folder / "speed.svg").write_text(chart(results))
+    if results:
+        print(table(results))
+    if len(results) < len(rows):
+        raise typer.Exit(1)
 
 
 if __name__ == "__main__":

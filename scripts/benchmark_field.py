@@ -169,11 +169,10 @@ class ImageAttention(nn.Module):
         self.operands = nn.ModuleList(nn.Linear(width, width) for _ in "qkv")
 
     def forward(self, x: torch.Tensor) -> Any:
-        tokens = self.norm(x).flatten(2).mT
+        tokens = self.norm(x).flatten(2).transpose(1, 2)
         operands = (linear(tokens).unsqueeze(1) for linear in self.operands)
-        return self.last(functional.scaled_dot_product_attention(*operands).squeeze(1)).mT.view(
-            x.shape
-        )
+        attended = functional.scaled_dot_product_attention(*operands).squeeze(1)
+        return self.last(attended).transpose(1, 2).reshape(x.shape)
 
 
 def vae_decoder() -> nn.Module:
