@@ -3,7 +3,7 @@
     python scripts/fetch_test_models.py FOLDER
 
 They are other people's work, and serve the tests only. The classifiers are exported only where
-PyTorch and timm are installed.
+PyTorch and timm are installed, and the object detector where transformers is too.
 """
 
 import importlib.util
@@ -54,7 +54,7 @@ def unpack(requirement: str, names: dict[str, str], folder: Path) -> None:
                     (folder / names[Path(member).name]).write_bytes(wheel.read(member))
 
 
-def export(name: str, open_axes: dict[int, str], path: Path) -> None:
+def export_classifier(name: str, open_axes: dict[int, str], path: Path) -> None:
     import timm
     import torch
 
@@ -66,13 +66,26 @@ def export(name: str, open_axes: dict[int, str], path: Path) -> None:
     )
 
 
+def export_detector(path: Path) -> None:
+    """Its first output holds the scores of the classes, and its second the boxes."""
+    import torch
+    from transformers import DetrForObjectDetection
+
+    network = DetrForObjectDetection.from_pretrained("facebook/detr-resnet-50").eval()
+    example = (torch.zeros(1, 3, 480, 640),)
+    torch.onnx.export(network, example, path, input_names=["x"], opset_version=17, dynamo=False)
+
+
 def main(folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     for requirement, names in WHEELS.items():
         unpack(requirement, names, folder)
     for stem, (name, open_axes) in CLASSIFIERS.items():
         if importlib.util.find_spec("timm") and not (path := folder / f"{stem}.onnx").exists():
-            export(name, open_axes, path)
+            export_classifier(name, open_axes, path)
+    has_packages = all(map(importlib.util.find_spec, ("timm", "transformers")))
+    if has_packages and not (path := folder / "detr.onnx").exists():
+        export_detector(path)
 
 
 if __name__ == "__main__":

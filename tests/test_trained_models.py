@@ -11,7 +11,7 @@ import onnxruntime
 import pytest
 from onnxruntime.transformers.float16 import convert_float_to_float16
 from PIL import Image
-from scipy import ndimage
+from scipy import ndimage, special
 
 import convpack
 from convpack._rewriter.verify.compare import allowed_drift, relative_error
@@ -27,6 +27,7 @@ LINES = [(4, 10, 296, 38), (4, 46, 200, 66), (4, 64, 200, 84)]
 
 IMAGENET = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
 CATS, ESPRESSO = range(281, 286), 967
+COCO_CAT, COCO_CUP, COCO_NOTHING = 17, 47, 91
 
 
 def original_of(name):
@@ -65,19 +66,22 @@ def stock_on_gpu(original, rewritten, precision):
     params=["cpu", *(pytest.param(x, marks=pytest.mark.gpu) for x in ("fp32", "tf32", "fp16"))]
 )
 def run_both(request):
-    """Gives the original's result on the CPU and the rewrite's, once they are seen to be close."""
+    """Gives the original's result on the CPU and the rewrite's, once they are seen to be close.
+
+    Any further outputs follow, as pairs.
+    """
     mode = request.param
     precision = "fp16" if mode == "fp16" else "keep"
 
     def run(name, pictures, size, mean=0.5, deviation=0.5):
         original, rewritten = load(name, precision)
         x = batch_of(pictures, size, mean, deviation)
-        (want,) = stock_session(original).run(None, {"x": x})
+        want, *more_wanted = stock_session(original).run(None, {"x": x})
         if mode == "cpu":  # On the functions: the plain CPU kernels would take minutes.
             ours = stock_session(rewritten)
         else:
             ours = library_session(rewritten, "cuda", use_tf32=int(mode != "fp32"))
-        (got,) = ours.run(None, {"x": x})
+        got, *more = ours.run(None, {"x": x})
 
         # A network drifts by itself at a low precision, so the stock runtime sets the measure.
         stock = 0.0
@@ -86,7 +90,7 @@ def run_both(request):
             stock = min(relative_error(want, s.run(None, {"x": x})[0]) for s in sessions)
         print(f"{name} {size} {mode}: {relative_error(want, got):.1e}, stock {stock:.1e}")
         assert_close([got], [want], allowed_drift(stock) if stock else 1e-3)
-        return want, got
+        return want, got, *zip(more_wanted, more, strict=True)
 
     return run
 
@@ -114,13 +118,14 @@ def test_a_classifier_names_the_same_things(run_both, name, size, statistics):
     "form", [{}, {"form": "QOperator", "activations": "QUInt8"}], ids=["qdq", "qoperator"]
 )
 def test_a_quantized_resnet18_names_the_same_things(device, form):
+    original = original_of("resnet18")
     photographs = [
         picture(f"{name}.png", turn=turn)
         for turn in (0, 10)
         for name in ("chelsea", "coffee", "astronaut")
     ]
     feeds = {"x": batch_of(photographs, (224, 224), *IMAGENET)}
-    model = quantized(original_of("resnet18"), [feeds], **form)
+    model = quantized(original, [feeds], **form)
     rewritten, report = convpack.rewrite(model, verify=device == "cpu")
     assert sum(step.operator == "QuantizedConv" for step in report.fused) == 20
     ours = stock_session(rewritten) if device == "cpu" else library_session(rewritten, device)
@@ -128,6 +133,18 @@ def test_a_quantized_resnet18_names_the_same_things(device, form):
     print(f"quantized resnet18 {form} {device}: {relative_error(want, got):.1e}")
     assert got.argmax(1).tolist() == want.argmax(1).tolist()
     assert got[0].argmax() in CATS and got[1].argmax() == ESPRESSO
+
+
+@pytest.mark.parametrize(("name", "thing"), [("chelsea", COCO_CAT), ("coffee", COCO_CUP)])
+def test_a_detector_finds_the_same_objects(run_both, name, thing):
+    def found(scores):
+        classes, chances = scores[0].argmax(1), special.softmax(scores[0], 1).max(1)
+        return {i: classes[i] for i in np.flatnonzero((classes != COCO_NOTHING) & (chances > 0.9))}
+
+    want, got, boxes, *_ = run_both("detr", [picture(f"{name}.png")], (640, 480), *IMAGENET)
+    assert found(got) == found(want) and thing in found(got).values()
+    wanted_boxes, own_boxes = (each[0, list(found(want))] for each in boxes)
+    np.testing.assert_allclose(own_boxes, wanted_boxes, atol=1 / 640)
 
 
 def boxes_of(scores):
