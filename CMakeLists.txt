@@ -2,6 +2,7 @@ cmake_minimum_required(VERSION 3.25)
 project(convpack LANGUAGES CXX)
 
 option(CONVPACK_TOOLS "Build scripts/time_kernels.cc too" OFF)
+option(CONVPACK_EVERY_GPU "Build for all supported GPUs, as the wheel does" OFF)
 
 find_package(Python REQUIRED COMPONENTS Interpreter)
 function(locate result)
@@ -12,15 +13,19 @@ function(locate result)
 endfunction()
 
 if(NOT DEFINED ENV{CUDACXX} AND NOT CMAKE_CUDA_COMPILER)
-  locate(nvcc nvcc)
+  locate(nvcc nvcc "${PROJECT_BINARY_DIR}/cuda12")
   set(CMAKE_CUDA_COMPILER "${nvcc}")
   # The wheels keep their libraries in lib, where nvcc looks in lib64.
   cmake_path(GET nvcc PARENT_PATH nvcc_folder)
   set(CMAKE_CUDA_FLAGS_INIT "-L\"${nvcc_folder}/../lib\"")
 endif()
-if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
+if(CONVPACK_EVERY_GPU)
+  set(CMAKE_CUDA_ARCHITECTURES 75 80 90)
+elseif(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
   set(CMAKE_CUDA_ARCHITECTURES 80-real 90)
 endif()
+# This level is only for the host's part of a .cu file, which does little.
+set(CMAKE_CUDA_FLAGS_RELEASE "-O1 -DNDEBUG" CACHE STRING "")
 set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
 enable_language(CUDA)
 
@@ -56,7 +61,16 @@ set_target_properties(convpack_hopper PROPERTIES CUDA_ARCHITECTURES 90a-real)
 file(GLOB_RECURSE kernel_sources CONFIGURE_DEPENDS kernels/*.cc kernels/*.cu)
 list(REMOVE_ITEM kernel_sources ${hopper_sources})
 file(GLOB instance_sources "${generated}/warp_*.cu" "${generated}/*.cc")
-add_library(convpack_kernels OBJECT ${kernel_sources} ${instance_sources})
+add_library(convpack_kernels OBJECT ${instance_sources} ${kernel_sources})
+# Parsing these would otherwise be half of the time that a C++ file takes.
+target_precompile_headers(convpack_kernels PRIVATE
+  "$<$<COMPILE_LANGUAGE:CXX>:${PROJECT_SOURCE_DIR}/cmake/precompiled.h>")
+if(CONVPACK_EVERY_GPU)
+  # Blackwell's machine code comes from the PTX that runs on the H100, which saves two compilations.
+  target_compile_options(convpack_kernels PRIVATE
+    "$<$<COMPILE_LANGUAGE:CUDA>:-gencode=arch=compute_90,code=sm_100>"
+    "$<$<COMPILE_LANGUAGE:CUDA>:-gencode=arch=compute_90,code=sm_120>")
+endif()
 target_link_libraries(convpack_kernels PUBLIC ${CMAKE_DL_LIBS} $<TARGET_OBJECTS:convpack_hopper>)
 
 file(GLOB adapter_sources CONFIGURE_DEPENDS onnx_ops/*.cc plugins/*.cc)

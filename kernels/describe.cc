@@ -67,6 +67,22 @@ extern "C" __attribute__((visibility("default"))) const char* convpack_private_d
   return description.c_str();
 }
 
+// Gives JSON: what the kernels can use of the current GPU, or else a message.
+extern "C" __attribute__((visibility("default"))) const char* convpack_private_device() noexcept {
+  using std::to_string;
+  thread_local std::string result;
+  try {
+    const convpack::cuda::Device& device = convpack::cuda::current_device();
+    result = "{\"code\":" + to_string(device.capability) +
+             ",\"has_wgmma\":" + to_string(device.has_wgmma) +
+             ",\"largest_cluster\":" + to_string(device.largest_cluster) +
+             ",\"shared_bytes\":" + to_string(device.shared_bytes_per_block) + "}";
+  } catch (const std::exception& error) {
+    result = convpack::quoted(error.what());
+  }
+  return result.c_str();
+}
+
 // Gives JSON: a list of plans, or else a message.
 extern "C" __attribute__((visibility("default"))) const char* convpack_private_plan(
     const char* steps, const convpack::steps::Weights* weights, const int64_t* sizes,

@@ -32,12 +32,18 @@ build_wheel() {
   fi
 }
 
+# The extra with the ONNX Runtime for this machine. Drivers before 580 have only CUDA 12.
+runtime_extra() {
+  { nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>/dev/null || true; } | awk '
+    /^[0-9]+\./ { extra = $1 + 0 < 580 ? "gpu-cu12" : "gpu" }
+    END { print extra ? extra : "cpu" }'
+}
+
 # `install_requirements EXTRA...` adds the ONNX Runtime that suits this machine.
 install_requirements() {
-  local runtime=cpu other=onnxruntime-gpu list=$root/build/requirements.txt
-  if nvidia-smi -L 2>/dev/null | grep -q '^GPU'; then
-    runtime=gpu other=onnxruntime
-  fi
+  local runtime other=onnxruntime list=$root/build/requirements.txt
+  runtime=$(runtime_extra)
+  [ "$runtime" != cpu ] || other=onnxruntime-gpu
   # The two runtimes overwrite each other's files.
   if pip show --quiet "$other" 2>/dev/null; then
     pip uninstall --quiet --yes onnxruntime onnxruntime-gpu
@@ -50,7 +56,7 @@ install_requirements() {
 # Those of this machine's GPUs that the kernels and the compiler support, or else the H100's.
 own_architectures() {
   { nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null || true; } | sort -u | awk '
-    /^[0-9]+\.[0-9]$/ && $1 >= 8 {
+    /^[0-9]+\.[0-9]$/ && $1 >= 7.5 {
       list = list (list ? ";" : "") ($1 > 12.1 ? "90-virtual" : $1 * 10 "-real")
     }
     END { print list ? list : "90-real" }'

@@ -42,6 +42,7 @@ PATHS = {
     "unpack": "kUnpack",
     "pairs": "kWindowPairs",
     "halo": "kHalo",
+    "shorts": "kShorts",
 }
 # Each direction has a registry of its own.
 REGISTRIES = {"forward": "gemm", "weights": "gradient"}

@@ -3,11 +3,12 @@
 #include <cuda.h>
 #include <dlfcn.h>
 
+#include "kernels/device/queue.h"
+
 namespace convpack::cuda {
 namespace {
 
 constexpr int kOldestCuda = CUDA_VERSION / 1000 * 1000;
-constexpr int kOldestCapability = 80;
 
 template <class Function, class... Arguments>
 bool call(void* library, const char* name, Arguments... arguments) {
@@ -52,9 +53,9 @@ std::string Driver::obstacle() const {
            "; upgrade the driver";
   }
   for (const Gpu& gpu : gpus) {
-    if (gpu.capability < kOldestCapability) {
-      return gpu.name + " is sm_" + std::to_string(gpu.capability) + ", but the kernels need sm_" +
-             std::to_string(kOldestCapability) +
+    if (gpu.capability < oldest_capability()) {
+      return gpu.name + " is sm_" + std::to_string(gpu.capability) +
+             ", but this build of the kernels needs sm_" + std::to_string(oldest_capability()) +
              " or later; if there is a newer GPU, select it with CUDA_VISIBLE_DEVICES";
     }
   }

@@ -47,15 +47,23 @@ bool is_capturing(cudaStream_t stream) {
 Frontier frontier_of(cudaStream_t stream) {
   cudaStreamCaptureStatus status;
   const cudaGraphNode_t* nodes = nullptr;
-  const cudaGraphEdgeData* edges = nullptr;
   size_t count = 0;
+#if CUDART_VERSION >= 13000
+  const cudaGraphEdgeData* edges = nullptr;
   check(cudaStreamGetCaptureInfo(stream, &status, nullptr, nullptr, &nodes, &edges, &count));
+#else
+  check(cudaStreamGetCaptureInfo(stream, &status, nullptr, nullptr, &nodes, &count));
+#endif
   return {nodes, nodes + count};
 }
 
 void set_frontier(cudaStream_t stream, Frontier nodes) {
-  check(cudaStreamUpdateCaptureDependencies(stream, nodes.data(), nullptr, nodes.size(),
-                                            cudaStreamSetCaptureDependencies));
+  constexpr auto kReplace = cudaStreamSetCaptureDependencies;
+#if CUDART_VERSION >= 13000
+  check(cudaStreamUpdateCaptureDependencies(stream, nodes.data(), nullptr, nodes.size(), kReplace));
+#else
+  check(cudaStreamUpdateCaptureDependencies(stream, nodes.data(), nodes.size(), kReplace));
+#endif
 }
 
 float microseconds_per_launch(cudaStream_t stream,

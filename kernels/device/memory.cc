@@ -2,10 +2,22 @@
 
 #include <cstdlib>
 #include <cstring>
+#include <utility>
 
 #include "kernels/device/graph.h"
+#include "kernels/problem/portable.h"
 
 namespace convpack {
+namespace {
+
+// It waits for the copy, and for no other work.
+void upload(void* target, const std::vector<char>& bytes, cudaStream_t stream) {
+  const cuda::BesideCaptures scope;
+  cuda::check(cudaMemcpyAsync(target, bytes.data(), bytes.size(), cudaMemcpyHostToDevice, stream));
+  cuda::check(cudaStreamSynchronize(stream));
+}
+
+}  // namespace
 
 Memory::Memory(int64_t bytes, const cuda::Device* device) : size_(bytes) {
   void* data = nullptr;
@@ -26,15 +38,24 @@ Memory::Memory(int64_t bytes, const cuda::Device* device) : size_(bytes) {
 
 Memory::Memory(const std::vector<char>& bytes, const cuda::Device* device)
     : Memory(bytes.size(), device) {
-  device == nullptr ? void(std::copy(bytes.begin(), bytes.end(), data())) : upload(data(), bytes);
+  device == nullptr ? void(std::copy(bytes.begin(), bytes.end(), data()))
+                    : upload(data(), bytes, cuda::make_stream().get());
 }
 
-void upload(void* target, const std::vector<char>& bytes) {
-  const cuda::BesideCaptures scope;
-  const auto stream = cuda::make_stream();
-  cuda::check(
-      cudaMemcpyAsync(target, bytes.data(), bytes.size(), cudaMemcpyHostToDevice, stream.get()));
-  cuda::check(cudaStreamSynchronize(stream.get()));
+const void* Slabs::store(const std::vector<char>& bytes) {
+  constexpr int64_t kAlignment = 256, kLaterSlabBytes = 1 << 18;
+  // On the CPU, a sanitizer must see each constant's ends.
+  if (device_ == nullptr) return slabs_.emplace_back(bytes, nullptr).data();
+  const int64_t size = round_up<int64_t>(std::max<size_t>(bytes.size(), 1), kAlignment);
+  if (size > room_) {
+    const int64_t room = std::max(size, slabs_.empty() ? expected_bytes_ : kLaterSlabBytes);
+    next_ = slabs_.emplace_back(room, device_).data();
+    room_ = room;
+  }
+  if (!stream_) stream_ = cuda::make_stream();
+  upload(next_, bytes, stream_.get());
+  room_ -= size;
+  return std::exchange(next_, next_ + size);
 }
 
 }  // namespace convpack

@@ -26,7 +26,21 @@ class Memory {
   int64_t size_;
 };
 
-// To a GPU. It waits for the copy, and for no other work.
-void upload(void* target, const std::vector<char>& bytes);
+// Keeps many constants in a few allocations, since the driver rounds a large one up to 2 MiB.
+class Slabs {
+ public:
+  Slabs(int64_t expected_bytes, const cuda::Device* device)
+      : expected_bytes_(expected_bytes), device_(device) {}
+
+  // The bytes have arrived when this returns.
+  const void* store(const std::vector<char>& bytes);
+
+ private:
+  int64_t expected_bytes_, room_ = 0;
+  const cuda::Device* device_;
+  char* next_ = nullptr;
+  std::vector<Memory> slabs_;
+  std::shared_ptr<CUstream_st> stream_;
+};
 
 }  // namespace convpack

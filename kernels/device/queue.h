@@ -10,8 +10,11 @@ struct CUstream_st;
 namespace convpack::cuda {
 
 struct Device {
-  // Clusters and dependent launches came with compute capability 9.0.
-  bool is_hopper_or_later() const { return capability >= 90; }
+  bool has_clusters() const { return largest_cluster > 1; }
+  bool has_tf32() const { return capability >= 80; }
+
+  // Without asynchronous copies, a deeper pipeline would hide nothing.
+  int pipeline_stages(int wanted) const { return capability >= 80 ? wanted : 2; }
 
   // As far as shared memory goes. The system takes 1 KiB of it for each block.
   int resident_blocks(int shared_bytes) const {
@@ -19,13 +22,19 @@ struct Device {
   }
 
   int id;
-  int capability;  // Of the code that runs on it.
+  int capability;  // For which the code that runs on it was written. It may be below the GPU's.
   bool has_wgmma;
+  bool starts_early;  // Whether a kernel can start while the one before it still runs.
+  int largest_cluster;
   int multiprocessors;
   int shared_bytes_per_block;
   int shared_bytes_per_multiprocessor;
+  int64_t l2_bytes;
   std::string name;
 };
+
+// Of the GPUs that this build has code for.
+int oldest_capability();
 
 const Device& device_with_id(int id);
 const Device& current_device();

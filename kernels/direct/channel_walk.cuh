@@ -108,7 +108,7 @@ std::optional<cuda::LaunchShape> blocks_for_both(const Walk& walk, const cuda::D
   cuda::LaunchShape shape = blocks_of<Kind>(walk, kBurstBytes);
   const auto blocks = [&] { return int64_t{shape.blocks.x} * shape.blocks.y; };
   const auto items = [&] { return ceil_div<int>(walk.items, shape.blocks.y * shape.threads.y); };
-  while (device.is_hopper_or_later() && shape.blocks.y < cuda::kMaxSplits &&
+  while (int(shape.blocks.y) < device.largest_cluster &&
          items() > (2 * blocks() <= device.multiprocessors ? kFewestItems : kMostItems))
     shape.blocks.y = shape.cluster_height *= 2;
   // With waves of whole channels, those of one wave can stay in L2 between the passes.

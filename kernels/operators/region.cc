@@ -13,37 +13,28 @@
 namespace convpack {
 namespace {
 
+// With a little for padding and tables.
+int64_t packed_bytes(const steps::Region& region) {
+  int64_t bytes = 0;
+  for (const steps::Step& step : region.steps) {
+    if (const auto* constant = step.as<steps::Constant>())
+      bytes += int64_t{constant->elements} * size_of(constant->type);
+  }
+  return bytes + bytes / 32;
+}
+
 class PackedConstants final : public plan::Constants {
  public:
-  PackedConstants(const steps::Region& region, const cuda::Device* device) : device_(device) {
-    for (const steps::Step& step : region.steps) {
-      if (const auto* constant = step.as<steps::Constant>())
-        weight_bytes_ += int64_t{constant->elements} * size_of(constant->type);
-    }
-  }
+  PackedConstants(const steps::Region& region, const cuda::Device* device)
+      : slabs_(packed_bytes(region), device) {}
 
   const void* get(const Key& key, const Pack& pack) override {
     auto found = packed_.find(key);
-    if (found == packed_.end()) found = packed_.emplace(key, stored(pack())).first;
+    if (found == packed_.end()) found = packed_.emplace(key, slabs_.store(pack())).first;
     return found->second;
   }
 
  private:
-  // The driver would round each large allocation up to 2 MiB. On the CPU, a sanitizer must see
-  // each constant's ends.
-  const void* stored(const std::vector<char>& bytes) {
-    constexpr int64_t kAlignment = 256, kLaterSlabBytes = 1 << 18;
-    if (device_ == nullptr) return slabs_.emplace_back(bytes, nullptr).data();
-    const int64_t size = round_up<int64_t>(std::max<size_t>(bytes.size(), 1), kAlignment);
-    if (size > room_) {
-      room_ = std::max(size, slabs_.empty() ? weight_bytes_ + weight_bytes_ / 32 : kLaterSlabBytes);
-      next_ = slabs_.emplace_back(room_, device_).data();
-    }
-    upload(next_, bytes);
-    room_ -= size;
-    return std::exchange(next_, next_ + size);
-  }
-
   // Keys are long, and a plan compares each with several.
   struct Order {
     bool operator()(const Key& a, const Key& b) const {
@@ -52,10 +43,7 @@ class PackedConstants final : public plan::Constants {
     }
   };
 
-  const cuda::Device* device_;
-  int64_t weight_bytes_ = 0, room_ = 0;
-  char* next_ = nullptr;
-  std::vector<Memory> slabs_;
+  Slabs slabs_;
   std::map<Key, const void*, Order> packed_;
 };
 

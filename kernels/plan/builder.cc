@@ -50,6 +50,7 @@ std::vector<Launch> Builder::build() {
 void Builder::build_step(int step) {
   const Step& own = graph_[step];
   std::optional<View>& view = views_[step];
+  if (view && own.is<Pad>()) return;  // A norm has written it.
   if (graph_.shape(step).elements() == 0) {
     view = View{nullptr, graph_.format(step), graph_.shape(step)};
   } else if (layers_.fates[step] == Layers::kPassedThrough) {

@@ -84,7 +84,9 @@ class Builder {
   // builder_norms.cc
   View build_norm(int step);
   View standardized(const steps::Norm& norm, const View& x, int axis, int groups,
-                    const Finish& finish, const Format& format, std::optional<View> y);
+                    const Finish& finish, const Format& format, std::optional<View> y,
+                    std::array<Reflection, 2> reflections = {});
+  View standardized_and_padded(int step, const View& x, int groups, const Finish& finish);
 
   // builder_attention.cc
   View build_multiplication(int step);

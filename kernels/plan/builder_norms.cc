@@ -37,6 +37,11 @@ std::optional<Reading> reading_of(const Norm& norm, const View& x) {
   return std::nullopt;
 }
 
+// Whether the epilogue can have its images with any strides.
+bool keeps_rows(const Shape& shape, int axis, int groups) {
+  return groups > 0 && shape.rank == 4 && axis == 1 && shape[3] % Standardization::kStrip == 0;
+}
+
 }  // namespace
 
 View Builder::build_norm(int step) {
@@ -48,8 +53,12 @@ View Builder::build_norm(int step) {
     const auto [axis, groups] = *reading;
     const Affine identity(x.shape[axis]);
     const std::optional<Finish> finish = match_finish(graph_, step, kNone, axis, identity);
-    if (finish && can_write(format.type, *finish, result, graph_))
-      return standardized(norm, x, axis, groups, *finish, format, placement_.home(step, axis));
+    if (finish && can_write(format.type, *finish, result, graph_)) {
+      return layers_.pads[step] != kNone && keeps_rows(x.shape, axis, groups)
+                 ? standardized_and_padded(step, x, groups, *finish)
+                 : standardized(norm, x, axis, groups, *finish, format,
+                                placement_.home(step, axis));
+    }
     return build_program(step, standardized(norm, x, axis, groups, {identity}, Format{}, {}));
   }
 
@@ -75,18 +84,35 @@ View Builder::build_norm(int step) {
   return build_program(step, transposed(y.reshaped(moved.shape), inverse(order)).reshaped(x.shape));
 }
 
+// The norm's own result is the middle of the pad's.
+View Builder::standardized_and_padded(int step, const View& x, int groups, const Finish& finish) {
+  const int pad = layers_.pads[step];
+  const auto reflections = reflections_of(graph_, pad);
+  const View whole =
+      placement_.fresh(graph_.format(pad), graph_.shape(pad), 1, padded_width(x.shape[1]));
+  views_[pad] = whole, steps_.push_back(pad);
+  return standardized(*graph_[step].as<Norm>(), x, 1, groups, finish, whole.format,
+                      whole.sliced(2, reflections[0].before, x.shape[2])
+                          ->sliced(3, reflections[1].before, x.shape[3]),
+                      reflections);
+}
+
 View Builder::standardized(const Norm& norm, const View& given, int axis, int groups,
-                           const Finish& finish, const Format& format, std::optional<View> y) {
+                           const Finish& finish, const Format& format, std::optional<View> y,
+                           std::array<Reflection, 2> reflections) {
   const Shape& shape = given.shape;
   const int channels = shape[axis], width = padded_width(channels);
+  const bool has_rows = keeps_rows(shape, axis, groups);
   const View x =
       arranged(given, axis, is_integer(given.format.type) ? Format{} : given.format, width);
-  if (!y || !is_written_by(*y, axis, width) || !even_pitch(*y, axis))
+  if (!y || !is_written_by(*y, axis, width) || !(has_rows || even_pitch(*y, axis))) {
     y = placement_.fresh(format, shape, axis, width);
-  const View residual =
-      finish.residual == kNone
-          ? *y
-          : arranged(expanded(view_of(finish.residual), shape), axis, format, width);
+  }
+  View residual = finish.residual == kNone ? *y : expanded(view_of(finish.residual), shape);
+  if (finish.residual != kNone &&
+      !(has_rows && residual.format == format && has_runs(residual, axis, width))) {
+    residual = arranged(residual, axis, format, width);
+  }
 
   const int64_t pixels = shape.elements() / channels, count = groups > 0 ? shape[0] : pixels;
   const auto images = [&](const View& view) {
@@ -97,10 +123,14 @@ View Builder::standardized(const Norm& norm, const View& given, int axis, int gr
                       {count > 1 ? pixels / count * pitch : 0, 1, 0, pitch}};
   };
   const Epilogue epilogue = float_epilogue(finish, in_order(channels, width));
-  for_each_piece({images(x), images(*y), images(residual)}, 1, [&](const auto& pieces) {
+  const auto results = [&](const View& view) {
+    return has_rows ? images_of(view, 1, width) : images(view);
+  };
+  for_each_piece({images(x), results(*y), results(residual)}, 1, [&](const auto& pieces) {
     Standardization s{x.format.type, format.type,         pieces[0],    epilogue,
                       channels,      std::max(groups, 1), norm.measure, norm.epsilon};
-    s.epilogue.y = pieces[1];
+    s.epilogue.y = pieces[1], s.columns = Divisor(pieces[1].w);
+    s.down = reflections[0], s.across = reflections[1];
     if (finish.residual != kNone) s.epilogue.residual = pieces[2];
     const int64_t floats =
         cuda::NormLayout(s, graph_.job.queue.device).scratch_bytes(s.x) / sizeof(float);

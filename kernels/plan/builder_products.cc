@@ -3,7 +3,7 @@
 
 #include "kernels/families/stem/stem.h"
 #include "kernels/plan/builder.h"
-#include "kernels/plan/choice/tuning.h"
+#include "kernels/plan/tuning_aliases.h"
 #include "kernels/problem/phase.h"
 
 namespace convpack::plan {
@@ -48,10 +48,7 @@ class Builder::ProductBuilder {
         layer_(*builder.layers_.at[result]),
         finish_(layer_.finish),
         product_(graph_.product(layer_.step)),
-        first_(layer_.expansion   ? *layer_.expansion
-               : layer_.depthwise ? *layer_.depthwise
-               : layer_.squeeze   ? *layer_.squeeze
-                                  : layer_),
+        first_(layer_.first()),
         shape_(layer_.leaves_program ? graph_.job.shapes.of_core(layer_.step)
                                      : graph_.shape(result)),
         axis_(product_.is_conv() ? 1 : folded(shape_).rank - 1) {}
@@ -63,6 +60,7 @@ class Builder::ProductBuilder {
     y_ = images_of(y.reshaped(folded(y.shape)), axis_, filters_.size());
     if (finish_.residual != kNone) residual_ = images_of_residual();
     layer_.squeeze                          ? add_excitation()
+    : layer_.upsamples                      ? add_upsampled()
     : product_.kind == Product::kTransposed ? add_transposed()
                                             : add_forward();
     return layer_.leaves_program ? builder_.build_program(result_, y) : y;
@@ -102,7 +100,8 @@ class Builder::ProductBuilder {
 
   bool is_stem() const {
     const bool is_alone = !layer_.is_fused() || layer_.conversion || layer_.pool != kNone;
-    return product_.is_conv() && is_alone &&
+    const bool is_short = is_integer(layer_.type) && size_of(layer_.type) == 2;
+    return product_.is_conv() && is_alone && !is_short &&
            (product_.window.rank() < 3 || (product_.kind == Product::kConv && is_flat(0)));
   }
 
@@ -233,8 +232,8 @@ class Builder::ProductBuilder {
       q.inner_min = inner->lowest - inner->zero, q.inner_max = inner->highest - inner->zero;
     }
     q.residual_scale = residual.scale / moved, q.y_reciprocal = moved / format_.scale;
-    q.residual_zero = q.kRounder + (residual.zero - lowest);
-    q.y_zero = q.kRounder - (format_.zero - lowest);
+    q.residual_zero = kRounder + (residual.zero - lowest);
+    q.y_zero = kRounder - (format_.zero - lowest);
     q.writes_floats = !is_integer(format_.type);
     return epilogue;
   }
@@ -243,7 +242,7 @@ class Builder::ProductBuilder {
   Convolution described(const Filters& filters, const Filters* second = nullptr) const {
     Convolution conv{layer_.type};
     conv.weights = packer_.weights(filters, second);
-    conv.groups = filters.groups;
+    conv.groups = filters.groups, conv.has_constant_weights = true;
     conv.epilogue = is_integer(layer_.type) ? integer_epilogue(filters)
                                             : builder_.float_epilogue(finish_, filters_);
     return conv;
@@ -268,7 +267,8 @@ class Builder::ProductBuilder {
                  {},
                  count,
                  inner(first_, channels_, hidden, 1),
-                 inner(layer_, hidden, filters_, 1)};
+                 inner(layer_, hidden, filters_, 1),
+                 /*has_constant_weights=*/true};
     builder_.for_each_piece({x_, y_}, 1, [&](const auto& images) {
       e.x = images[0], e.y = images[1];
       builder_.add(e);
@@ -428,6 +428,24 @@ class Builder::ProductBuilder {
     }
   }
 
+  void add_upsampled() {
+    const ImageBatch y = y_;
+    for (int number = 0; number < 4; ++number) {
+      const int down = number / 2, across = number % 2;
+      Filters filters = filters_of(layer_, channels_, filters_, 1);
+      filters.taps.assign(4, 0), filters.adds_taps = true;
+      // The middle tap meets the same input as the one after it, or in odd places before it.
+      const auto source = [](int tap, int phase) { return (tap + 1 - phase) / 2; };
+      for (int tap = 0; tap < 9; ++tap)
+        filters.taps[2 * source(tap / 3, down) + source(tap % 3, across)] |= 1 << tap;
+      y_ = y.slice(kH, down, x_.sizes[kH]).slice(kW, across, x_.sizes[kW]);
+      y_.strides[kH] *= 2, y_.strides[kW] *= 2;
+      Convolution conv = described(filters);
+      conv.window = {{2, 1, 1, 1 - down, down}, {2, 1, 1, 1 - across, across}};
+      add(conv);
+    }
+  }
+
   static ImageBatch part_of(ImageBatch batch, const Phase& phase) {
     for (const auto& [role, own] : {std::pair{kH, phase.h}, {kW, phase.w}}) {
       batch = batch.slice(role, own.first_output, own.outputs(batch.sizes[role]));
@@ -454,36 +472,9 @@ class Builder::ProductBuilder {
           conv.filter_stride = conv.has<DepthwiseBlock>() ? 0 : conv.padded_depth();
           Launch& launch = builder_.add(conv);
           launch.variation = owned;
-          launch.kernel = cuda::choose_conv_plan(conv, graph_.job.queue, earlier_texts(conv));
+          launch.kernel = cuda::choose_conv_plan(conv, graph_.job.queue,
+                                                 earlier_texts(graph_, layer_, conv, volume_));
         });
-  }
-
-  // A tuning file may know the layer from before it was padded, arranged or flattened.
-  std::vector<std::string> earlier_texts(Convolution conv) const {
-    if (graph_.job.queue.choice.tuning == nullptr) return {};
-    Variation variation = conv.variation ? *conv.variation : Variation{};
-    if (volume_) {
-      const auto& [x, y, window, planes] = *volume_;
-      conv.x = x.narrow(), conv.window = window, variation = planes;
-      conv.epilogue.y = conv.epilogue.residual = y.narrow().stacked().value();
-    }
-    if (conv.variation != nullptr || volume_) conv.variation = &variation;
-    if (auto* ends = std::get_if<StemEnds>(&variation)) ends->before.reset();
-    if (const auto* concat = graph_[layer_.x].as<steps::Concat>(); concat && layer_.norm) {
-      auto& inputs = std::get<Join>(variation).inputs;
-      inputs.resize(concat->parts.size());
-      inputs[0].c = graph_.shape(concat->parts[0])[1];
-    }
-    if (!layer_.shortcut && layer_.x_order.empty() && conv.x.c > 4)
-      conv.x.c = graph_.product(first_.step).channels;
-    if (layer_.y_order.empty()) conv.epilogue.y.c = product_.filters;
-    if (conv.groups > product_.groups && !conv.has<DepthwiseBlock>()) conv.groups = product_.groups;
-    std::vector<std::string> texts;
-    for (int layouts = 0; layouts < 4; ++layouts) {
-      conv.x.stride_c = layouts % 2 == 0, conv.epilogue.y.stride_c = layouts < 2;
-      texts.push_back(cuda::problem_text(conv, graph_.job.queue));
-    }
-    return texts;
   }
 
   Builder& builder_;
@@ -493,15 +484,14 @@ class Builder::ProductBuilder {
   const Layer& layer_;
   const Finish& finish_;
   const Product& product_;
-  const Layer& first_;  // That reads x.
+  const Layer& first_;
   const Shape shape_;
   const int axis_;  // Of the folded result's channels.
   ChannelOrder channels_, filters_;
   int groups_ = 1;
   Format format_;
   ImageBatch x_, y_, residual_;
-  std::optional<std::tuple<ImageBatch, ImageBatch, Window, Planes>>
-      volume_;  // If it was flattened.
+  std::optional<FlattenedVolume> volume_;
 };
 
 View Builder::build_layer(int step) {

@@ -1,5 +1,7 @@
 #include <sstream>
 
+#include "kernels/plan/choice/correction.h"
+#include "kernels/plan/choice/cost.h"
 #include "kernels/plan/choice/tuning.h"
 #include "kernels/plan/plan.h"
 
@@ -8,6 +10,21 @@ namespace {
 
 void write_list(std::ostream& out, const char* name, const std::vector<int>& numbers) {
   out << ", \"" << name << "\": " << SymbolicShape(numbers.begin(), numbers.end());
+}
+
+// What a fit needs: each candidate's kernel, its uncorrected estimate, and then the traits.
+void write_estimates(std::ostream& out, const Convolution& conv, const cuda::Queue& queue) {
+  const char* separator = "";
+  out << ", \"estimates\": {";
+  for (const cuda::ConvPlan& plan : cuda::conv_candidates(conv, queue)) {
+    const double modelled = cuda::modelled_cost(plan, conv, queue.device);
+    out << std::exchange(separator, ", ") << '"' << plan.name() << "\": ["
+        << plan.tactic() - plan.splits << ", " << modelled;
+    for (float trait : cuda::traits_of(plan, conv, queue.device, modelled))
+      out << ", " << (std::isfinite(trait) ? trait : 0);
+    out << ']';
+  }
+  out << '}';
 }
 
 }  // namespace
@@ -22,6 +39,7 @@ const char* kind_of(const Problem& problem) {
 
 std::string describe(const Plan& plan, const cuda::Queue& queue, const char* line_end) {
   std::ostringstream out;
+  out.imbue(std::locale::classic());
   out << "{\"scratch_bytes\": " << plan.scratch_bytes
       << ", \"overlaps\": " << (plan.overlaps ? "true" : "false") << ", \"launches\": [";
   for (const Launch& launch : plan.launches) {
@@ -32,6 +50,7 @@ std::string describe(const Plan& plan, const cuda::Queue& queue, const char* lin
     if (const auto* conv = std::get_if<Convolution>(&launch.problem)) {
       out << ", \"problem\": \"" << cuda::problem_text(*conv, queue) << "\", \"kernel\": \""
           << launch.kernel.name() << '"';
+      if (queue.choice.survey_candidates > 0) write_estimates(out, *conv, queue);
     }
     out << '}';
   }

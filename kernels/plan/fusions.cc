@@ -1,6 +1,7 @@
 // Joins steps into one launch. A fusion gets the step of the last result, and changes the layers if
 // it applies. scripts/fusion_gains.py measures what each gains.
 #include "kernels/families/stem/stem.h"
+#include "kernels/plan/choice/cost.h"
 #include "kernels/plan/layers.h"
 
 namespace convpack::plan {
@@ -8,11 +9,15 @@ namespace {
 
 using steps::Product;
 
-// A layer in 16 bits that has taken over nothing yet, and stores its own result.
-Layer* simple(Layer* layer) {
-  return layer && is_half(layer->type) && !layer->is_fused() && !layer->leaves_program ? layer
-                                                                                       : nullptr;
+// A layer in floats that has taken over nothing yet, and stores its own result.
+Layer* unfused(Layer* layer) {
+  return layer && !is_integer(layer->type) && !layer->is_fused() && !layer->leaves_program
+             ? layer
+             : nullptr;
 }
+
+// Most fused kernels have only 16 bits.
+Layer* simple(Layer* layer) { return unfused(layer) && is_half(layer->type) ? layer : nullptr; }
 
 Window window_of(const Graph& graph, const Layer& layer) {
   const SlidingWindow& window = graph.product(layer.step).window;
@@ -34,9 +39,9 @@ bool is_pointwise(const Graph& graph, const Layer& layer) {
   return is_strided_pointwise(graph, layer) && h.stride == 1 && w.stride == 1;
 }
 
-// The simple layer that feeds `last` alone, with no more than an activation.
+// The unfused layer that feeds `last` alone, with no more than an activation.
 Layer* inner_layer(const Layers& layers, const Layer& last, int tensor) {
-  Layer* layer = simple(layers.before(tensor));
+  Layer* layer = unfused(layers.before(tensor));
   return layer && layer->type == last.type && layer->finish.is_plain() ? layer : nullptr;
 }
 
@@ -81,6 +86,40 @@ void requantization(Layers& layers, int step) {
     }
     return extend(layers, source, step);
   }
+}
+
+// integer layer -> rounding -> times its own rounded sigmoid -> rounding
+void rounded_silu(Layers& layers, int step) {
+  const Graph& graph = layers.graph;
+  const auto is_map_of = [&](int map, Op op) {
+    return graph[map].is<steps::Map>() && graph[map].program.size() == 1 &&
+           graph[map].program[0].op == op && is_integer(graph.format(map).type) &&
+           !graph.format(map).is_truth();
+  };
+  const std::vector<int> factors =
+      is_map_of(step, Op::kMul) ? graph[step].reads() : std::vector<int>{};
+  if (factors.size() != 2) return;
+  const auto [source, sigmoid] = std::minmax(factors[0], factors[1]);
+  Layer* layer = layers.at[source].get();
+  if (!layer || layer->leaves_program || !layer->finish.is_affine() ||
+      !is_integer(graph.format(source).type) || graph.times_read(source) != 2 ||
+      !is_map_of(sigmoid, Op::kSigmoid) || graph.sole_reader(sigmoid) == kNone) {
+    return;
+  }
+  const std::vector<steps::Operand>& operands = graph[sigmoid].program[0].operands;
+  const Format& grid = graph.format(sigmoid);
+  Finish finish = layer->finish;
+  finish.inner = graph.format(source), finish.activation = Activation::kRoundedSilu;
+  finish.alpha = 1 / grid.scale, finish.beta = grid.highest - grid.zero;
+  if (operands[0].kind != steps::Operand::kTensor || operands[0].index != source ||
+      operands[1].kind != steps::Operand::kNumber || operands[1].number != 1 ||
+      grid.zero < grid.lowest || !(finish.alpha > 0 && std::isfinite(finish.alpha)) ||
+      !can_write(layer->type, finish, graph.format(step), graph)) {
+    return;
+  }
+  layer->finish = std::move(finish);
+  layers.absorb(*layer, sigmoid);
+  extend(layers, source, step);
 }
 
 // shift -> [transpose to channels-last] -> 1x1 or product
@@ -186,8 +225,9 @@ void picture_in_loads(Layers& layers, int step) {
 
 // global average -> 1x1 -> 1x1, with any reshapes between them
 void squeeze_excite(Layers& layers, int step) {
-  // Each image reads all of the weights again. With more, two matrix products are faster.
-  constexpr int kMostWeights = 1 << 17;
+  // Each image reads all of the weights again. With more, two matrix products are faster. A few
+  // images have a whole cluster each, which loads them while the kernel before it runs.
+  constexpr int kMostWeightBytes = 1 << 18, kFewImages = 8;
   const Graph& graph = layers.graph;
   std::vector<int> reshapes;
   const auto source_of = [&](const Layer& layer) {
@@ -201,7 +241,7 @@ void squeeze_excite(Layers& layers, int step) {
            (is_pointwise(graph, *layer) || !graph.product(layer->step).is_conv()) &&
            graph.shape(layer->x).elements(1) == graph.product(layer->step).channels;
   };
-  Layer* last = simple(layers.at[step].get());
+  Layer* last = unfused(layers.at[step].get());
   const int middle = is_dense(last) ? source_of(*last) : kNone;
   const Layer* squeeze = middle != kNone ? inner_layer(layers, *last, middle) : nullptr;
   if (!is_dense(squeeze)) return;
@@ -213,10 +253,12 @@ void squeeze_excite(Layers& layers, int step) {
   }
   const Shape& x = graph.shape(graph[mean].x);
   const int64_t hidden = graph.product(squeeze->step).filters;
+  const bool is_few = x[0] <= kFewImages && graph.job.queue.device.largest_cluster >= 8;
   if (graph.product(squeeze->step).channels != x[1] || graph.product(last->step).filters != x[1] ||
       graph.product(last->step).channels != hidden || x.elements() == 0 ||
       graph.format(graph[mean].x).type != last->type || is_integer(graph.format(mean).type) ||
-      2 * x[1] * hidden > kMostWeights || std::max(x[1], hidden) > Excitation::kMaxChannels) {
+      2 * x[1] * hidden * size_of(last->type) > kMostWeightBytes * (is_few ? 4 : 1) ||
+      std::max(x[1], hidden) > Excitation::kMaxChannels) {
     return;
   }
   last->squeeze = layers.absorb(*last, middle);
@@ -282,6 +324,25 @@ Layer* pointwise_after_map(const Layers& layers, int step) {
   return fits ? last : nullptr;
 }
 
+// `vary` gives the variation for an input. A small layer always gains, by the launch that it saves.
+template <class Vary>
+bool gains_in_loads(const Graph& graph, const Layer& layer, const Vary& vary) {
+  constexpr double kSmall = 1 << 28;
+  const Shape& shape = graph.shape(layer.x);
+  const int channels = padded_width(shape[1]),
+            filters = padded_width(graph.product(layer.step).filters);
+  const int64_t pixels = shape.elements() / shape[1];
+  if (1.0 * pixels * channels * filters < kSmall) return true;
+  const int count = std::min(pixels, kMaxElements / std::max(channels, filters));
+  const auto row_of = [&](int width) { return Image{nullptr, 1, width, 1, count, 0, 1, 0, width}; };
+  const Variation variation = vary(row_of(channels));
+  Convolution probe{layer.type, row_of(channels), nullptr, channels, {}, 1};
+  probe.epilogue.y = probe.epilogue.residual = row_of(filters), probe.variation = &variation;
+  probe.epilogue.activation = layer.finish.compiled();
+  probe.epilogue.residual_place = layer.finish.place;
+  return cuda::gains_by_adjusting_loads(probe, graph.job.queue);
+}
+
 // times a factor for each image and channel -> 1x1
 void gate_in_loads(Layers& layers, int step) {
   const Graph& graph = layers.graph;
@@ -293,7 +354,8 @@ void gate_in_loads(Layers& layers, int step) {
   for (size_t i = 0; operands.size() == 2 && i < 2; ++i) {
     const int x = operands[i], gate = operands[1 - i];
     if (graph.shape(x) == shape && graph.shape(gate) == Shape{shape[0], shape[1], 1, 1} &&
-        graph.format(x).type == last->type && graph.format(gate).type == last->type) {
+        graph.format(x).type == last->type && graph.format(gate).type == last->type &&
+        gains_in_loads(graph, *last, [](const Image&) { return Gate{}; })) {
       layers.absorb(*last, last->x);
       last->x = x, last->gate = gate;
       return;
@@ -309,6 +371,9 @@ void norm_in_loads(Layers& layers, int step) {
   if (source == kNone || graph.format(source).type != last->type) return;
   auto finish = match_finish(graph, last->x, source, 1, Affine(graph.shape(source)[1]));
   if (!finish || !finish->is_plain() || finish->activation != Activation::kRelu) return;
+  const float some_table = 0;
+  if (!gains_in_loads(graph, *last, [&](const Image& x) { return Join{{x}, {}, &some_table}; }))
+    return;
   layers.absorb(*last, last->x);
   last->x = source, last->norm = std::move(finish->before);
 }
@@ -336,6 +401,7 @@ void projection_shortcut(Layers& layers, int step) {
 
 // In order of preference, where two would take the same step.
 constexpr std::pair<const char*, void (*)(Layers&, int)> kFusions[] = {
+    {"rounded_silu", rounded_silu},
     {"requantization", requantization},
     {"shift_in_loads", shift_in_loads},
     {"stem_with_pool", stem_with_pool},
@@ -347,6 +413,8 @@ constexpr std::pair<const char*, void (*)(Layers&, int)> kFusions[] = {
     {"gate_in_loads", gate_in_loads},
     {"norm_in_loads", norm_in_loads},
     {"projection_shortcut", projection_shortcut},
+    {"upsampling_in_weights", upsampling_in_weights},
+    {"reflection_in_norm", reflection_in_norm},
     {"aligned_shift", align_shift},
 };
 

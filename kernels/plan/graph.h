@@ -21,6 +21,8 @@ class Graph {
 
   bool is_needed(int step) const { return reads_[step] > 0 || (*this)[step].is<steps::Output>(); }
 
+  int times_read(int step) const { return reads_[step]; }
+
   // The step that reads it, if there is only one, and that reads it once.
   int sole_reader(int step) const { return reads_[step] == 1 ? readers_[step] : kNone; }
 

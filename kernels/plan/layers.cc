@@ -71,7 +71,8 @@ bool can_write(DataType type, const Finish& finish, const Format& result, const 
          (result.fills_type() || finish.activation <= Activation::kClip);
 }
 
-Layers::Layers(const Graph& graph) : graph(graph), at(graph.size()), fates(graph.size(), kOwn) {
+Layers::Layers(const Graph& graph)
+    : graph(graph), at(graph.size()), fates(graph.size(), kOwn), pads(graph.size(), kNone) {
   for (int step = 0; step < graph.size(); ++step) {
     if (graph[step].is<steps::Product>() && graph.is_needed(step) &&
         graph.shape(step).elements() > 0)

@@ -16,7 +16,12 @@ int padded_width(int channels);
 struct Layer {
   bool is_fused() const {
     return shift != kNone || gate != kNone || norm || conversion || pool != kNone || shortcut ||
-           expansion || depthwise || squeeze;
+           expansion || depthwise || squeeze || upsamples;
+  }
+
+  // The one that reads x.
+  const Layer& first() const {
+    return expansion ? *expansion : depthwise ? *depthwise : squeeze ? *squeeze : *this;
   }
 
   int step;  // Of the product.
@@ -29,6 +34,7 @@ struct Layer {
 
   // Each of these is the work of one fusion.
   int shift = kNone, gate = kNone, pool = kNone;
+  bool upsamples = false;
   std::optional<Affine> norm, conversion;
   std::unique_ptr<Layer> shortcut, expansion, depthwise, squeeze;
   ChannelOrder x_order, y_order;  // If they are not the natural ones.
@@ -50,6 +56,7 @@ struct Layers {
   const Graph& graph;
   std::vector<std::unique_ptr<Layer>> at;  // By the step whose result they give.
   std::vector<Fate> fates;
+  std::vector<int> pads;  // For a norm, the pad that it may write too.
 };
 
 // Whether a convolution of that type can store such a result itself.
@@ -57,6 +64,13 @@ bool can_write(DataType type, const Finish& finish, const Format& result, const 
 
 void fuse(Layers& layers);
 std::vector<std::string> fusion_names();
+
+// The fusions of resampling_fusions.cc.
+void upsampling_in_weights(Layers& layers, int step);
+void reflection_in_norm(Layers& layers, int step);
+
+// Of the rows and the columns of a pad that reflection_in_norm took.
+std::array<Reflection, 2> reflections_of(const Graph& graph, int pad);
 
 // Reorders the filters before a shift, so that each 16 bytes of its input share a direction.
 void align_shift(Layers& layers, int result);

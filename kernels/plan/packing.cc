@@ -10,7 +10,8 @@ using steps::Product;
 enum Purpose { kWeights, kIntegerBias, kTable, kPaddedRows, kPlain };
 
 void extend(Constants::Key& key, const Filters& filters) {
-  key.insert(key.end(), {filters.step, int(filters.type), filters.groups, filters.has_taps_inside});
+  key.insert(key.end(), {filters.step, int(filters.type), filters.groups, filters.has_taps_inside,
+                         filters.adds_taps});
   for (const auto* list : {&filters.channels, &filters.filters, &filters.taps}) {
     key.push_back(list->size());
     key.insert(key.end(), list->begin(), list->end());
@@ -77,6 +78,24 @@ void put(std::vector<char>& bytes, int64_t index, Value value) {
   std::memcpy(bytes.data() + index * sizeof value, &value, sizeof value);
 }
 
+// Rounds each sum once.
+void put_sums(std::vector<char>& packed, const Graph& graph, const Filters& part, int64_t pitch) {
+  const Product& product = graph.product(part.step);
+  with_float_type(part.type, [&](auto element) {
+    using T = decltype(element);
+    const T* source = static_cast<const T*>(graph.job.region.constant(product.weights).data);
+    std::vector<float> sums(packed.size() / sizeof(T));
+    for (int tap = 0; tap < product.taps(); ++tap) {
+      Filters one = part;
+      for (int& mask : one.taps) mask = mask >> tap & 1 ? tap : kNone;
+      for_each_weight(product, one, [&](int row, int column, int index) {
+        sums[row * pitch + column] += static_cast<float>(source[index]);
+      });
+    }
+    for (size_t i = 0; i < sums.size(); ++i) put(packed, i, static_cast<T>(sums[i]));
+  });
+}
+
 }  // namespace
 
 std::vector<int> all_taps(const Product& product) {
@@ -101,6 +120,7 @@ const void* Packer::weights(const Filters& first, const Filters* second) const {
       const auto place = [&](int row, int column) {
         return by_tap ? column * rows + row : row * pitch + start + column;
       };
+      if (part.adds_taps) return put_sums(packed, graph_, part, pitch);
       if (is_integer(part.type)) {
         return for_each_integer(graph_, part, [&](int row, int column, int weight) {
           element == 1 ? put(packed, place(row, column), int8_t(weight))

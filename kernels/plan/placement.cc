@@ -146,7 +146,7 @@ View Placement::room(int step, int inner) {
   if (!view) {
     const int64_t channels = shape.rank > 0 ? shape[inner] : 1;
     const bool pads = wanted_[step] != kNone && channels <= kMaxAttribute;
-    const bool is_word = channels <= 4 && is_integer(graph_.format(step).type);
+    const bool is_word = channels <= 4 && size_of(graph_.format(step).type) == 1;
     view = fresh(graph_.format(step), shape, inner,
                  !pads     ? channels
                  : is_word ? 4

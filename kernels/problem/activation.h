@@ -23,10 +23,11 @@ class Activation {
     kGeluTanh,
     kMish,
     kElu,
+    kRoundedSilu,  // No instruction: its sigmoid is rounded to steps of 1 / alpha, at most beta.
   };
 
   Activation(Kind kind = kIdentity, float alpha = 0, float beta = 0)
-      : flag_(1 << kind), alpha_(alpha), beta_(beta) {}
+      : flag_(1 << kind), alpha_(alpha), beta_(beta), step_(kind == kRoundedSilu ? 1 / alpha : 0) {}
 
   // Takes many values so that the branch on the kind is paid once for all of them.
   template <int Count>
@@ -38,13 +39,25 @@ class Activation {
     if (is(kSilu)) return each(values, [=](float x) { return x * sigmoid(a * x); });
     if (is(kHardSwish)) return each(values, [=](float x) { return x * saturated(a * x + b); });
     if (is(kLeakyRelu)) return each(values, [=](float x) { return x < 0.f ? a * x : x; });
-    if (is(kSigmoid)) return each(values, [=](float x) { return sigmoid(a * x); });
-    if (is(kHardSigmoid))
-      return each(values, [=](float x) { return smaller(larger(a * x + b, 0.f), 1.f); });
     if (is(kGelu)) return each(values, [=](float x) { return x * normal_share(a * x); });
-    if (is(kMish)) return each(values, [](float x) { return mish(x); });
-    if (is(kElu)) return each(values, [=](float x) { return x < 0.f ? a * (exp(x) - 1.f) : x; });
-    each(values, [=](float x) { return x * sigmoid(2.f * x * (a + b * x * x)); });
+    // The rarer ones go round in quarters, which halves an epilogue's code and its time to compile.
+    constexpr int kPart = Count >= 16 && Count % 4 == 0 ? Count / 4 : Count;
+    CONVPACK_KEEP_LOOP
+    for (int done = 0; done < Count; done += kPart) {
+      float part[kPart];
+      CONVPACK_UNROLL
+      for (int i = 0; i < kPart; ++i) part[i] = values[i];
+      apply_rare(part);
+      CONVPACK_UNROLL
+      for (int i = 0; i < Count; ++i)
+        values[i] = i + kPart < Count ? values[(i + kPart) % Count] : part[i % kPart];
+    }
+  }
+
+  // Roughly, the instructions that a value takes.
+  int weight() const {
+    if (is_lean() || is(kClip) || is(kHardSwish) || is(kLeakyRelu)) return 2 * !is(kIdentity);
+    return is(kSilu) ? 10 : 14;
   }
 
   bool is_lean() const { return is(kIdentity) || is(kRelu); }
@@ -95,6 +108,22 @@ class Activation {
   // Comparisons would be gathered into a switch, which costs the GPU a load and an indirect jump.
   CONVPACK_PORTABLE bool is(Kind other) const { return flag_ & 1 << other; }
 
+  template <int Count>
+  CONVPACK_PORTABLE void apply_rare(float (&values)[Count]) const {
+    const float a = alpha_, b = beta_;
+    if (is(kSigmoid)) return each(values, [=](float x) { return sigmoid(a * x); });
+    if (is(kHardSigmoid))
+      return each(values, [=](float x) { return smaller(larger(a * x + b, 0.f), 1.f); });
+    if (is(kMish)) return each(values, [](float x) { return mish(x); });
+    if (is(kElu)) return each(values, [=](float x) { return x < 0.f ? a * (exp(x) - 1.f) : x; });
+    if (is(kRoundedSilu)) {
+      return each(values, [=, step = step_](float x) {
+        return x * step * fminf(fmaf(sigmoid(x), a, kRounder) - kRounder, b);
+      });
+    }
+    each(values, [=](float x) { return x * sigmoid(2.f * x * (a + b * x * x)); });
+  }
+
   template <int Count, class Function>
   static CONVPACK_PORTABLE void each(float (&values)[Count], Function function) {
     CONVPACK_UNROLL
@@ -118,7 +147,7 @@ class Activation {
   }
 
   int flag_;
-  float alpha_, beta_;
+  float alpha_, beta_, step_;
 };
 
 }  // namespace convpack

@@ -23,6 +23,7 @@ struct Convolution {
   Epilogue epilogue;
 
   const Variation* variation = nullptr;  // In host memory.
+  bool has_constant_weights = false;     // No kernel writes them.
 
   template <class Part>
   const Part* part() const {
@@ -47,6 +48,11 @@ struct Convolution {
   // Whether the sums take 64 bits.
   bool is_wide() const {
     return type == DataType::kFloat64 || (is_integer(type) && bits_of(type) == 16);
+  }
+
+  // Otherwise it needs plain_epilogue.h. Fixed point has no integer bias.
+  bool has_usual_epilogue() const {
+    return !is_mixed() && (!is_wide() || epilogue.bytes.bias != nullptr);
   }
 
   Planes planes_or_one() const {
@@ -116,7 +122,7 @@ struct DepthwiseOutput {
         const Pixel source = conv.window.tap(origin, r, s);
         const bool inside = conv.x.contains(source.h, source.w);
         auto x = Run<T, Width>::load_or_zero(conv.x.at<const T>(source, channel), inside);
-        if (kIsByte<T> && !inside) x = Run<T, Width>::filled(conv.padding<T>());
+        if (std::is_integral_v<T> && !inside) x = Run<T, Width>::filled(conv.padding<T>());
         const auto weight = Run<WeightOf<T>, Width>::load(weights);
         CONVPACK_UNROLL
         for (int i = 0; i < Width; ++i) {
@@ -124,7 +130,15 @@ struct DepthwiseOutput {
         }
       }
     }
-    conv.epilogue.finish<T>(sums, pixel, filter);
+    if constexpr (kIsShort<T>) {
+      float values[Width];
+      CONVPACK_UNROLL
+      for (int i = 0; i < Width; ++i)
+        values[i] = conv.epilogue.bytes.biased_wide(sums[i], filter + i);
+      conv.epilogue.finish<T>(values, pixel, filter);
+    } else {
+      conv.epilogue.finish<T>(sums, pixel, filter);
+    }
   }
 };
 

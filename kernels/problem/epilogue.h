@@ -57,6 +57,9 @@ struct alignas(8) Moments {
 
 constexpr int kPatchRows = 16;
 
+template <class T>
+using FinishedSum = std::conditional_t<kIsShort<T>, float, SumOf<T>>;
+
 struct Epilogue {
   Image y;
   Image residual;
@@ -86,9 +89,10 @@ struct Epilogue {
   }
 
   // `sums` holds the same channels of several pixels, of which some may not exist.
-  // Several at once keep their residual loads in flight together.
+  // Several at once keep their residual loads in flight together. Sums of 16-bit integers come as
+  // floats, with their integer bias.
   template <class T, class Access, int Pixels>
-  CONVPACK_PORTABLE void finish(const SumOf<T> (&sums)[Pixels * Access::kWidth],
+  CONVPACK_PORTABLE void finish(const FinishedSum<T> (&sums)[Pixels * Access::kWidth],
                                 const Pixel (&pixels)[Pixels], const bool (&exists)[Pixels],
                                 int channel, Access access) const {
     constexpr int kWidth = Access::kWidth;
@@ -102,6 +106,7 @@ struct Epilogue {
     }
     float values[Pixels * kWidth];
     scale(values, sums, channel, access);
+    if constexpr (kIsShort<T>) bytes.round_inner(values);
     if (residual_place == Residual::kBefore) add(values, addends);
     activate(values, channel, access);
     if (residual_place == Residual::kAfter) add(values, addends);
@@ -115,7 +120,8 @@ struct Epilogue {
   }
 
   template <class T, int Width>
-  CONVPACK_PORTABLE void finish(const SumOf<T> (&values)[Width], Pixel pixel, int channel) const {
+  CONVPACK_PORTABLE void finish(const FinishedSum<T> (&values)[Width], Pixel pixel,
+                                int channel) const {
     const Pixel pixels[] = {pixel};
     finish<T>(values, pixels, {true}, channel, VectorAccess<Width>{});
   }
@@ -162,6 +168,11 @@ struct Epilogue {
       bytes.pack(words, own);
       Run<T, Width> run;
       memcpy(&run, words, Width);
+      return run;
+    } else if constexpr (kIsShort<T>) {
+      Run<T, Width> run;
+      CONVPACK_UNROLL
+      for (int i = 0; i < Width; ++i) run.element[i] = bytes.rounded<T>(values[i]);
       return run;
     } else {
       return Run<T, Width>::rounded(values);
@@ -214,6 +225,8 @@ struct Epilogue {
     for (int i = 0; i < Pixels * Width; ++i) {
       if constexpr (kIsByte<T>) {
         values[i] += bytes.addend(uint8_t(addends[i / Width].element[i % Width]), 0);
+      } else if constexpr (kIsShort<T>) {
+        values[i] += bytes.addend(addends[i / Width].element[i % Width]);
       } else {
         values[i] += residual_factor * addends[i / Width][i % Width];
       }

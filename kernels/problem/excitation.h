@@ -6,7 +6,7 @@
 
 namespace convpack {
 
-// The type has 16 bits and `x` is dense and channels-last.
+// `x` is dense and channels-last, in a float type up to fp32.
 struct Excitation {
   static constexpr int kMaxChannels = 4096;  // Of either layer.
 
@@ -14,6 +14,7 @@ struct Excitation {
   Image x, y;
   int hidden;
   InnerLayer squeeze, excite;
+  bool has_constant_weights = false;
 };
 
 }  // namespace convpack

@@ -44,7 +44,7 @@ CONVPACK_PORTABLE void finish_plainly(const Epilogue& e, DataType type, const Su
   q.round_inner(values);
   if (e.residual_place != Residual::kNone) {
     const Image& residual = e.residual;
-    const float zero = q.residual_zero - q.kRounder - q.sign_bit;
+    const float zero = q.residual_zero - kRounder - q.sign_bit;
     float addends[2];
     load_any(addends, type, residual.data, residual.offset(pixel) + filter * residual.stride_c,
              residual.stride_c, count);
@@ -53,7 +53,7 @@ CONVPACK_PORTABLE void finish_plainly(const Epilogue& e, DataType type, const Su
   }
   e.activation.apply(values);
   if (!q.writes_floats) {
-    const float zero = q.kRounder - q.y_zero - q.sign_bit;
+    const float zero = kRounder - q.y_zero - q.sign_bit;
     for (float& value : values) value = rintf(value * q.y_reciprocal) + zero;
   }
   const DataType result = q.writes_floats ? DataType::kFloat32 : type;

@@ -15,8 +15,10 @@
 
 #ifdef __CUDA_ARCH__
 #define CONVPACK_UNROLL _Pragma("unroll")
+#define CONVPACK_KEEP_LOOP _Pragma("unroll 1")
 #else
 #define CONVPACK_UNROLL
+#define CONVPACK_KEEP_LOOP
 #endif
 
 namespace convpack {
@@ -64,6 +66,12 @@ template <class T>
 constexpr bool kIsByte = sizeof(T) == 1;
 
 template <class T>
+constexpr bool kIsShort = sizeof(T) == 2 && std::is_integral_v<T>;
+
+// Beside this, a float has no fraction left: adding it rounds half to even, into the low bits.
+constexpr float kRounder = 3 << 22;
+
+template <class T>
 using RealOf = std::conditional_t<std::is_same_v<T, double>, double, float>;
 
 template <class T>
@@ -97,6 +105,11 @@ void with_byte_type(DataType type, Function&& function) {
   type == DataType::kInt8 ? function(int8_t{}) : function(uint8_t{});
 }
 
+template <class Function>
+void with_short_type(DataType type, Function&& function) {
+  type == DataType::kInt16 ? function(int16_t{}) : function(uint16_t{});
+}
+
 // A float up to fp32, or a byte.
 template <class Function>
 void with_element_type(DataType type, Function&& function) {
@@ -119,7 +132,7 @@ CONVPACK_PORTABLE bool in_range(int index, int size) {
 
 // Unlike fmaxf and fminf, these keep a NaN, so that an overflow upstream stays visible.
 CONVPACK_PORTABLE float larger(float a, float b) {
-#ifdef __CUDA_ARCH__
+#if __CUDA_ARCH__ >= 800
   asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
   return a;
 #else
@@ -128,7 +141,7 @@ CONVPACK_PORTABLE float larger(float a, float b) {
 }
 
 CONVPACK_PORTABLE float smaller(float a, float b) {
-#ifdef __CUDA_ARCH__
+#if __CUDA_ARCH__ >= 800
   asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
   return a;
 #else

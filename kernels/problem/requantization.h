@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cmath>
+#include <cstring>
 
 #include "kernels/problem/portable.h"
 
@@ -34,6 +35,25 @@ struct Requantization {
     return (offset - residual_zero) * residual_scale;
   }
 
+  // Of a 16-bit residual.
+  CONVPACK_PORTABLE float addend(int residual) const {
+    return (residual - (residual_zero - kRounder - sign_bit)) * residual_scale;
+  }
+
+  template <class Short>
+  CONVPACK_PORTABLE Short rounded(float value) const {
+    const float lowest = y_zero - kRounder;  // Counted from the zero point.
+    const float steps = fminf(fmaxf(value * y_reciprocal, lowest), lowest + 65535);
+    const float offset = steps + kRounder - lowest;
+    uint32_t bits;
+    memcpy(&bits, &offset, sizeof bits);
+    return static_cast<Short>(bits ^ sign_bit);
+  }
+
+  CONVPACK_PORTABLE float biased_wide(int64_t sum, int filter) const {
+    return static_cast<float>(sum + reinterpret_cast<const int64_t*>(bias)[filter]);
+  }
+
   // Turns values into the words of their bytes. A last word may hold two.
   template <int Count>
   CONVPACK_PORTABLE void pack(uint32_t (&words)[(Count + 3) / 4], float (&values)[Count]) const {
@@ -62,9 +82,6 @@ struct Requantization {
     return upper << 16 | saturated(second) << 8 | saturated(first);
 #endif
   }
-
-  // Beside this, a float has no fraction left: adding it rounds half to even, into the low bits.
-  static constexpr float kRounder = 3 << 22;
 
   const int* bias = nullptr;  // 64-bit numbers for a 16-bit type. Null in fixed point.
   int sign_bit = 0;  // Adding or flipping it makes an integer unsigned, and keeps the order.

@@ -33,7 +33,10 @@ void run(const Standardization& s) {
             const auto [center, factor] = factors[channel / width];
             value[0] = (x(pixel, channel) - center) * factor;
           }
-          s.epilogue.finish<decltype(element)>(value, {n, 0, pixel}, channel);
+          using T = decltype(element);
+          const Pixel own = s.pixel_of(n, pixel);
+          s.epilogue.finish<T>(value, own, channel);
+          s.reflect(Run<T, 1>::load(s.epilogue.y.at<T>(own, channel)), own, channel);
         }
       }
     });

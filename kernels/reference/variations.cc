@@ -130,7 +130,7 @@ void convolve_layers(const Convolution& conv) {
 }
 
 void run(const Excitation& e) {
-  with_half_type(e.type, [&](auto element) {
+  with_float_type(e.type, [&](auto element) {
     using T = decltype(element);
     const int pixels = e.x.h * e.x.w;
     for (int n = 0; n < e.x.n; ++n) {

@@ -31,6 +31,14 @@ class Description(TypedDict):
     obstacle: str
 
 
+class Device(TypedDict):
+    code: int
+    """The capability for which the loaded code was written."""
+    has_wgmma: int
+    largest_cluster: int
+    shared_bytes: int
+
+
 def library_path() -> str:
     """The path of `libconvpack.so`, for `SessionOptions.register_custom_ops_library`."""
     # An editable install spreads the package over two folders.
@@ -58,6 +66,14 @@ def _ask(name: str) -> bytes:
 @functools.cache
 def describe() -> Description:
     return cast(Description, json.loads(_ask("describe")))
+
+
+def device() -> Device:
+    """This makes a CUDA context."""
+    found = json.loads(_ask("device"))
+    if isinstance(found, str):
+        raise ConvpackError(found)
+    return cast(Device, found)
 
 
 def tuning_path() -> Path:

@@ -24,8 +24,19 @@ CPU = "CPUExecutionProvider"
 
 Provider = str | tuple[str, dict[str, Any]]
 
-_INSTALL_GPU = "pip install 'onnxruntime-gpu[cuda,cudnn]'"
-_REINSTALL_GPU = f"pip uninstall onnxruntime onnxruntime-gpu, then {_INSTALL_GPU}"
+
+def gpu_requirement() -> str:
+    """As a shell takes it. The builds for CUDA 13 do not start on an older driver."""
+    is_cuda_12 = _library.describe()["driver_cuda"] // 1000 == 12
+    return f"'onnxruntime-gpu[cuda,cudnn]{'<1.27' if is_cuda_12 else ''}'"
+
+
+def _install() -> str:
+    return f"pip install {gpu_requirement()}"
+
+
+def _reinstall() -> str:
+    return f"pip uninstall onnxruntime onnxruntime-gpu, then {_install()}"
 
 
 def installed_packages() -> dict[str, str]:
@@ -48,7 +59,7 @@ def import_onnxruntime() -> Any:
         import onnxruntime
     except ImportError as error:
         raise ConvpackError(
-            f"ONNX Runtime cannot be imported ({error}): {_INSTALL_GPU}, "
+            f"ONNX Runtime cannot be imported ({error}): {_install()}, "
             "or pip install onnxruntime on a machine without a GPU"
         ) from error
     return onnxruntime
@@ -57,7 +68,7 @@ def import_onnxruntime() -> Any:
 def package_clash() -> str | None:
     if len(installed_packages()) < 2:
         return None
-    return f"onnxruntime and onnxruntime-gpu overwrite each other's files: {_REINSTALL_GPU}"
+    return f"onnxruntime and onnxruntime-gpu overwrite each other's files: {_reinstall()}"
 
 
 def missing_cuda_provider() -> str | None:
@@ -66,9 +77,9 @@ def missing_cuda_provider() -> str | None:
     if not library["gpus"]:
         return "no NVIDIA GPU is visible" if library["driver_cuda"] else "there is no NVIDIA driver"
     if not is_installed():
-        return f"ONNX Runtime is not installed: {_INSTALL_GPU}"
+        return f"ONNX Runtime is not installed: {_install()}"
     if CUDA not in import_onnxruntime().get_available_providers():
-        return package_clash() or f"this ONNX Runtime is built for the CPU only: {_REINSTALL_GPU}"
+        return package_clash() or f"this ONNX Runtime is built for the CPU only: {_reinstall()}"
     return None
 
 
@@ -109,7 +120,7 @@ def session(
             wants_cuda = False
             warnings.warn(
                 "ONNX Runtime's CUDA provider did not start, so this session runs on the CPU. "
-                f"Its libraries may be missing: {_INSTALL_GPU}",
+                f"Its libraries may be missing: {_install()}",
                 stacklevel=2,
             )
     if wants_cuda:
@@ -186,7 +197,5 @@ def gpu_gap() -> str | None:
         return problem
     preload_cuda_libraries()
     if not _cuda_provider_starts(import_onnxruntime()):
-        return (
-            f"ONNX Runtime's CUDA provider does not start, and may lack libraries: {_INSTALL_GPU}"
-        )
+        return f"ONNX Runtime's CUDA provider does not start, and may lack libraries: {_install()}"
     return None

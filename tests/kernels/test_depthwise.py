@@ -22,7 +22,16 @@ TILES = [
     (8, 28, 8),
     (14, 28, 8),
 ]
-TILES += [(4, 8, 4), (8, 8, 4), (8, 8, 8), (8, 16, 4), (8, 16, 8), (16, 16, 8), (4, 4, 4)]
+TILES += [
+    (4, 8, 4),
+    (8, 8, 4),
+    (8, 8, 8),
+    (8, 16, 4),
+    (8, 16, 8),
+    (16, 16, 8),
+    (4, 4, 4),
+    (2, 4, 4),
+]
 
 
 @pytest.mark.gpu
@@ -51,6 +60,8 @@ def test_every_tile(check_kernel, tile, arithmetic):
     if rows * columns <= 32 * warps:
         cases += [inverted_residual(x, 72, 24, **window, **FULL_EPILOGUE) for window in WINDOWS]
         cases += [separable_conv((1, 40, 19, 37), 32, **window, **LOPSIDED) for window in WINDOWS]
+    if rows * columns > 128 and _library.device()["shared_bytes"] < 2**17:
+        pytest.skip("with a stride, it needs more shared memory")
     check_kernel("depthwise_{}x{}_warps{}".format(*tile), cases, arithmetic)
 
 
@@ -60,7 +71,7 @@ def test_chunks_to_a_block_and_blocks_to_a_tile(check_kernel, count):
     cases = [
         expanded_depthwise((2, 56, 9, 13), 296, **window, residual="after") for window in WINDOWS
     ]
-    if _library.describe()["gpus"][0]["capability"] >= 90:
+    if _library.device()["largest_cluster"] >= count:
         cases += [
             inverted_residual((2, 24, 9, 13), 296, 24, **window, residual="after")
             for window in WINDOWS

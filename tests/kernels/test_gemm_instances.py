@@ -2,9 +2,8 @@
 
 import pytest
 
-from convpack import _library
 from support.cases import FULL_EPILOGUE, conv, conv_transpose, shift_conv
-from support.instances import generator, is_run_by_nodes
+from support.instances import generator, is_run_by_nodes, skip_unless_usable
 from support.merged_cases import concat_conv, gated_conv, norm_conv
 from support.quantized_cases import (
     EPILOGUE,
@@ -105,12 +104,19 @@ def warpgroup_cases(instance, split):
         conv((3, 72, 9, 11), filters, 3, **after),
         conv((2, 24, 13, 7), 8, (4, 2), stride=(2, 3), dilation=(1, 2), pads=(0, 1, 3, 0)),
         conv((1, 256, 1, 1), 16),
+        # So deep that the largest tiles give up patches for another stage.
+        conv((3, 232, 9, 11), filters, 3, **after),
+        conv((3, 232, 9, 11), filters, 3),
         conv((2, 24, 5, 6, 7), filters, (3, 2, 4), stride=(2, 1, 2), dilation=(1, 2, 1), **after),
         conv_transpose((3, 256, 5, 7), filters, 2, stride=2),
         *([] if instance.type == "tf32" else [joined]),
         *([conv((2, 128, 5, 3), 2 * width, (2, 4), group=2)] if width >= 64 else []),
     ]
-    return cases + ([] if split else [conv((images, 72, 31, 33), filters, **after)])
+    many = [
+        conv((images, 72, 31, 33), filters, **after),
+        conv((images // 2, 8, 31, 33), filters, 3),
+    ]
+    return cases + ([] if split else many)
 
 
 def halo_cases(tile):
@@ -132,8 +138,14 @@ def byte_cases(instance, split):
     """Both families'. Only warps can pad with a zero point."""
     loader, width = instance.path, instance.shape["filters"]
     if "int16" in instance.type or loader == "unpack":
-        bits, channels = (4, 144) if loader == "unpack" else (16, 72 if loader == "window" else 111)
+        bits, channels = (4, 144) if loader == "unpack" else (16, 111 if loader == "gather" else 72)
+        if loader == "window":  # It gets only what is too deep for "shorts".
+            return [quantized_conv((2, 1832, 5, 7), 37, 3, weight_bits=16, **EPILOGUE)]
         return [
+            *(
+                quantized_conv((3, depth, 9, 11), 72, weight_bits=16, x_zero_point=99, **EPILOGUE)
+                for depth in ((8, 24, 40, 128, 16384) if loader == "shorts" else ())
+            ),
             quantized_conv(
                 (3, channels, 9, 11), 137, 3, weight_bits=bits, x_zero_point=99, **EPILOGUE
             ),
@@ -169,9 +181,7 @@ def byte_cases(instance, split):
 
 
 def run(check_kernel, instance, splits):
-    capability = _library.describe()["gpus"][0]["capability"]
-    if (splits > 1 and capability < 90) or (instance.family != "warp" and capability != 90):
-        pytest.skip("it needs compute capability 9.0")
+    skip_unless_usable(instance, splits)
     name = instance.kernel + f"_split{splits}" * (splits > 1)
     if instance.type in INTEGER_TYPES:
         check_kernel(name, byte_cases(instance, splits > 1), instance.type, check_integers)

@@ -36,7 +36,7 @@ print(_runtime.gpu_gap())
 
 @pytest.mark.parametrize(
     ("version", "major", "message"),
-    [(12080, 9, "driver supports CUDA 12"), (13000, 7, 'Old "GPU" is sm_75')],
+    [(11080, 9, "driver supports CUDA 11"), (13000, 6, 'Old "GPU" is sm_65')],
 )
 def test_registers_nothing_and_warns_once(tmp_path, version, major, message):
     compile_driver = ["g++", "-shared", "-fPIC", "-xc++", "-", "-o", tmp_path / "libcuda.so.1"]

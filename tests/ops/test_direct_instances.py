@@ -2,9 +2,8 @@
 
 import pytest
 
-from convpack import _library
 from support.direct import Bench, check_conv, check_fixed_conv, check_shift_conv
-from support.instances import generator, is_run_by_nodes
+from support.instances import generator, is_run_by_nodes, skip_unless_usable
 
 CASES = {
     "pointwise": [
@@ -37,8 +36,7 @@ CASES["tma"] = [
     ids=lambda each: f"{each.type}-{each.kernel}",
 )
 def test_instance(instance, monkeypatch, capfd):
-    if instance.path == "tma" and _library.describe()["gpus"][0]["capability"] != 90:
-        pytest.skip("it needs compute capability 9.0")
+    skip_unless_usable(instance)
     monkeypatch.setenv("CONVPACK_PREFER_KERNEL", instance.kernel)
     monkeypatch.setenv("CONVPACK_LOG_KERNELS", "1")
     directions = ["dw" if instance.direction == "weights" else "y"]

@@ -2,6 +2,7 @@
 
 import math
 
+import numpy as np
 import pytest
 
 from convpack import _library
@@ -12,12 +13,31 @@ GRID = [(c % 9 // 3 - 1, c % 3 - 1) for c in range(72)]
 
 def requantization(region):
     x = region.input(2, 16, 6, 6, dtype="i8:0.05:3")
+    y = integer_conv(region, x, "i8:0.25:0")
+    return region.map(f"add {y} {x} | relu %1", x.shape, "i8:0.25:0")
+
+
+def integer_conv(region, x, to):
     w = region.constant(16, 16, 1, 1, scale=20, dtype="i8")
     window = {"group": 1, "strides": (1, 1), "dilations": (1, 1), "pads": (0,) * 4}
-    y = region.core(
-        "conv", x.shape, to="i8:0.25:0", x=x, w=w, scale=region.constant(1, scale=0.02), **window
+    return region.core(
+        "conv", x.shape, to=to, x=x, w=w, scale=region.constant(1, scale=0.02), **window
     )
-    return region.map(f"add {y} {x} | relu %1", x.shape, "i8:0.25:0")
+
+
+def rounded_silu(region):
+    y = integer_conv(region, region.input(2, 16, 6, 6, dtype="i8:0.05:3"), "i8:0.0625:5")
+    gate = region.map(f"sigmoid {y} 1", y.shape, "u8:0.0037:0")
+    return region.map(f"mul {y} {gate}", y.shape, "i8:0.031:-110")
+
+
+def upsampling_in_weights(region):
+    return region.conv(region.resize(region.input(2, 24, 5, 7), (10, 14)), 16, 3, "relu %0")
+
+
+def reflection_in_norm(region):
+    x = region.norm(region.input(2, 16, 7, 8), (2, 3), "relu %0")
+    return region.conv(region.pad(x, (0, 0, 1, 2, 0, 0, 2, 3), "reflect"), 16, 3)
 
 
 def shift_in_loads(region):
@@ -77,10 +97,63 @@ def test_a_fusion_applies_and_keeps_the_result(device, monkeypatch, name):
     region.output(globals()[name](region))
     fused = region.plan()["launches"]
     products = [kind for kind in region.kinds() if kind in ("convolution", "excitation")]
-    assert len(products) == (2 if name == "aligned_shift" else 1)
+    assert len(products) == {"aligned_shift": 2, "upsampling_in_weights": 4}.get(name, 1)
     region.check(device)
     monkeypatch.setenv("CONVPACK_WITHOUT", name)
     assert region.plan()["launches"] != fused
+    region.check(device)
+
+
+@pytest.mark.parametrize("dtype", ["f32", "f16", "bf16"])
+@pytest.mark.parametrize(
+    ("sizes", "settings", "fuses"),
+    [
+        ((2, 6), {}, True),
+        ((2, 6), {"coordinates": "half_pixel", "nearest": "round_prefer_floor"}, True),
+        ((2, 6), {"coordinates": "half_pixel", "nearest": "floor"}, False),
+        ((2, 6), {"mode": "linear"}, False),
+        ((2, 9), {}, False),
+    ],
+)
+def test_only_a_doubling_goes_into_the_weights(device, dtype, sizes, settings, fuses):
+    region = Region(dtype)
+    region.output(region.conv(region.resize(region.input(3, 3, 1, 3), sizes, **settings), 19, 3))
+    assert ("resample" not in region.kinds()) == fuses
+    region.check(device)
+
+
+def test_weights_whose_sums_would_overflow_stay_apart(device):
+    region = Region()
+    x = region.input(1, 8, 3, 3, values=np.full(72, 2.0**-10))
+    region.output(region.conv(region.resize(x, (6, 6)), 8, 3))
+    region.constants[0][:] = 30000
+    region.check(device)
+
+
+@pytest.mark.parametrize("dtype", ["f32", "f16"])
+@pytest.mark.parametrize("shape", [(2, 19, 4, 4), (1, 64, 36, 20), (1, 16, 132, 128), (2, 8, 6, 7)])
+def test_a_chain_of_reflected_norms(device, dtype, shape):
+    """Each one's result lies inside its pad's, and is the next one's residual."""
+    region = Region(dtype)
+    x = region.norm(region.input(*shape), (2, 3))
+    for _ in range(2):
+        padded = region.pad(x, (0, 0, 1, 1) * 2, "reflect")
+        inner = region.slice(region.slice(padded, 2, 0, shape[2]), 3, 2, shape[3] + 2)
+        x = region.norm(inner, (2, 3), f"add %0 {x}")
+    region.output(x, padded)
+    assert ("resample" not in region.kinds()) == (shape[3] % 4 == 0)
+    region.check(device)
+
+
+@pytest.mark.parametrize("dtype", ["f32", "f16"])
+@pytest.mark.parametrize(
+    ("shape", "hidden"), [((1, 960, 3, 3), 120), ((3, 72, 40, 41), 19), ((70, 520, 2, 2), 60)]
+)
+def test_a_gate_is_one_launch(device, dtype, shape, hidden):
+    region = Region(dtype)
+    mean = region.reduce(region.input(*shape), "mean", (2, 3))
+    region.output(region.conv(region.conv(mean, hidden, 1, "relu %0"), shape[1], 1, "sigmoid %0 1"))
+    assert region.kinds().count("excitation") == 1
     region.check(device)
 
 

@@ -4,6 +4,10 @@ import importlib.util
 import sys
 from pathlib import Path
 
+import pytest
+
+from convpack import _library
+
 ROOT = Path(__file__).parents[2]
 
 _spec = importlib.util.spec_from_file_location(
@@ -19,3 +23,15 @@ def is_run_by_nodes(instance):
         "volume",
     )
     return instance.direction == "forward" and not is_direct_only
+
+
+def skip_unless_usable(instance, splits=1):
+    device, tile = _library.device(), instance.shape
+    if instance.family.startswith("warpgroup") and not device["has_wgmma"]:
+        pytest.skip("it needs compute capability 9.0")
+    if splits > device["largest_cluster"]:
+        pytest.skip("it needs larger clusters")
+    if instance.type == "tf32" and device["code"] < 80:
+        pytest.skip("it needs TF32")
+    if instance.family == "warp" and tile["name"] == "128x128" and device["shared_bytes"] <= 2**16:
+        pytest.skip("it needs more shared memory")

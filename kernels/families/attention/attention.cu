@@ -1,6 +1,7 @@
 // Attention on warps, for whatever the warpgroups cannot take.
 #include "kernels/families/attention/on_warpgroups.h"
 #include "kernels/families/attention/softmax.cuh"
+#include "kernels/families/attention/tiling.cuh"
 #include "kernels/families/attention/warp_panels.cuh"
 #include "kernels/families/kernels.h"
 #include "kernels/families/support/launch.cuh"
@@ -11,10 +12,9 @@ namespace {
 
 constexpr int kWidest = 128;
 
-// A block has 64 queries for each of its warpgroups, and `columns` of their results. Its memory
-// holds the queries, and then 64 keys and their values for each stage. Of heads that are too deep
-// for that, it holds `part_bytes` at a time.
-struct AttentionLayout {
+// A block's memory holds the queries, and then 64 keys and their values for each stage. Of heads
+// that are too deep for that, it holds `part_bytes` at a time.
+struct AttentionLayout : QueryTiling {
   AttentionLayout(const Attention& a, const Device& device) {
     const int element = size_of(a.type), room = device.shared_bytes_per_block;
     for (columns = 32; columns < std::min(a.columns, kWidest);) columns *= 2;
@@ -32,15 +32,10 @@ struct AttentionLayout {
     stages =
         is_whole && a.keys > kPanelRows && warpgroups * key_bytes + 2 * stage_bytes <= room ? 2 : 1;
     bytes = warpgroups * key_bytes + stages * stage_bytes;
-    query_tiles = Divisor(ceil_div(a.queries, warpgroups * kPanelRows));
-    column_tiles = Divisor(ceil_div(a.columns, columns));
-    blocks = a.stack.count * query_tiles.value() * column_tiles.value();
+    divide(a);
   }
 
-  int columns, warpgroups, stages;
-  int part_bytes, key_bytes, stage_bytes, bytes;
-  Divisor query_tiles, column_tiles;
-  int blocks;
+  int stages, part_bytes, key_bytes, stage_bytes, bytes;
 };
 
 struct AttentionArguments {
@@ -58,9 +53,7 @@ __global__ void __launch_bounds__(256, Columns * sizeof(T) <= (Adjusts ? 128 : 2
   const AttentionLayout& layout = arguments.layout;
   const WarpPanels<T> panels{arguments.allows_tf32};
 
-  // Blocks that run together share their keys, which then come from L2.
-  const auto [rest, query_tile] = layout.query_tiles.divide(arguments.sweep(blockIdx.x));
-  const auto [matrix, column_tile] = layout.column_tiles.divide(rest);
+  const auto [matrix, query_tile, column_tile] = layout.place_of(arguments.sweep(blockIdx.x));
   const Stack::Position position = a.stack.at(matrix);
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), first_column = column_tile * Columns;
   const int first_query = query_tile * layout.warpgroups * kPanelRows,

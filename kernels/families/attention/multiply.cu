@@ -8,7 +8,8 @@ namespace convpack::cuda {
 namespace {
 
 struct MultiplyArguments {
-  static constexpr int kTile = 2 * kPanelRows, kStages = 3, kStageBytes = 4 * kPanelBytes;
+  static constexpr int kTile = 2 * kPanelRows, kMostStages = 3, kStageBytes = 4 * kPanelBytes;
+  static constexpr int kStages = pipeline_stages(kMostStages);
 
   Multiplication multiplication;
   Divisor row_tiles, column_tiles;
@@ -46,13 +47,14 @@ __global__ void __launch_bounds__(256, 2)
   };
 
   wait_for_previous_kernel();
-  load(0), load(kSlice);
+#pragma unroll
+  for (int stage = 0; stage < A::kStages - 1; ++stage) load(stage * kSlice);
   float sums[2][32] = {};
 #pragma unroll 1
   for (int at = 0; at < m.depth; at += kSlice) {
-    wait_for_copies<1>();
+    wait_for_copies<A::kStages - 2>();
     __syncthreads();
-    load(at + 2 * kSlice);
+    load(at + (A::kStages - 1) * kSlice);
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       panels.by_rows(sums[i], stage_of(at) + warp / 4 * kPanelBytes,
@@ -71,9 +73,10 @@ template <class T>
 void launch_multiply(const Multiplication& m, const Queue& queue) {
   using A = MultiplyArguments;
   const int row_tiles = ceil_div(m.rows, A::kTile), column_tiles = ceil_div(m.columns, A::kTile);
-  launch<multiply_kernel<T>>(
-      {dim3(m.stack.count * row_tiles * column_tiles), dim3(256), A::kStages * A::kStageBytes},
-      queue, A{m, Divisor(row_tiles), Divisor(column_tiles), queue.allow_tf32});
+  launch<multiply_kernel<T>>({dim3(m.stack.count * row_tiles * column_tiles), dim3(256),
+                              queue.device.pipeline_stages(A::kMostStages) * A::kStageBytes},
+                             queue,
+                             A{m, Divisor(row_tiles), Divisor(column_tiles), queue.allow_tf32});
 }
 
 }  // namespace

@@ -20,9 +20,8 @@ __device__ __forceinline__ void load_panels(const char* target, const T* first, 
 #pragma unroll
     for (int i = 0; i < kPanelRows / 16; ++i, source += int64_t{step} * row_stride) {
       if (i >= 2 && i * step >= kPanelRows) break;
-      asm volatile(
-          "cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(place + i * step * kPanelWidth),
-          "l"(source), "r"(own_row + i * step < rows ? size : 0));
+      copy_start_of_vector(place + i * step * kPanelWidth, source,
+                           own_row + i * step < rows ? size : 0);
     }
   }
 }

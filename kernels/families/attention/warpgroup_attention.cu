@@ -1,6 +1,7 @@
 // Attention on Hopper. Each round multiplies a block of keys, and the values of the block before.
 // A multiprocessor holds several warpgroups, so that one's softmax overlaps another's products.
 #include "kernels/families/attention/softmax.cuh"
+#include "kernels/families/attention/tiling.cuh"
 #include "kernels/families/attention/warpgroup_panels.cuh"
 #include "kernels/families/support/sweep.h"
 
@@ -15,9 +16,8 @@ constexpr int kShortTail = 16;
 // As many as the registers allow.
 constexpr int most_warpgroups(int columns) { return columns == 128 ? 3 : 2; }
 
-// A block has 64 queries for each of its warpgroups, and `columns` of their results. Its memory
-// holds the queries, and then the stages.
-struct Layout {
+// A block's memory holds the queries, and then the stages.
+struct Layout : QueryTiling {
   Layout(const Attention& a, const Device& device)
       : key_panels(panels_for(std::min(2 * a.depth, 1 << 12))) {
     constexpr int kResidentWarpgroups = 4;
@@ -31,9 +31,7 @@ struct Layout {
                  device.multiprocessors;
     };
     for (warpgroups = most_warpgroups(columns); warpgroups > 1 && !suits(warpgroups);) --warpgroups;
-    query_tiles = Divisor(ceil_div(a.queries, warpgroups * kPanelRows));
-    column_tiles = Divisor(ceil_div(a.columns, columns));
-    blocks = a.stack.count * query_tiles.value() * column_tiles.value();
+    divide(a);
     const int resident =
         std::min(kResidentWarpgroups / warpgroups, ceil_div(blocks, device.multiprocessors));
     const auto stages_in = [&](int bytes) {
@@ -44,8 +42,7 @@ struct Layout {
     bytes = warpgroups * key_bytes + stages * stage_bytes + PanelRing::kBarrierBytes;
   }
 
-  int key_panels, columns, warpgroups, stages, stage_bytes, bytes, blocks;
-  Divisor query_tiles, column_tiles;
+  int key_panels, stages, stage_bytes, bytes;
 };
 
 struct Arguments {
@@ -102,9 +99,7 @@ __global__ void __launch_bounds__(128 * most_warpgroups(Columns), Columns <= 64 
   if (threadIdx.x == 32)
     prefetch_map(arguments.q), prefetch_map(arguments.k), prefetch_map(arguments.v);
 
-  // Blocks that run together share their keys, which then come from L2.
-  const auto [rest, query_tile] = layout.query_tiles.divide(arguments.sweep(blockIdx.x));
-  const auto [matrix, column_tile] = layout.column_tiles.divide(rest);
+  const auto [matrix, query_tile, column_tile] = layout.place_of(arguments.sweep(blockIdx.x));
   const Stack::Position position = a.stack.at(matrix);
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), first_column = column_tile * Columns;
   const int first_query = query_tile * layout.warpgroups * kPanelRows,
@@ -166,7 +161,7 @@ __global__ void __launch_bounds__(128 * most_warpgroups(Columns), Columns <= 64 
   pin_all(results);
 
   softmax.finish(results, a.turns_nan_to_zero);
-  synchronize_warpgroup(warp / 4);
+  synchronize_warpgroups<1>(warp / 4);
   store_sums(results, position.row<T>(a.y, own_query) + first_column, a.y.row_stride,
              a.queries - own_query, min(Columns, a.columns - first_column),
              panel_memory + warp / 4 * key_bytes);

@@ -113,6 +113,7 @@ class Expansion {
                x.at<const T>({origin_.n, origin_.h + row, origin_.w + column}, 0), true);
       if (run == 0) places()[pixel] = row * a_.layout.patch_pitch + column * kChunkBytes;
     }
+    commit_copies();
   }
 
   __device__ void load_filters(int first) const {

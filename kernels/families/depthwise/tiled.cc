@@ -44,7 +44,7 @@ TiledLayout::TiledLayout(const ConvPlan& plan, const Convolution& conv, const De
 
   // Taking several chunks saves nothing but loading the expansion's input again.
   const bool can_vary =
-      (projects ? device.is_hopper_or_later() : expands) && plan.splits < 2 * chunks;
+      (projects ? plan.splits <= device.largest_cluster : expands) && plan.splits < 2 * chunks;
   fits = bytes <= device.shared_bytes_per_block && (plan.splits == 1 || can_vary) &&
          (!projects || tile.rows * tile.width() <= most_pixels);
 }

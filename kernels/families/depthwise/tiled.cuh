@@ -30,11 +30,10 @@ __global__ void __launch_bounds__(kMaxTiledThreads, resident_tiled_blocks(Size, 
   const Expansion<Half> expansion(a, shared, origin);
   Projection<Half> projection;
   if (expands) expansion.clear_padding();
+  wait_for_weights(a.conv.has_constant_weights);
+  if (expands) expansion.load_filters(first_channel);
   wait_for_previous_kernel();
-  if (expands) {
-    expansion.load_inputs();
-    expansion.load_filters(first_channel);
-  }
+  if (expands) expansion.load_inputs();
 
 #pragma unroll 1
   for (int chunk = first_channel; chunk < end_channel; chunk += kChunkChannels) {

@@ -21,6 +21,7 @@ constexpr DepthwiseTile kDepthwiseTiles[] = {
     {7, 1, 7, 128},  {4, 2, 7, 128}, {7, 2, 7, 128},  {7, 2, 7, 256},  {14, 2, 7, 128},
     {14, 2, 7, 256}, {8, 4, 7, 256}, {14, 4, 7, 256}, {4, 2, 4, 128},  {8, 2, 4, 128},
     {8, 2, 4, 256},  {8, 4, 4, 128}, {8, 4, 4, 256},  {16, 4, 4, 256}, {4, 1, 4, 128},
+    {2, 1, 4, 128},  // For the widest expansions, in kLeastSharedBytes.
 };
 
 constexpr int kMaxTiledThreads = 256;

@@ -39,7 +39,7 @@ GemmArguments gemm_arguments(const Convolution& conv, int slices_per_split, int 
           conv.depth(),
           conv.padded_depth(),
           slices_per_split,
-          !conv.is_mixed() && !conv.is_wide() && conv.epilogue.allows_vectors(conv.type) &&
+          conv.has_usual_epilogue() && conv.epilogue.allows_vectors(conv.type) &&
               conv.group_filters() % kRunWidth<typename G::Element> == 0,
           weight_bytes,
           std::max(4096, round_up(ceil_div(weight_bytes, blocks), 128))};

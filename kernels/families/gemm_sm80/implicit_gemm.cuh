@@ -5,6 +5,7 @@
 #include "generated/registry.h"
 #include "kernels/families/gemm_sm80/loader_choice.cuh"
 #include "kernels/families/gemm_sm80/multiply.cuh"
+#include "kernels/families/gemm_sm80/short_sums.cuh"
 #include "kernels/families/gemm_sm80/split_depth.cuh"
 #include "kernels/families/support/launch.cuh"
 #include "kernels/families/support/staged_tile.cuh"
@@ -16,22 +17,25 @@ template <Arithmetic Kind, ConvPath Path, int TileIndex>
 struct Gemm {
   using Element = ElementOf<Kind>;
   static constexpr bool kUsesTensorCores = Kind != Arithmetic::kFp32 && Kind != Arithmetic::kFp64;
-  static constexpr bool kFinishesPlainly = sizeof(SumOf<Element>) == 8 || Path == ConvPath::kUnpack;
+  static constexpr bool kSplitsShorts = Path == ConvPath::kShorts;
+  static constexpr bool kFinishesPlainly =
+      (sizeof(SumOf<Element>) == 8 && !kSplitsShorts) || Path == ConvPath::kUnpack;
   static constexpr bool kAdjustsPixels = Path == ConvPath::kJoin || Path == ConvPath::kGated;
 
   static constexpr WarpTile kTile = kWarpTiles[TileIndex];
   static constexpr int kPixels = kTile.pixels, kFilters = kTile.filters;
   static constexpr int kWarpPixels = kTile.warp_pixels, kWarpFilters = kTile.warp_filters;
-  static constexpr int kThreads = kTile.threads(), kResidentBlocks = kTile.resident_blocks;
-  static constexpr int kStages = kTile.stages, kStageBytes = kTile.stage_bytes();
+  static constexpr int kThreads = kTile.threads(),
+                       kResidentBlocks = kTile.resident_blocks - kSplitsShorts;
+  static constexpr int kStages = pipeline_stages(kTile.stages), kStageBytes = kTile.stage_bytes();
 
-  using Sums = WarpSums<kWarpPixels, kWarpFilters, SumOf<Element>>;
-  using Staged = StagedTile<kPixels, kFilters, kThreads, SumOf<Element>>;
+  using Sums = std::conditional_t<kSplitsShorts, ShortSums<Element, kWarpPixels, kWarpFilters>,
+                                  WarpSums<kWarpPixels, kWarpFilters, SumOf<Element>>>;
+  using Staged = StagedTile<kPixels, kFilters, kThreads, FinishedSum<Element>>;
   using FilterLoader = FilterLoaderFor<Path, Element, kFilters, kThreads>;
   using PixelLoader = PixelLoaderFor<Path, Element, kPixels, kThreads>;
   using Arguments = typename PixelLoader::Arguments;
 
-  static_assert(kTile.shared_bytes(kStages) <= 99 * 1024, "sm_86 and sm_89 offer no more");
   static_assert(kPixels % kMaxSplits == 0);
 };
 
@@ -48,9 +52,9 @@ __device__ void prefetch_residual(const GemmArguments& a, const BlockPlace& plac
     prefetch_to_l2(row + filter);
 }
 
-template <class G>
+template <class G, class Sums>
 __device__ __forceinline__ void finish_through_tile(const GemmArguments& a, const BlockPlace& place,
-                                                    const typename G::Sums& sums, int warp_pixel,
+                                                    const Sums& sums, int warp_pixel,
                                                     int warp_filter, char* stages) {
   using T = typename G::Element;
   const typename G::Staged tile(stages);
@@ -103,17 +107,24 @@ __global__ void __launch_bounds__(G::kThreads, G::kResidentBlocks)
   const int first_slice = place.first_slice;
   const int end_slice = min(first_slice + a.slices_per_split, ceil_div(a.depth, kSliceDepth));
   if (threadIdx.x == 0) prefetch_constants(a);
-  wait_for_previous_kernel();
 
-  const auto load = [&](int stage, int slice) {
+  const auto load_filters = [&](int stage, int slice) {
+    filters.load(stages + stage * G::kStageBytes + G::kPixels * kSliceBytes, slice);
+  };
+  const auto load = [&](int stage, int slice, bool with_filters = true) {
     if (slice < end_slice) {
       pixels.load(stages + stage * G::kStageBytes, slice);
-      filters.load(stages + stage * G::kStageBytes + G::kPixels * kSliceBytes, slice);
+      if (with_filters) load_filters(stage, slice);
     }
     commit_copies();
   };
+  wait_for_weights(a.conv.has_constant_weights);
 #pragma unroll 1
-  for (int stage = 0; stage < G::kStages - 1; ++stage) load(stage, first_slice + stage);
+  for (int stage = 0; stage < min(G::kStages - 1, end_slice - first_slice); ++stage)
+    load_filters(stage, first_slice + stage);
+  wait_for_previous_kernel();
+#pragma unroll 1
+  for (int stage = 0; stage < G::kStages - 1; ++stage) load(stage, first_slice + stage, false);
   if constexpr (G::kAdjustsPixels) pixels.fetch_factors(first_slice);
   prefetch_residual<G>(a, place);
 
@@ -126,7 +137,9 @@ __global__ void __launch_bounds__(G::kThreads, G::kResidentBlocks)
     const char* pixel_rows = stages + stage * G::kStageBytes + warp_pixel * kSliceBytes;
     const char* filter_rows =
         stages + stage * G::kStageBytes + (G::kPixels + warp_filter) * kSliceBytes;
-    if constexpr (G::kUsesTensorCores) {
+    if constexpr (G::kSplitsShorts) {
+      sums.add_step(pixel_rows, filter_rows, step);
+    } else if constexpr (G::kUsesTensorCores) {
       multiply_on_tensor_cores<T>(sums, pixel_rows, filter_rows, step);
     } else {
       multiply_plainly<T>(sums, pixel_rows, filter_rows, step);
@@ -164,6 +177,9 @@ __global__ void __launch_bounds__(G::kThreads, G::kResidentBlocks)
 
   if constexpr (G::kFinishesPlainly) {
     finish_from_registers(a, place, sums, warp_pixel, warp_filter);
+  } else if constexpr (G::kSplitsShorts) {
+    finish_through_tile<G>(a, place, sums.biased(a.conv.epilogue, place.first_filter + warp_filter),
+                           warp_pixel, warp_filter, stages);
   } else {
     finish_through_tile<G>(a, place, sums, warp_pixel, warp_filter, stages);
   }
@@ -176,8 +192,8 @@ void launch_warp_gemm(const Convolution& conv, int splits, const Queue& queue) {
                     ceil_div(conv.epilogue.y.pixels(), G::kPixels);
   const int slices = ceil_div(depth_slices(conv), splits);
   launch<implicit_gemm_kernel<G>>(
-      {dim3(tiles, splits), dim3(G::kThreads), G::kTile.shared_bytes(slices), splits}, queue,
-      typename G::Arguments(gemm_arguments<G>(conv, slices, tiles * splits)));
+      {dim3(tiles, splits), dim3(G::kThreads), G::kTile.shared_bytes(slices, queue.device), splits},
+      queue, typename G::Arguments(gemm_arguments<G>(conv, slices, tiles * splits)));
 }
 
 }  // namespace convpack::cuda

@@ -12,7 +12,7 @@ template <ConvPath Path, class T, int Rows, int Threads>
 auto* pointer_to_loader() {
   if constexpr (Path == ConvPath::kPointwise)
     return (PointwiseLoader<T, Rows, Threads>*)nullptr;
-  else if constexpr (Path == ConvPath::kWindow)
+  else if constexpr (Path == ConvPath::kWindow || Path == ConvPath::kShorts)
     return (WindowLoader<T, Rows, Threads, kVectorBytes>*)nullptr;
   else if constexpr (Path == ConvPath::kWindowPairs)
     return (WindowLoader<T, Rows, Threads, 8>*)nullptr;

@@ -13,13 +13,17 @@ namespace convpack::cuda {
 // Each pipeline stage holds this much of the depth of every pixel and filter of a tile.
 constexpr int kSliceBytes = 128;
 
+// See short_sums.cuh.
+constexpr int kMostShortDepth = 1 << 14;
+
 struct WarpTile {
   constexpr int threads() const { return 32 * (pixels / warp_pixels) * (filters / warp_filters); }
   constexpr int stage_bytes() const { return (pixels + filters) * kSliceBytes; }
 
   // The sums reuse the pipeline's memory, and a shallow product needs few stages.
-  constexpr int shared_bytes(int slices) const {
-    return std::max(std::min(stages, slices) * stage_bytes(), staged_bytes(pixels, filters));
+  int shared_bytes(int slices, const Device& device) const {
+    return std::max(std::min(device.pipeline_stages(stages), slices) * stage_bytes(),
+                    staged_bytes(pixels, filters));
   }
 
   const char* name;
@@ -90,7 +94,7 @@ inline Arithmetic arithmetic_of(const Convolution& conv, const Queue& queue) {
   if (conv.type == DataType::kFloat64) return Arithmetic::kFp64;
   if (conv.type == DataType::kFloat16) return Arithmetic::kFp16;
   if (conv.type == DataType::kBFloat16) return Arithmetic::kBf16;
-  return queue.allow_tf32 ? Arithmetic::kTf32 : Arithmetic::kFp32;
+  return queue.allow_tf32 && queue.device.has_tf32() ? Arithmetic::kTf32 : Arithmetic::kFp32;
 }
 
 struct GemmInstance {

@@ -96,7 +96,7 @@ template <class G>
 __device__ void load_filters(const HaloArguments& a, FilterRing ring) {
   const int first_filter = G::place_of(a, blockIdx.x).first_filter;
   const int end = a.layout.keeps_filters ? blockIdx.x + 1 : a.layout.tiles;
-  wait_for_previous_kernel();
+  wait_for_weights(a.gemm.conv.has_constant_weights);
   for (int tile = blockIdx.x; tile < end; tile += gridDim.x) {
     for (int slice = 0; slice < a.layout.slices; ++slice) {
       for (int tap = 0; tap < a.gemm.conv.window.taps(); ++tap, ring.advance()) {

@@ -18,10 +18,11 @@ bool suits_halo(const Convolution& conv) {
   const bool suits_residual =
       epilogue.residual_place == Residual::kNone ||
       (residual.pixels() == y.pixels() && residual.c == y.c && suits_boxes(residual, conv.type));
-  return is_half(conv.type) && conv.variation == nullptr && conv.groups == 1 && conv.taps() > 1 &&
-         h.stride == 1 && w.stride == 1 && std::max(h.span(), w.span()) <= kWidestSpan &&
-         epilogue.patch_moments == nullptr && epilogue.allows_vectors(conv.type) &&
-         suits_boxes(conv.x, conv.type) && suits_boxes(y, conv.type) && suits_residual;
+  return !is_integer(conv.type) && conv.variation == nullptr && conv.groups == 1 &&
+         conv.taps() > 1 && h.stride == 1 && w.stride == 1 &&
+         std::max(h.span(), w.span()) <= kWidestSpan && epilogue.patch_moments == nullptr &&
+         epilogue.allows_vectors(conv.type) && suits_boxes(conv.x, conv.type) &&
+         suits_boxes(y, conv.type) && suits_residual;
 }
 
 HaloLayout::HaloLayout(const WarpgroupHaloTile& tile, const Convolution& conv, const Device& device)
@@ -40,14 +41,24 @@ HaloLayout::HaloLayout(const WarpgroupHaloTile& tile, const Convolution& conv, c
   blocks = std::min(tiles, even_blocks);
 
   const int slot_bytes = tile.filters * kSliceBytes;
-  const int patch_bytes = kTeams * tile.rows * tile.columns *
-                          ceil_div(tile.filters, slice_channels(conv.type)) * kSliceBytes;
   const int table_bytes =
       kTeams * (conv.epilogue.post_affine ? 4 : 2) * tile.filters * sizeof(float);
   const int barrier_bytes = WarpgroupLayout::kBarrierBytes + 2 * kMaxSlots * 8;
-  const int room = device.shared_bytes_per_block - patch_bytes - table_bytes - barrier_bytes;
+  const auto bytes_of = [](int patches) { return kTeams * 4 * patches * kPatchBytes; };
+  const auto room_beside = [&](int patches) {
+    return device.shared_bytes_per_block - bytes_of(patches) - table_bytes - barrier_bytes;
+  };
+  const auto slots_beside = [&](int patches) {
+    return std::min((room_beside(patches) - 2 * stage_bytes) / slot_bytes, kMaxSlots);
+  };
   const int64_t all_slots = int64_t{conv.taps()} * slices;
-  const int most_slots = std::min((room - 2 * stage_bytes) / slot_bytes, kMaxSlots);
+  warp_patches = tile.rows * tile.columns / 64 * ceil_div(tile.filters, slice_channels(conv.type));
+  if (all_slots > slots_beside(warp_patches) &&
+      (all_slots <= slots_beside(kReusedPatches) || slots_beside(warp_patches) < 2 * kLeastSlots)) {
+    warp_patches = std::min(warp_patches, kReusedPatches);
+  }
+  const int patch_bytes = bytes_of(warp_patches), room = room_beside(warp_patches);
+  const int most_slots = slots_beside(warp_patches);
   keeps_filters = all_slots <= most_slots;
   slots = keeps_filters ? all_slots : std::min(most_slots, 3 * kLeastSlots);
   stages = std::min((room - slots * slot_bytes) / stage_bytes, kMostStages);

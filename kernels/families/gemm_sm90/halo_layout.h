@@ -22,6 +22,7 @@ struct HaloLayout {
   // A slot holds one slice of one tap. If all have one, the filters are loaded only once.
   int stages, stage_bytes, slots;
   bool keeps_filters;
+  int warp_patches;
   int slots_at, patches_at, table_at, barriers_at, bytes;
   int inbox_at = 0;  // Blocks never share a tile.
 };

@@ -89,19 +89,32 @@ WarpgroupLayout::WarpgroupLayout(const WarpgroupTile& tile, int splits, const Co
       pixel_tiles(ceil_div(conv.epilogue.y.pixels(), tile.pixels)),
       tiles(filter_tiles * pixel_tiles * conv.groups) {
   const int warpgroups = tile.teams * tile.warpgroups;
-  const int patch_bytes =
-      tile.teams * tile.pixels * ceil_div(tile.filters, slice_channels(conv.type)) * kSliceBytes;
   const int inbox_bytes = tile.pixels * tile.filters * sizeof(float) / splits * (splits - 1);
-  const int table_bytes = warpgroups *
+  const int table_bytes = warpgroups / table_sharers(tile.filters, tile.warpgroups) *
                           (conv.epilogue.post_affine || size_of(conv.type) == 1 ? 4 : 2) *
                           tile.filters * sizeof(float);
-  const int rest = patch_bytes + inbox_bytes + table_bytes + kBarrierBytes;
   const int budget = std::min(device.shared_bytes_per_block,
                               device.shared_bytes_per_multiprocessor / tile.resident_blocks - 1024);
+  const auto bytes_of = [&](int patches) {
+    return tile.teams * std::min(tile.pixels, 64 * tile.warpgroups) * patches * kSliceBytes;
+  };
+  const auto room_beside = [&](int patches) {
+    const int rest = bytes_of(patches) + inbox_bytes + table_bytes + kBarrierBytes;
+    return std::min(tile.stages, (budget - rest) / tile.stage_bytes());
+  };
+
+  // Waiting for a patch costs each tile a little, and waiting for a residual more.
+  const int deep = conv.epilogue.residual_place == Residual::kNone ? 8 : 32;
+  warp_patches =
+      tile.rows() / (64 * tile.warpgroups) * ceil_div(tile.filters, slice_channels(conv.type));
+  if (size_of(conv.type) > 1 && room_beside(kReusedPatches) > room_beside(warp_patches) &&
+      room_beside(warp_patches) < (slices_per_split >= deep ? 4 : 3)) {
+    warp_patches = kReusedPatches;
+  }
+  const int patch_bytes = bytes_of(warp_patches), room = room_beside(warp_patches);
 
   // A block that shares its tile with others takes no second one.
   blocks = splits > 1 ? tiles : std::min(tiles, tile.resident_blocks * device.multiprocessors);
-  const int room = std::min(tile.stages, (budget - rest) / tile.stage_bytes());
   stages = std::min<int64_t>(room, int64_t{slices_per_split} * ceil_div(tiles, blocks));
   loaders_fence = slices == 1 && stages > kHandOverDelay && tiles > blocks * stages;
   patches_at = stages * tile.stage_bytes();

@@ -10,6 +10,12 @@ constexpr int slice_channels(DataType type) { return kSliceBytes / size_of(type)
 // A warp stores its results in patches of kPatchRows pixels, by kSliceBytes of filters.
 constexpr int kPatchBytes = kPatchRows * kSliceBytes;
 
+// Where its patches would leave too few stages, a warp uses so many again and again.
+constexpr int kReusedPatches = 2;
+
+// The warpgroups that have one table of scales and biases. The widest tile has no room for two.
+constexpr int table_sharers(int filters, int warpgroups) { return filters > 128 ? warpgroups : 1; }
+
 struct WarpgroupLayout {
   static constexpr int kMaxSplits = 4;  // Each block of a cluster must finish some warp's rows.
   static constexpr int kMaxStages = 8, kBarrierBytes = 256;
@@ -22,6 +28,7 @@ struct WarpgroupLayout {
 
   int slices_per_tap, slices, slices_per_split;
   int filter_tiles, pixel_tiles, tiles, blocks;
+  int warp_patches;
   int stages, patches_at, inbox_at, table_at, barriers_at, bytes;
 
   // What threads load needs a fence before it is multiplied. In a long run of tiles of one slice,

@@ -14,15 +14,31 @@ __device__ void load_by_tensor_maps(const typename G::Arguments& a, Pipeline pip
     const Pixel pixel = a.gemm.indexer(place.first_pixel);
     const WindowFetcher windows(a.maps.pixels, a.gemm.indexer, place.first_pixel);
     const int end_slice = min(place.first_slice + a.layout.slices_per_split, a.layout.slices);
-    if (tile == blockIdx.x) wait_for_previous_kernel();
+    const auto start_stage = [&](int index, int slice) {
+      const auto [tap, part] = a.slices_per_tap.divide(slice);
+      pipeline.filled[index].arrive_expecting(G::kStageBytes);
+      load_box(shared_address(pipeline.memory) + index * G::kStageBytes + G::kPixels * kSliceBytes,
+               a.maps.filters, pipeline.filled[index], part * G::kSliceChannels, tap,
+               place.first_filter);
+    };
+    int unstarted = place.first_slice;
+    if (tile == blockIdx.x) {
+      const int early = a.gemm.conv.has_constant_weights ? pipeline.stages : 0;
+#pragma unroll 1
+      for (int index = 0; index < early && unstarted < end_slice; ++index)
+        start_stage(index, unstarted++);
+      wait_for_previous_kernel();
+    }
     for (int slice = place.first_slice; slice < end_slice; ++slice, pipeline.advance()) {
       const auto [tap, part] = a.slices_per_tap.divide(slice);
       const Voxel step = WindowFetcher::step_of(a.maps.pixels, tap);
       const int channel = place.first_channel + part * G::kSliceChannels;
       const uint32_t stage = shared_address(pipeline.memory) + pipeline.stage * G::kStageBytes;
       const Barrier filled = pipeline.filled[pipeline.stage];
-      pipeline.drained[pipeline.stage].wait(pipeline.parity ^ 1);
-      filled.arrive_expecting(G::kStageBytes);
+      if (slice >= unstarted) {
+        pipeline.drained[pipeline.stage].wait(pipeline.parity ^ 1);
+        start_stage(pipeline.stage, slice);
+      }
       if (slice >= a.first_joined_slice) {
         load_taps(stage, a.maps.joined_pixels, filled,
                   (slice - a.first_joined_slice) * G::kSliceChannels, a.joined_window.origin(pixel),
@@ -30,8 +46,6 @@ __device__ void load_by_tensor_maps(const typename G::Arguments& a, Pipeline pip
       } else {
         windows.fetch(stage, filled, channel, step);
       }
-      load_box(stage + G::kPixels * kSliceBytes, a.maps.filters, filled, part * G::kSliceChannels,
-               tap, place.first_filter);
     }
   }
 }

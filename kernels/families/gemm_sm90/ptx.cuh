@@ -60,8 +60,9 @@ __device__ __forceinline__ void fence_for_engines() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
 
-__device__ __forceinline__ void synchronize_warpgroup(int warpgroup) {
-  asm volatile("bar.sync %0, 128;" ::"r"(1 + warpgroup) : "memory");
+template <int Count>
+__device__ __forceinline__ void synchronize_warpgroups(int number) {
+  asm volatile("bar.sync %0, %1;" ::"r"(1 + number), "n"(128 * Count) : "memory");
 }
 
 __device__ __forceinline__ void synchronize_cluster() {
@@ -150,9 +151,15 @@ __device__ __forceinline__ void store_box(const CUtensorMap& map, uint32_t sourc
       : "memory");
 }
 
-// Until this thread's boxes have been read from shared memory.
+// Until all but this thread's latest boxes have been read from shared memory.
+template <int LeftInFlight = 0>
 __device__ __forceinline__ void wait_for_stores() {
-  asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
+  asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(LeftInFlight) : "memory");
+}
+
+// It counts as a box for wait_for_stores.
+__device__ __forceinline__ void store_nothing() {
+  asm volatile("cp.async.bulk.commit_group;" ::: "memory");
 }
 
 // The inverse of load_fragments.

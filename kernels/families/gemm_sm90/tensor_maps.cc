@@ -154,13 +154,13 @@ TensorMaps::TensorMaps(const WarpgroupTile& tile, const Convolution& conv)
 }
 
 HaloMaps::HaloMaps(const WarpgroupHaloTile& tile, const Convolution& conv) {
-  const Element element(conv.type);
+  const Element element(conv.type), result(conv.type, /*is_operand=*/false);
   x = rectangles_of(element, conv.x, conv.window.h.inputs_for(tile.rows),
                     conv.window.w.inputs_for(tile.columns));
   filters = filters_of(conv, tile.filters);
-  y = rectangles_of(element, conv.epilogue.y, kPatchRows / 8, 8);
+  y = rectangles_of(result, conv.epilogue.y, kPatchRows / 8, 8);
   if (conv.epilogue.residual_place != Residual::kNone)
-    residual = rectangles_of(element, conv.epilogue.residual, kPatchRows / 8, 8);
+    residual = rectangles_of(result, conv.epilogue.residual, kPatchRows / 8, 8);
 }
 
 bool suits_map(const Matrices& matrices, int rows) {

@@ -22,6 +22,8 @@ class WarpEpilogue {
   static constexpr int kValues = kColumns / 2;  // Of a part, in each lane.
   static_assert(kAcross % kPartsPerPatch == 0);
   static constexpr int kSumBytes = 32 * sizeof(Sums);
+  static constexpr int kPatches = kParts / kPartsPerPatch;
+  static constexpr int kTableSharers = table_sharers(G::kFilters, G::kWarpgroups);
 
  public:
   // `warp` counts the multiplying warps of the block.
@@ -38,24 +40,15 @@ class WarpEpilogue {
     table_is_new_ = place.first_filter != table_filter_;
     if (table_is_new_) load_table();
     if (lane() != 0 || !is_finisher() || !expects_delivery()) return;
-    int bytes = (splits() - 1) * kSumBytes;
-    if (has_residual()) {
-      wait_for_stores();
-#pragma unroll
-      for (int part = 0; part < kParts; part += kPartsPerPatch) {
-        if (!exists(part)) continue;
-        load_box(address(part), a_.maps.residual, delivered_, filter(part), pixel(part));
-        bytes += kPatchBytes;
-      }
-    }
-    delivered_.arrive_expecting(bytes);
+    const int bytes = has_residual() ? load_residuals(0) : 0;
+    delivered_.arrive_expecting(bytes + (splits() - 1) * kSumBytes);
   }
 
   __device__ void finish(Sums& sums) {
     if (!is_finisher()) send(sums);
     if (table_is_new_) {
       wait_for_copies<0>();
-      synchronize_warpgroup(warp_ / 4);
+      synchronize_table();
     }
     if (!is_finisher()) return;
     if (expects_delivery()) delivered_.wait(parity_), parity_ ^= 1;
@@ -65,6 +58,7 @@ class WarpEpilogue {
     // A loop, so that the activations' code is there once.
 #pragma unroll 1
     for (int part = 0; part < kParts; ++part) {
+      if (reuses_patches()) free_patch(part);
       if (!exists(part)) continue;
       float values[kValues];
       take<0>(values, sums, part);
@@ -107,10 +101,40 @@ class WarpEpilogue {
     return is_inside(pixel(part)) && part % kAcross * kColumns < place_.filters;
   }
 
+  // Then a warp has only kReusedPatches, which leaves room for another stage.
+  __device__ bool reuses_patches() const {
+    return !kIsByte<T> && kPatches > kReusedPatches && a_.layout.warp_patches < kPatches;
+  }
+
   // Of the patch that holds it.
   __device__ uint32_t address(int part) const {
-    return shared_address(memory_) + a_.layout.patches_at +
-           (warp_ * kParts + part) / kPartsPerPatch * kPatchBytes;
+    const int patch = reuses_patches() ? warp_ * kReusedPatches + (part & (kReusedPatches - 1))
+                                       : (warp_ * kParts + part) / kPartsPerPatch;
+    return shared_address(memory_) + a_.layout.patches_at + patch * kPatchBytes;
+  }
+
+  // For as many parts from `first` on as there is room for. Gives their bytes.
+  __device__ int load_residuals(int first) const {
+    const int end = reuses_patches() ? first + kReusedPatches : kParts;
+    int bytes = 0;
+    wait_for_stores();
+#pragma unroll 1
+    for (int part = first; part < end; part += kPartsPerPatch) {
+      if (!exists(part)) continue;
+      load_box(address(part), a_.maps.residual, delivered_, filter(part), pixel(part));
+      bytes += kPatchBytes;
+    }
+    return bytes;
+  }
+
+  __device__ void free_patch(int part) {
+    if (!has_residual()) {
+      if (lane() == 0) exists(part) ? wait_for_stores<kReusedPatches - 1>() : store_nothing();
+    } else if (part > 0 && part % kReusedPatches == 0) {
+      if (lane() == 0) delivered_.arrive_expecting(load_residuals(part));
+      delivered_.wait(parity_), parity_ ^= 1;
+    }
+    __syncwarp();
   }
 
   // Two scales and two biases for each pair of filters. Then the same for the post-affine, or the
@@ -119,13 +143,18 @@ class WarpEpilogue {
 
   __device__ float4* table() const {
     return reinterpret_cast<float4*>(memory_ + a_.layout.table_at) +
-           warp_ / 4 * table_halves() * (G::kFilters / 2);
+           warp_ / (4 * kTableSharers) * table_halves() * (G::kFilters / 2);
+  }
+
+  __device__ void synchronize_table() const {
+    synchronize_warpgroups<kTableSharers>(warp_ / (4 * kTableSharers));
   }
 
   __device__ void load_table() {
-    if (table_filter_ >= 0) synchronize_warpgroup(warp_ / 4);
+    constexpr int kThreads = 128 * kTableSharers;
+    if (table_filter_ >= 0) synchronize_table();
     table_filter_ = place_.first_filter;
-    for (int i = threadIdx.x % 128; i < table_halves() * G::kFilters; i += 128) {
+    for (int i = threadIdx.x % kThreads; i < table_halves() * G::kFilters; i += kThreads) {
       const int row = i / G::kFilters * 2 + i % 2, column = i % G::kFilters / 2 * 2;
       const float* source = kIsByte<T> && row >= 2
                                 ? reinterpret_cast<const float*>(epilogue_.bytes.bias)

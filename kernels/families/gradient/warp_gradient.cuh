@@ -18,7 +18,8 @@ struct WarpGradient {
   static constexpr int kColumns = kTile.columns, kFilters = kTile.filters, kPixels = kTile.pixels;
   static constexpr int kWarpColumns = kTile.warp_columns, kWarpFilters = kTile.warp_filters;
   static constexpr int kThreads = kTile.threads(), kResidentBlocks = kTile.resident_blocks;
-  static constexpr int kStages = kTile.stages, kStageBytes = kTile.stage_bytes(sizeof(Element));
+  static constexpr int kStages = pipeline_stages(kTile.stages),
+                       kStageBytes = kTile.stage_bytes(sizeof(Element));
   static constexpr int kSliceElements = kSliceBytes / sizeof(Element);
   static constexpr int kColumnSlices = kColumns / kSliceElements;
 
@@ -36,7 +37,8 @@ struct WarpGradient {
            swizzled(pixel, element % kSliceElements * sizeof(Element));
   }
 
-  static_assert(kStages * kStageBytes <= 99 * 1024, "sm_86 and sm_89 offer no more");
+  static_assert(kTile.stages * kStageBytes <= 99 * 1024, "sm_86 and sm_89 offer no more");
+  static_assert(2 * kStageBytes <= kLeastSharedBytes);
 };
 
 template <class G>
@@ -175,8 +177,8 @@ void launch_warp_gradient(const Convolution& conv, int splits, const Queue& queu
                           splits);
   const typename G::Arguments arguments{
       typename G::PixelLoader::Arguments(gemm_arguments<G>(conv, 0, 1)), grid};
-  launch<warp_gradient_kernel<G>>({grid.blocks, dim3(G::kThreads), G::kStages * G::kStageBytes},
-                                  queue, arguments);
+  const int bytes = queue.device.pipeline_stages(G::kTile.stages) * G::kStageBytes;
+  launch<warp_gradient_kernel<G>>({grid.blocks, dim3(G::kThreads), bytes}, queue, arguments);
 }
 
 }  // namespace convpack::cuda

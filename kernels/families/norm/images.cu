@@ -68,11 +68,14 @@ struct ClusterMemory : SumMemory {
   Affine affines[NormLayout::kMostChannels];
 };
 
+static_assert(sizeof(ClusterMemory) <= NormLayout::kClusterBytes);
+
 template <bool IsStaged>
 class Part {
  public:
   __device__ Part(const ImageArguments& a, int image, int strip, int number)
       : image(image),
+        number(number),
         thread(threadIdx.y * blockDim.x + threadIdx.x),
         first_channel(strip * a.layout.channels),
         s_(a.s),
@@ -80,6 +83,13 @@ class Part {
         first_(number * a.layout.part_pixels),
         end_(first_ + pixels_of_part(a, number)),
         start_(image * s_.x.stride_n + min(channel_, s_.x.c - kWidth)) {}
+
+  // Where each block has one part.
+  static __device__ Part of_block(const ImageArguments& a) {
+    const auto [rest, strip] = a.layout.strips.divide(a.sweep(blockIdx.x));
+    const auto [image, number] = a.layout.parts.divide(rest);
+    return {a, image, strip, number};
+  }
 
   // Starts to copy what this thread reads. A GPU keeps more of such loads in flight.
   __device__ void stage(char* shared) {
@@ -147,11 +157,18 @@ class Part {
         const auto [center, scale, bias] = own[i % kWidth];
         results[i] = (values[i / kWidth][i % kWidth] - center) * scale + bias;
       }
-      s_.epilogue.finish_strip<T, kWidth>(results, {image, 0, pixel}, channel_);
+      const Pixel first = s_.pixel_of(image, pixel);
+      s_.epilogue.finish_strip<T, kWidth>(results, first, channel_);
+      if (!s_.reflects()) return;
+#pragma unroll
+      for (int i = 0; i < kPixels; ++i) {
+        s_.reflect(Run<T, kWidth>::rounded(results + i * kWidth), {image, first.h, first.w + i},
+                   channel_);
+      }
     });
   }
 
-  const int image, thread, first_channel;
+  const int image, number, thread, first_channel;
 
  private:
   static __device__ int threads() { return blockDim.x * blockDim.y; }
@@ -242,21 +259,19 @@ __device__ Moments* moments_at(const ImageArguments& a, int image, int channel) 
 
 __global__ void __launch_bounds__(kThreads, 4)
     part_moments_kernel(const __grid_constant__ ImageArguments a) {
-  const auto [rest, strip] = a.layout.strips.divide(a.sweep(blockIdx.x));
-  const auto [image, number] = a.layout.parts.divide(rest);
-  const Part<false> part(a, image, strip, number);
+  const auto part = Part<false>::of_block(a);
   wait_for_previous_kernel();
   Moments moments = part.moments();
   if (part.thread >= round_up(a.layout.channels, 32)) return;
   for (int distance = 1; distance < a.layout.pooled; distance *= 2) {
     const float step = __shfl_xor_sync(~0u, moments.mean, distance) - moments.mean;
     moments.spread += __shfl_xor_sync(~0u, moments.spread, distance) +
-                      step * step * distance * pixels_of_part(a, number) / 2;
+                      step * step * distance * pixels_of_part(a, part.number) / 2;
     moments.mean += step / 2;
   }
   const int channel = part.first_channel + part.thread;
   if (part.thread < a.layout.channels && channel < a.s.channels && channel % a.layout.pooled == 0)
-    moments_at(a, image, channel)[number] = moments;
+    moments_at(a, part.image, channel)[part.number] = moments;
 }
 
 // A block for each group of each image.
@@ -289,11 +304,9 @@ __global__ void __launch_bounds__(kThreads)
 template <class T>
 __global__ void __launch_bounds__(kThreads, 3)
     image_norm_kernel(const __grid_constant__ ImageArguments a) {
-  const auto [rest, strip] = a.layout.strips.divide(a.sweep(blockIdx.x));
-  const auto [image, number] = a.layout.parts.divide(rest);
-  const Part<false> part(a, image, strip, number);
+  const auto part = Part<false>::of_block(a);
   wait_for_previous_kernel();
-  part.write<T>(affines_at(a.s, image) + part.first_channel);
+  part.write<T>(affines_at(a.s, part.image) + part.first_channel);
 }
 
 template <auto Kernel>

@@ -13,12 +13,14 @@ namespace convpack::cuda {
 struct NormLayout {
   static constexpr int kThreads = 256, kMostChannels = 128;
   static constexpr int kWidth = Standardization::kWidth;
-  static constexpr int kPixels = 4;  // Adjacent ones, that a thread takes at once.
+  static constexpr int kPixels =
+      Standardization::kStrip;                    // Adjacent ones, that a thread takes at once.
+  static constexpr int kClusterBytes = 30 << 10;  // At most, besides the staged part.
 
   NormLayout(const Standardization& s, const Device& device) {
     constexpr int kMostPartBytes = 32 << 10;  // So that three blocks share a multiprocessor.
     const int width = s.channels / s.groups, enough_blocks = 4 * device.multiprocessors;
-    const int cluster = device.is_hopper_or_later() ? kMaxSplits : 1;
+    const int cluster = device.largest_cluster;
     const auto bytes_of = [&](int strip) {
       return int64_t{ceil_div(s.x.w, cluster)} * strip * size_of(s.x_type);
     };
@@ -32,7 +34,8 @@ struct NormLayout {
       }
       divide(s.x, round_up(ceil_div(s.x.w, cluster), pass()));
       staged_bytes = part_pixels * channels * size_of(s.x_type);
-      return;
+      is_one_launch = kClusterBytes + staged_bytes <= device.shared_bytes_per_block;
+      if (is_one_launch) return;
     }
     channels = kWidth * ceil_div(s.x.c / kWidth, ceil_div(s.x.c, kMostChannels));
     pooled = std::gcd(std::gcd(width, channels), 32);

@@ -265,8 +265,9 @@ __global__ void __launch_bounds__(kMaxThreads, resident_blocks(Filters))
     return window.origin(layout.pool.origin(corner_of(tile)));
   };
   prefetch_patch(a, origin_of(blockIdx.x));
-  wait_for_previous_kernel();
+  wait_for_weights(a.conv.has_constant_weights);
   load_filters<T, Filters>(a, shared, first_filter);
+  wait_for_previous_kernel();
 
   for (int tile = blockIdx.x; tile < a.tiles; tile += gridDim.x) {
     const Pixel corner = corner_of(tile);

@@ -16,6 +16,11 @@ __device__ __forceinline__ void wait_for_previous_kernel() {
 #endif
 }
 
+// Weights that no kernel writes can be loaded meanwhile.
+__device__ __forceinline__ void wait_for_weights(bool are_constant) {
+  if (!are_constant) wait_for_previous_kernel();
+}
+
 struct LaunchShape {
   dim3 blocks;
   dim3 threads;
@@ -40,7 +45,7 @@ void launch(const LaunchShape& shape, const Queue& queue, const Arguments& argum
 
   cudaLaunchAttribute attributes[2] = {};
   unsigned count = 0;
-  if (queue.device.is_hopper_or_later()) {
+  if (queue.device.starts_early) {
     attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
     attributes[count++].val.programmaticStreamSerializationAllowed = 1;
   }

@@ -41,6 +41,7 @@ __device__ __forceinline__ uint32_t narrowed(float first, float second) {
 // With a ReLU, which keeps a NaN.
 template <class T>
 __device__ __forceinline__ uint32_t rectified(float first, float second) {
+#if __CUDA_ARCH__ >= 800
   uint32_t bits;
   if constexpr (std::is_same_v<T, __half>) {
     asm("cvt.rn.relu.f16x2.f32 %0, %2, %1;" : "=r"(bits) : "f"(first), "f"(second));
@@ -48,6 +49,9 @@ __device__ __forceinline__ uint32_t rectified(float first, float second) {
     asm("cvt.rn.relu.bf16x2.f32 %0, %2, %1;" : "=r"(bits) : "f"(first), "f"(second));
   }
   return bits;
+#else
+  return narrowed<T>(larger(first, 0.f), larger(second, 0.f));
+#endif
 }
 
 }  // namespace convpack::cuda

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <type_traits>
 
 namespace convpack::cuda {
 
@@ -15,6 +16,50 @@ enum class Fetch {
            // L2.
   kLines,  // A miss brings all 128 bytes around it to L2.
 };
+
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 800
+
+// Here a copy has landed once it is issued, which is always a legal time for it to land.
+constexpr int pipeline_stages(int) { return 2; }
+
+template <int Bytes, Fetch = Fetch::kSectors>
+__device__ __forceinline__ void copy_global_to_shared(uint32_t target, const void* source,
+                                                      bool valid) {
+  using Bits =
+      std::conditional_t<Bytes == 16, uint4, std::conditional_t<Bytes == 8, uint2, uint32_t>>;
+  const Bits bits = valid ? __ldg(static_cast<const Bits*>(source)) : Bits{};
+  // Written in C++, the store could pass a load_fragments, which does not say that it reads.
+  if constexpr (Bytes == 16) {
+    asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(target), "r"(bits.x), "r"(bits.y),
+                 "r"(bits.z), "r"(bits.w));
+  } else if constexpr (Bytes == 8) {
+    asm volatile("st.shared.v2.b32 [%0], {%1, %2};" ::"r"(target), "r"(bits.x), "r"(bits.y));
+  } else {
+    asm volatile("st.shared.b32 [%0], %1;" ::"r"(target), "r"(bits));
+  }
+}
+
+__device__ __forceinline__ void copy_start_of_vector(uint32_t target, const void* source,
+                                                     int bytes) {
+  copy_global_to_shared<16>(target, source, bytes == 16);
+#pragma unroll 1
+  for (int i = 0; i < bytes % 16 / 2; ++i) {
+    asm volatile("st.shared.b16 [%0], %1;" ::"r"(target + 2 * i),
+                 "h"(static_cast<const uint16_t*>(source)[i]));
+  }
+}
+
+__device__ __forceinline__ void commit_copies() {}
+
+template <int>
+__device__ __forceinline__ void wait_for_copies() {
+  asm volatile("" ::: "memory");
+}
+
+#else
+
+// What Device::pipeline_stages says on the host.
+constexpr int pipeline_stages(int wanted) { return wanted; }
 
 // Starts a copy, or writes zeros without touching `source` if it is not valid.
 template <int Bytes, Fetch How = Fetch::kSectors>
@@ -33,12 +78,21 @@ __device__ __forceinline__ void copy_global_to_shared(uint32_t target, const voi
   }
 }
 
+// An even count of bytes, and zeros for the rest of 16.
+__device__ __forceinline__ void copy_start_of_vector(uint32_t target, const void* source,
+                                                     int bytes) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(target), "l"(source),
+               "r"(bytes));
+}
+
 __device__ __forceinline__ void commit_copies() { asm volatile("cp.async.commit_group;"); }
 
 template <int GroupsLeftInFlight>
 __device__ __forceinline__ void wait_for_copies() {
   asm volatile("cp.async.wait_group %0;" ::"n"(GroupsLeftInFlight) : "memory");
 }
+
+#endif
 
 // Four 8-row by 16-byte matrices, whose rows the warp's lanes point at, as tensor core fragments.
 __device__ __forceinline__ void load_fragments(uint32_t (&fragments)[4], uint32_t row) {

@@ -46,8 +46,8 @@ Epilogue RequantizationAttributes::bind(const Operands& operands) const {
            checked(x_zero_point_, lowest, highest_of(type)), inner_scale_.value,
            static_cast<float>(inner_min_.value), static_cast<float>(inner_max_.value),
            residual_grid_.scale(), 1 / y_grid_.scale(),
-           Requantization::kRounder + (residual_grid_.zero_point(type) - lowest),
-           Requantization::kRounder - (y_grid_.zero_point(type) - lowest)}};
+           kRounder + (residual_grid_.zero_point(type) - lowest),
+           kRounder - (y_grid_.zero_point(type) - lowest)}};
 }
 
 }  // namespace convpack

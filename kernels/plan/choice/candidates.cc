@@ -25,19 +25,26 @@ void add_gemms(const Convolution& conv, const Queue& queue, std::vector<ConvPlan
   const bool allows_warpgroups =
       queue.device.has_wgmma && on_warps != ConvPath::kAnyShift && suits_tensor_maps(conv);
   const bool allows_halo = queue.device.has_wgmma && suits_halo(conv);
-  const bool can_split = queue.device.is_hopper_or_later() && !conv.is_wide() && !conv.is_mixed();
-  const int most_splits = can_split ? std::clamp(depth_slices(conv), 1, kMaxSplits) : 1;
+  const bool can_split = !conv.is_wide() && !conv.is_mixed();
+  const int most_splits =
+      can_split ? std::clamp(depth_slices(conv), 1, queue.device.largest_cluster) : 1;
   for (int index = 0; index < int(std::size(kGemmInstances)); ++index) {
     const auto [kind, path, tile] = kGemmInstances[index];
     if (kind != arithmetic) continue;
     if (path == on_warps) {
+      if (kWarpTiles[tile].shared_bytes(depth_slices(conv), queue.device) >
+          queue.device.shared_bytes_per_block) {
+        continue;
+      }
       for (int splits = 1; splits <= most_splits; splits *= 2)
         plans.push_back({path, tile, splits, index});
     } else if (path == ConvPath::kHalo && allows_halo) {
       if (HaloLayout(kWarpgroupHaloTiles[tile], conv, queue.device).fits)
         plans.push_back({path, tile, 1, index});
     } else if (path == on_warpgroups && allows_warpgroups) {
-      for (int splits = 1; splits <= WarpgroupLayout::kMaxSplits; splits *= 2) {
+      for (int splits = 1;
+           splits <= std::min(WarpgroupLayout::kMaxSplits, queue.device.largest_cluster);
+           splits *= 2) {
         if (!WarpgroupLayout(kWarpgroupTiles[tile], splits, conv, queue.device).fits) break;
         plans.push_back({path, tile, splits, index});
       }
@@ -109,7 +116,7 @@ uint64_t fingerprint(const std::vector<ConvPlan>& plans, const Convolution& conv
   for (const WindowAxis& axis : {planes.window, conv.window.h, conv.window.w})
     mix(axis.size, axis.stride, axis.dilation, axis.pad_before, axis.pad_after);
   mix(device.id, conv.type, conv.groups, planes.count, conv.epilogue.is_lean(),
-      conv.epilogue.residual_place, conv.epilogue.post_affine);
+      conv.epilogue.activation.weight(), conv.epilogue.residual_place, conv.epilogue.post_affine);
   if (conv.has<Join>()) mix(1, conv.part<Join>()->norm != nullptr);
   if (conv.has<DepthwiseBlock>())
     mix(2, conv.part<DepthwiseBlock>()->expansion.weights != nullptr,
@@ -159,7 +166,8 @@ const char* name_of(ConvPath path) {
                                     "plain",
                                     "streamed",
                                     "depthwise_bytes",
-                                    "halo"};
+                                    "halo",
+                                    "shorts"};
   return kPaths[static_cast<int>(path)];
 }
 
@@ -178,6 +186,8 @@ ConvPath warp_path(const Convolution& conv, const Queue& queue) {
   };
   if (conv.has<Planes>()) return allows(kVectorBytes) ? ConvPath::kVolume : ConvPath::kAnyVolume;
   if (allows(kVectorBytes)) {
+    if (conv.is_wide() && conv.has_usual_epilogue() && conv.depth() <= kMostShortDepth)
+      return ConvPath::kShorts;
     return conv.window.is_pointwise() && is_common ? ConvPath::kPointwise : ConvPath::kWindow;
   }
   return is_common && allows(4) ? ConvPath::kWindowWords : ConvPath::kGather;

@@ -43,6 +43,8 @@ enum class ConvPath {
   kDepthwiseBytes,
   // The implicit GEMM on warpgroups again.
   kHalo,
+  // The implicit GEMM on warps again.
+  kShorts,
 };
 
 struct ConvPlan {

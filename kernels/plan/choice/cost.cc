@@ -48,7 +48,21 @@ double memory_microseconds(const Convolution& conv, const Device& device) {
   return elements * size_of(conv.type) / (kBytesPerMultiprocessor * device.multiprocessors);
 }
 
-double estimated_cost(const ConvPlan& plan, const Convolution& conv, const Device& device) {
+bool gains_by_adjusting_loads(const Convolution& conv, const Queue& queue) {
+  constexpr double kLaunch = 2, kSlowdownBeyondL2 = 1.3;
+  const Device& device = queue.device;
+  const auto least = [&](const Convolution& own) {
+    return estimated_cost(choose_conv_plan(own, queue), own, device);
+  };
+  Convolution plain = conv;
+  plain.variation = nullptr;
+  const double bytes = 2.0 * conv.x.pixels() * conv.x.c * size_of(conv.type);
+  const double pass = bytes / (kBytesPerMultiprocessor * device.multiprocessors);
+  return least(conv) <
+         least(plain) + kLaunch + pass * (bytes < device.l2_bytes ? 1 : kSlowdownBeyondL2);
+}
+
+double modelled_cost(const ConvPlan& plan, const Convolution& conv, const Device& device) {
   if (plan.uses_warpgroups()) return warpgroup_gemm_microseconds(plan, conv, device);
   if (plan.path == ConvPath::kHalo) return halo_microseconds(plan, conv, device);
   if (plan.instance >= 0) return warp_gemm_microseconds(plan, conv, device);

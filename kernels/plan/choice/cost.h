@@ -14,6 +14,13 @@ inline double overlapped(double first, double second) {
   return std::sqrt(std::sqrt(first * first * first * first + second * second * second * second));
 }
 
+// Whether a 1x1 layer with a Gate or a norm beats an element-wise launch and then a plain layer,
+// which has faster kernels.
+bool gains_by_adjusting_loads(const Convolution& conv, const Queue& queue);
+
+// Before its correction.
+double modelled_cost(const ConvPlan& plan, const Convolution& conv, const Device& device);
+
 // To move each operand once.
 double memory_microseconds(const Convolution& conv, const Device& device);
 

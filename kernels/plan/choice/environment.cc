@@ -20,9 +20,9 @@ std::shared_ptr<const Tuning> recent_tuning(const std::string& path) {
 }  // namespace
 
 const std::vector<Device>& nominal_devices() {
-  static const auto& devices =
-      *new std::vector<Device>{{-1, 90, true, 132, 227 << 10, 228 << 10, "GPU"},
-                               {-2, 80, false, 108, 99 << 10, 164 << 10, "GPU"}};
+  static const auto& devices = *new std::vector<Device>{
+      {-1, 90, true, true, 8, 132, 227 << 10, 228 << 10, 50 << 20, "GPU"},
+      {-2, 80, false, false, 1, 108, 99 << 10, 164 << 10, 40 << 20, "GPU"}};
   return devices;
 }
 

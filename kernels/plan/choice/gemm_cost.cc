@@ -26,7 +26,7 @@ double warp_gemm_microseconds(const ConvPlan& plan, const Convolution& conv, con
                              filter_tiles * conv.groups * plan.splits;
   const int64_t blocks = ceil_div<int64_t>(all_blocks, device.multiprocessors);
   const int resident =
-      std::min(tile.resident_blocks, device.resident_blocks(tile.shared_bytes(slices)));
+      std::min(tile.resident_blocks, device.resident_blocks(tile.shared_bytes(slices, device)));
   const int64_t waves = ceil_div<int64_t>(blocks, resident);
 
   const double area = tile.pixels * tile.filters / (64.0 * 64.0);
@@ -68,11 +68,7 @@ double warpgroup_gemm_microseconds(const ConvPlan& plan, const Convolution& conv
   // A strided shift of an input beyond L2 gets its short pieces from DRAM, and a block has nothing
   // else to do while it waits for those of its first tile.
   constexpr double kColdShift = 0.6;
-  constexpr int64_t kL2Bytes = 50 << 20;
   constexpr double kTmaShiftRefetch = 0.0245;
-  // In whole networks, two large teams gain this much more by hiding an epilogue that is about as
-  // long as their products.
-  constexpr double kHiddenEpilogue = 0.12;
 
   const WarpgroupTile& tile = kWarpgroupTiles[plan.tile];
   const WarpgroupLayout layout(tile, plan.splits, conv, device);
@@ -109,20 +105,14 @@ double warpgroup_gemm_microseconds(const ConvPlan& plan, const Convolution& conv
   const double refetching =
       1 + (conv.has<ShiftMap>()) * kTmaShiftRefetch * std::log2(layout.filter_tiles);
   const bool is_cold = conv.has<ShiftMap>() && conv.x.pixels() > conv.epilogue.y.pixels() &&
-                       int64_t{conv.x.pixels()} * conv.x.c * size_of(conv.type) > kL2Bytes;
-  const bool hides = tile.teams == 2 && std::min(tile.pixels, tile.filters) == 128 && tiles > 2 &&
-                     is_half(conv.type) && !conv.has<ShiftMap>() && layout.slices >= 4 &&
-                     layout.slices <= 16;
+                       int64_t{conv.x.pixels()} * conv.x.c * size_of(conv.type) > device.l2_bytes;
   return kStart + is_cold * kColdShift * area +
-         overlapped(compute * (1 - hides * kHiddenEpilogue),
-                    refetching * memory_microseconds(conv, device));
+         overlapped(compute, refetching * memory_microseconds(conv, device));
 }
 
 double halo_microseconds(const ConvPlan& plan, const Convolution& conv, const Device& device) {
   constexpr double kStart = 1.83, kCycle = 0.00055, kTap = 0.034, kTile = 0.56;
   constexpr double kFinishPatch = 0.92, kLoadByte = 1.7e-5;
-  // The other kernels' estimates are low by about this much, on the layers that this one can take.
-  const double bias = conv.epilogue.y.c <= 64 ? 0.68 : 0.85;
 
   const WarpgroupHaloTile& tile = kWarpgroupHaloTiles[plan.tile];
   const HaloLayout layout(tile, conv, device);
@@ -134,7 +124,7 @@ double halo_microseconds(const ConvPlan& plan, const Convolution& conv, const De
   const double load =
       kLoadByte * layout.slices * layout.stage_bytes + filters / (layout.keeps_filters ? tiles : 1);
   const double finish = kFinishPatch * products * tile.filters / 64;
-  return overlapped(bias * (kStart + tiles * overlapped(multiply, load) + finish),
+  return overlapped(kStart + tiles * overlapped(multiply, load) + finish,
                     memory_microseconds(conv, device));
 }
 

@@ -110,7 +110,7 @@ def info() -> None:
 
 def _where_models_run() -> str:
     if not _runtime.is_installed():
-        package = "'onnxruntime-gpu[cuda,cudnn]'" if _library.describe()["gpus"] else "onnxruntime"
+        package = _runtime.gpu_requirement() if _library.describe()["gpus"] else "onnxruntime"
         return f"nowhere yet, though rewriting works: pip install {package}"
     gap = _runtime.gpu_gap()
     if gap is None:
