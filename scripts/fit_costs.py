@@ -50,6 +50,7 @@ def time(
 ) -> None:
     """Append the times of random layers to a file."""
     noise = np.random.default_rng(seed).standard_normal(POOL, np.float32)
+    pools: dict[ir.DataType, Array]
     pools = {ir.DataType.FLOAT: noise, ir.DataType.FLOAT16: noise.astype(np.float16)}
     with (
         ProcessPoolExecutor(4) as workers,
