@@ -37,11 +37,11 @@ _FOLDED = {
         "Flatten",
     ),
     *("Squeeze", "Unsqueeze", "Expand", "Tile", "Pad", "ScatterND", "Trilu", "Where"),
-    *("ConstantOfShape", "Range", "Cast", "CastLike", "QuantizeLinear", "MatMul", "Gemm"),
+    *("ConstantOfShape", "Range", "Cast", "CastLike", "QuantizeLinear", "MatMul", "Gemm", "Einsum"),
     *("Add", "Sub", "Mul", "Div", "Mod", "Pow", "Min", "Max", "Sum", "Neg", "Abs", "Clip", "Relu"),
     *("Sqrt", "Reciprocal", "Exp", "Log", "Sin", "Cos", "Tanh", "Sigmoid", "Floor", "Ceil"),
     *("Equal", "Less", "Greater", "LessOrEqual", "GreaterOrEqual", "Not", "And", "Or"),
-    *("ReduceSum", "ReduceMean", "ReduceProd", "ReduceMin", "ReduceMax", "ReduceL2"),
+    *("ReduceSum", "ReduceMean", "ReduceProd", "ReduceMin", "ReduceMax", "ReduceL2", "CumSum"),
 }
 _IN_NUMPY = MOVES.keys() - {"Sub", "Mul", "Cast", "Pad", "ScatterND"}
 _CONSTANT_ATTRIBUTES = ("value", "value_int", "value_ints", "value_float", "value_floats")
@@ -158,7 +158,8 @@ class _Folder:
         if all(array is not None for array in numbers):
             return [array for array in numbers if array is not None]
         inputs = _graph.present_inputs(node)
-        if not _graph.is_standard(node, *_FOLDED) or not all(map(_graph.is_constant, inputs)):
+        is_known = _graph.is_standard(node, *_FOLDED) or _standardizes(node)
+        if not is_known or not all(map(_graph.is_constant, inputs)):
             return None
         if any(value.dtype in (None, ir.DataType.STRING) for value in (*inputs, *node.outputs)):
             return None
@@ -178,6 +179,8 @@ class _Folder:
             if node.op_type in _IN_NUMPY:
                 moved = MOVES[node.op_type](node, np.asarray(operands[0]), operands)
                 results = moved if isinstance(moved, list) else [moved]
+            elif _standardizes(node):
+                results = _standardized(node, *map(np.asarray, operands))
             else:
                 proto = ir.serde.serialize_node(node)
                 feeds = {x.name or "": a for x, a in zip(node.inputs, operands, strict=True) if x}
@@ -213,6 +216,26 @@ class _Folder:
                 old.name = self._editor.name(old.name)
             graph.register_initializer(new)
         _graph.remove_unused([node])
+
+
+def _standardizes(node: ir.Node) -> bool:
+    """NFNets and BiT do so to their weights."""
+    is_norm = _graph.is_standard(node, "BatchNormalization")
+    return is_norm and bool(_graph.attribute(node, "training_mode", 0))
+
+
+def _standardized(node: ir.Node, x: Array, scale: Array, bias: Array, *old: Array) -> list[Array]:
+    """In fp64, since the squares of weights underflow in fp16."""
+    wide, axes = x.astype(np.float64), (0, *range(2, x.ndim))
+    mean, variance = wide.mean(axes, keepdims=True), wide.var(axes, keepdims=True)
+    deviation = np.sqrt(variance + _graph.attribute(node, "epsilon", 1e-5))
+    y = (wide - mean) / deviation * scale.reshape(mean.shape) + bias.reshape(mean.shape)
+    kept = _graph.attribute(node, "momentum", 0.9)
+    running = [
+        (kept * before + (1 - kept) * now.ravel()).astype(before.dtype)
+        for before, now in zip(old, (mean, variance), strict=True)
+    ]
+    return [y.astype(x.dtype), *running][: len(node.outputs)]
 
 
 def _constant_tensor(node: ir.Node) -> ir.TensorProtocol | None:
