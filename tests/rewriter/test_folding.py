@@ -10,6 +10,7 @@ from support.graphs import (
     assert_close,
     default_session,
     ints,
+    is_one_region,
     op_counts,
     random_feeds,
     rewritten,
@@ -34,6 +35,23 @@ def test_a_softmax_keeps_the_meaning_of_its_opset(opset, op_type):
     softmax = getattr(g, op_type)
     y = g.Add(g.conv("x", 8, 8), softmax(g.normal(*X), axis=1))
     assert_right_with_and_without_verification(g.model(y, softmax(g.conv("x", 8, 8), axis=2)))
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(np.float32, 1e-5), (np.float16, 4e-3)])
+def test_standardized_weights_are_folded(dtype, tolerance):
+    """They are so small that their squares underflow in fp16."""
+    g = Graph(x=X, dtype=dtype)
+    operands = g.normal(1, 8, 72) / 4096, g.normal(8) / 8, *(g.normal(8) / 64 for _ in range(3))
+    weights, *_ = g.BatchNormalization(*operands, training_mode=1, epsilon=1e-9, outputs=3)
+    model = g.model(g.Conv("x", g.Reshape(weights, ints(8, 8, 3, 3))))
+    assert is_one_region(rewritten(model, tolerance=tolerance))
+
+
+def test_a_computed_position_embedding_is_folded():
+    g = Graph(x=X)
+    places = g.CumSum(np.ones(5, np.float32), np.int64(0), exclusive=1, reverse=1)
+    waves = g.Sin(g.Einsum(places, g.normal(5), equation="m,d->md"))
+    assert is_one_region(rewritten(g.model(g.conv(g.Add("x", waves), 8, 8))))
 
 
 @pytest.mark.parametrize("op_type", ["MaxPool", "AveragePool"])
@@ -177,8 +195,16 @@ def test_a_pools_input_that_is_smaller_than_its_window(
     device, opset, op_type, attributes, shape, is_open
 ):
     g = Graph(opset, x=OPEN if is_open else shape)
-    model = g.model(getattr(g, op_type)(g.conv("x", 8, 8), kernel_shape=[3, 3], **attributes))
+    # With a multiple of 8 channels, the original could meet the fault of the next test.
+    model = g.model(getattr(g, op_type)(g.conv("x", 8, 12), kernel_shape=[3, 3], **attributes))
     assert_as_at_default_options(model, device, shape)
+
+
+def test_verification_outlives_a_pool_with_an_empty_result():
+    """In its blocked layout, the runtime divides by zero."""
+    g = Graph(x=(1, 8, 1, 5))
+    model = g.model(g.MaxPool(g.conv("x", 8, 16), kernel_shape=[3, 3], strides=[2, 2]))
+    assert steps(convpack.rewrite(model)[0], "conv")
 
 
 @pytest.mark.parametrize("shape", [(0, 8, 4, 4), (1, 8, 0, 4), (2, 8, 0, 0)])

@@ -103,6 +103,7 @@ class Runner:
         optimized: bool = False,
         patience: int = 1,
         library: Sequence[_runtime.Provider] = (),
+        meets_empty_tensors: bool = False,
     ) -> None:
         has_loop = any(
             _graph.is_standard(node, "Loop") for node in _graph.nodes_with_functions(model)
@@ -114,7 +115,7 @@ class Runner:
             if _runtime.is_installed():
                 if is_large(model) and not library:
                     model, self._weights = _with_weights_fed(model)
-                self._session = _session(model, optimized, library)
+                self._session = _session(model, optimized, library, meets_empty_tensors)
             elif has_loop:
                 raise CannotRun(
                     "a Loop can be stopped only in ONNX Runtime, which is not installed"
@@ -151,13 +152,21 @@ def _run_session(session: Any, feeds: Feeds, seconds: float | None = None) -> li
     return results
 
 
-def _session(model: ir.Model, optimized: bool, library: Sequence[_runtime.Provider]) -> Any:
+def _session(
+    model: ir.Model,
+    optimized: bool,
+    library: Sequence[_runtime.Provider],
+    meets_empty_tensors: bool,
+) -> Any:
     runtime = _runtime.import_onnxruntime()
     options = runtime.SessionOptions()
     if not optimized:
         options.graph_optimization_level = runtime.GraphOptimizationLevel.ORT_DISABLE_ALL
         # In the model's own order, each tensor is freed soon.
         options.execution_order = runtime.ExecutionOrder.PRIORITY_BASED
+    elif meets_empty_tensors:
+        # In the CPU's blocked layout, a pool with an empty result kills the process.
+        options.graph_optimization_level = runtime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
     options.log_severity_level = 4
     options.enable_cpu_mem_arena = False
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")

@@ -37,9 +37,26 @@ def _errors(
     return errors
 
 
+def _optimized(
+    model: ir.Model,
+    runs: Sequence[Feeds],
+    whole: WholeModelCheck,
+    library: Sequence[_runtime.Provider] = (),
+) -> list[list[Array]]:
+    has_empty = any(array.size == 0 for run in whole.expected for array in run.values())
+    return evaluate(
+        model,
+        runs,
+        optimized=True,
+        patience=PATIENCE,
+        library=library,
+        meets_empty_tensors=has_empty,
+    )
+
+
 def _at_default_options(model: ir.Model, whole: WholeModelCheck) -> dict[str, float]:
     runs = _in_own_types(model, whole.runs)
-    return _errors(model, evaluate(model, runs, optimized=True, patience=PATIENCE), whole)
+    return _errors(model, _optimized(model, runs, whole), whole)
 
 
 def verify_at_default_options(model: ir.Model, whole: WholeModelCheck, drift: float) -> str | None:
@@ -91,15 +108,13 @@ def verify_kernels(model: ir.Model, whole: WholeModelCheck, on_gpu: bool) -> flo
     runs = _in_own_types(model, whole.runs if on_gpu else whole.runs[:1])
     library: list[_runtime.Provider] = [(_runtime.CUDA, {"use_tf32": 0})] if on_gpu else []
     library.append(_runtime.CPU)
-    results = evaluate(written(model), runs, optimized=True, patience=PATIENCE, library=library)
+    results = _optimized(written(model), runs, whole, library)
     errors = _errors(model, results, whole)
     if on_gpu and any(error > whole.tolerance for error in errors.values()):
         # A node that was left may compute otherwise on CUDA than on the CPU, in the original too.
         with contextlib.suppress(CannotRun):
             own = _in_own_types(whole.original, whole.runs)
-            stock = evaluate(
-                whole.original, own, optimized=True, patience=PATIENCE, library=library
-            )
+            stock = _optimized(whole.original, own, whole, library)
             for index, output in enumerate(model.graph.outputs):
                 if (name := output.name or "") in errors:
                     pairs = zip(stock, results, strict=True)
