@@ -68,12 +68,12 @@ def stock_on_gpu(original, rewritten, precision):
 def run_both(request):
     """Gives the original's result on the CPU and the rewrite's, once they are seen to be close.
 
-    Any further outputs follow, as pairs.
+    Any further outputs follow, as pairs. `used` picks the part of a result that counts.
     """
     mode = request.param
     precision = "fp16" if mode == "fp16" else "keep"
 
-    def run(name, pictures, size, mean=0.5, deviation=0.5):
+    def run(name, pictures, size, mean=0.5, deviation=0.5, used=lambda want: ...):
         original, rewritten = load(name, precision)
         x = batch_of(pictures, size, mean, deviation)
         want, *more_wanted = stock_session(original).run(None, {"x": x})
@@ -84,12 +84,16 @@ def run_both(request):
         got, *more = ours.run(None, {"x": x})
 
         # A network drifts by itself at a low precision, so the stock runtime sets the measure.
-        stock = 0.0
+        stock, part = 0.0, used(want)
         if mode in ("tf32", "fp16"):
-            sessions = stock_on_gpu(original, rewritten, precision)
-            stock = min(relative_error(want, s.run(None, {"x": x})[0]) for s in sessions)
-        print(f"{name} {size} {mode}: {relative_error(want, got):.1e}, stock {stock:.1e}")
-        assert_close([got], [want], allowed_drift(stock) if stock else 1e-3)
+            results = [
+                s.run(None, {"x": x})[0] for s in stock_on_gpu(original, rewritten, precision)
+            ]
+            stock = min(relative_error(want[part], result[part]) for result in results)
+        print(
+            f"{name} {size} {mode}: {relative_error(want[part], got[part]):.1e}, stock {stock:.1e}"
+        )
+        assert_close([got[part]], [want[part]], allowed_drift(stock) if stock else 1e-3)
         return want, got, *zip(more_wanted, more, strict=True)
 
     return run
@@ -135,16 +139,21 @@ def test_a_quantized_resnet18_names_the_same_things(device, form):
     assert got[0].argmax() in CATS and got[1].argmax() == ESPRESSO
 
 
+def holds_an_object(scores):
+    """For each of DETR's queries. The other queries' scores are chaotic, and nobody reads them."""
+    return special.softmax(scores, -1)[..., :COCO_NOTHING].max(-1) > 0.9
+
+
 @pytest.mark.parametrize(("name", "thing"), [("chelsea", COCO_CAT), ("coffee", COCO_CUP)])
 def test_a_detector_finds_the_same_objects(run_both, name, thing):
-    def found(scores):
-        classes, chances = scores[0].argmax(1), special.softmax(scores[0], 1).max(1)
-        return {i: classes[i] for i in np.flatnonzero((classes != COCO_NOTHING) & (chances > 0.9))}
-
-    want, got, boxes, *_ = run_both("detr", [picture(f"{name}.png")], (640, 480), *IMAGENET)
-    assert found(got) == found(want) and thing in found(got).values()
-    wanted_boxes, own_boxes = (each[0, list(found(want))] for each in boxes)
-    np.testing.assert_allclose(own_boxes, wanted_boxes, atol=1 / 640)
+    want, got, (wanted_boxes, boxes), *_ = run_both(
+        "detr", [picture(f"{name}.png")], (640, 480), *IMAGENET, used=holds_an_object
+    )
+    found = holds_an_object(want)
+    assert (holds_an_object(got) == found).all()
+    assert got[found].argmax(1).tolist() == want[found].argmax(1).tolist()
+    assert thing in got[found].argmax(1)
+    np.testing.assert_allclose(boxes[found], wanted_boxes[found], atol=1 / 640)
 
 
 def boxes_of(scores):
