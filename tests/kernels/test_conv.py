@@ -15,6 +15,7 @@ from support.cases import (
     model_of,
     pool,
 )
+from support.instances import skip_without_tf32
 from support.sessions import library_session, stock_session
 
 AWKWARD_CHANNELS = (1, 3, 19, 111)
@@ -128,6 +129,7 @@ def test_narrow_groups(check_kernel, arithmetic):
     ("channels", "kernel"), [(3, "stem"), (64, "window_64x64"), (64, "tma_64x64")]
 )
 def test_tf32_is_the_default_and_rounds_to_nearest(channels, kernel, monkeypatch):
+    skip_without_tf32()
     monkeypatch.setenv("CONVPACK_PREFER_KERNEL", kernel)
     case = conv((1, channels, 16, 16), 32, 3)
     operands = make_operands(case, np.random.default_rng(0))

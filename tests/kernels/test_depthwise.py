@@ -60,8 +60,6 @@ def test_every_tile(check_kernel, tile, arithmetic):
     if rows * columns <= 32 * warps:
         cases += [inverted_residual(x, 72, 24, **window, **FULL_EPILOGUE) for window in WINDOWS]
         cases += [separable_conv((1, 40, 19, 37), 32, **window, **LOPSIDED) for window in WINDOWS]
-    if rows * columns > 128 and _library.device()["shared_bytes"] < 2**17:
-        pytest.skip("with a stride, it needs more shared memory")
     check_kernel("depthwise_{}x{}_warps{}".format(*tile), cases, arithmetic)
 
 

@@ -11,6 +11,7 @@ import pytest
 import convpack
 from convpack import _library, _runtime
 from support.graphs import assert_close, random_feeds, small_network
+from support.instances import skip_without_tf32
 from support.poison import driver
 from support.sessions import library_session, quiet_options, stock_session
 
@@ -90,6 +91,7 @@ def test_session_tells_the_library_of_use_tf32(models, monkeypatch, off):
 
 @pytest.mark.gpu
 def test_the_entry_alone_gives_strict_fp32(models):
+    skip_without_tf32()
     (options := quiet_options()).add_session_config_entry("convpack.use_tf32", "0")
     feeds, _ = example(models)
     strict = library_session(models[1], "cuda", use_tf32=0).run(None, feeds)

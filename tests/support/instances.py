@@ -25,13 +25,16 @@ def is_run_by_nodes(instance):
     return instance.direction == "forward" and not is_direct_only
 
 
+def skip_without_tf32():
+    if _library.device()["code"] < 80:
+        pytest.skip("it needs TF32")
+
+
 def skip_unless_usable(instance, splits=1):
-    device, tile = _library.device(), instance.shape
+    device = _library.device()
     if instance.family.startswith("warpgroup") and not device["has_wgmma"]:
         pytest.skip("it needs compute capability 9.0")
     if splits > device["largest_cluster"]:
         pytest.skip("it needs larger clusters")
-    if instance.type == "tf32" and device["code"] < 80:
-        pytest.skip("it needs TF32")
-    if instance.family == "warp" and tile["name"] == "128x128" and device["shared_bytes"] <= 2**16:
-        pytest.skip("it needs more shared memory")
+    if instance.type == "tf32":
+        skip_without_tf32()
