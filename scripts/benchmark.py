@@ -1,6 +1,6 @@
 """Export the benchmark's networks, and time each beside its peers on this machine's GPU.
 
-Prints the table of docs/performance.md, and writes it and the README's chart to the folder.
+Prints a table of docs/performance.md, and writes it and the README's chart to the folder.
 Needs PyTorch and torchvision besides convpack[gpu], and for the field, timm and transformers.
 """
 

@@ -1,6 +1,6 @@
 """Fit the corrections of the cost model, which kernels/plan/choice/correction.h describes.
 
-python scripts/fit_costs.py time build/survey.txt   # On an H100.
+python scripts/fit_costs.py time build/survey.txt   # On an H100 or an H200.
 python scripts/fit_costs.py fit build/survey.txt    # Anywhere. Then build again.
 """
 

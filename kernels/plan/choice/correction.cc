@@ -17,7 +17,7 @@ constexpr Correction kCorrections[] = {
 #include "kernels/plan/choice/corrections.inc"
 };
 
-// The fit knows only these, on an H100. All candidates for a problem are corrected, or none.
+// The fit knows only these, on sm_90. All candidates for a problem are corrected, or none.
 bool is_like_those_fitted(const Convolution& conv, const Device& device) {
   return device.has_wgmma && !is_integer(conv.type) && !conv.is_wide() && !conv.has<ShiftMap>() &&
          !conv.has<Planes>() &&
