@@ -12,6 +12,7 @@ from convpack._rewriter import partition
 from convpack._rewriter.canonical import fold, opset, sizes
 from convpack._rewriter.format import nodes
 from convpack._rewriter.verify import evaluate
+from convpack._rewriter.verify.verifier import Verifier
 from support.graphs import Graph, endless_loop, ints, small_network, spoil_biases
 
 X = [2, 8, 6, 6]
@@ -41,6 +42,20 @@ def test_a_computed_constant_keeps_its_rounding_to_a_half_type(kind):
     y = g.Cast(g.Mul(g.Cast("x", to=kind), rounded), to=onnx.TensorProto.FLOAT)
     report = convpack.rewrite(g.model(g.conv(g.Mul(g.Mul(y, y), y), 8, 8)))[1]
     assert report.regions and report.largest_error < 1e-5
+
+
+@pytest.mark.parametrize(("factor", "sides"), [(1, (64, 96)), (32, (16, 24))])
+def test_an_upscaler_is_verified_on_a_small_picture(monkeypatch, factor, sides):
+    def run_original(*arguments, own=Verifier.run_original):
+        seen.append(own(*arguments))
+        return seen[-1]
+
+    seen = []
+    monkeypatch.setattr(Verifier, "run_original", run_original)
+    g = Graph(x=["n", 16, "h", "w"])
+    large = g.Resize("x", "", np.float32([1, 1, factor, factor]))
+    assert convpack.rewrite(g.model(g.conv(large, 16, 16, 9)))[1].largest_error < 1e-4
+    assert seen == [{"x": (1, 16, *sides)}]
 
 
 def test_wrong_wiring_is_caught_at_the_regions_exit(monkeypatch):

@@ -12,7 +12,8 @@ import onnx_ir as ir
 
 from convpack import _graph, _runtime
 from convpack._graph import Array
-from convpack._rewriter.canonical.fold import FOLDED_FROM
+from convpack._rewriter.arithmetic import count_products
+from convpack._rewriter.canonical.fold import FOLDED_FROM, shapes_at
 from convpack._rewriter.join import Region
 from convpack._rewriter.layers.translate import is_stepped
 from convpack._rewriter.verify.advice import Mismatch
@@ -34,6 +35,9 @@ FOUR_BIT_TOLERANCE = 0.3
 
 # Unlike sizes first, so that two axes cannot be mistaken for each other.
 _OPEN_SIZES = ((64, 96), (64,), (224,), (48,))
+
+# At the first of those, a decoder or an upscaler would take the CPU many minutes.
+_MOST_PRODUCTS, _SMALL_SIZES = 10**11, (16, 24)
 
 # A model with open sizes runs at a second shape too, if the first has no more elements than this.
 _LARGEST_RUN_TWICE = 2**18
@@ -96,12 +100,12 @@ class WholeModelCheck:
         }
         self._reference = _with_rounded_constants(original, self._folded)
         clip = math.lcm(*(step.get("frames", 1) for region in regions for step in region.steps))
-        self.runs, results = self._run_original(shapes, given, clip)
+        self.runs, results = self._run_original(canonical, shapes, given, clip)
         self.expected = [dict(zip(self._names, each, strict=False)) for each in results]
         self._verify_constants(results[0][len(self._names) :])
 
     def _run_original(
-        self, shapes: Shapes, given: Sequence[Feeds], clip: int
+        self, canonical: ir.Model, shapes: Shapes, given: Sequence[Feeds], clip: int
     ) -> tuple[list[Feeds], list[list[Array]]]:
         if not self._names:
             raise CannotRun("it gives no tensor of numbers")
@@ -112,7 +116,7 @@ class WholeModelCheck:
             return runs, list(map(runner.run, runs))
         has_flags = any(value.dtype == ir.DataType.BOOL for value in required_inputs(model))
         problems = []
-        for sizes in _OPEN_SIZES if open_inputs(model, shapes) else _OPEN_SIZES[:1]:
+        for sizes in _sizes_to_try(canonical, shapes, clip):
             try:
                 flags = [True, False] if has_flags else [True]
                 runs = [random_feeds(model, shapes, sizes, clip, flag) for flag in flags]
@@ -126,7 +130,8 @@ class WholeModelCheck:
             is_quick = sum(x.size for x in runs[0].values()) <= _LARGEST_RUN_TWICE
             if is_quick and _runtime.is_installed():
                 with contextlib.suppress(CannotRun):
-                    other = random_feeds(model, shapes, [n + 32 for n in sizes[::-1]], 2 * clip)
+                    step = 8 if sizes == _SMALL_SIZES else 32
+                    other = random_feeds(model, shapes, [n + step for n in sizes[::-1]], 2 * clip)
                     if any(x.shape != runs[0][name].shape for name, x in other.items()):
                         results.append(runner.run(other))
                         runs.append(other)
@@ -204,6 +209,17 @@ class WholeModelCheck:
         start = "" if suspect is None else f", starting at node {suspect.name!r}"
         problem = f"it is off by {error:.1e} of the largest value{start}"
         return Mismatch(f"verification failed at {name!r}: {problem}", suspect)
+
+
+def _sizes_to_try(model: ir.Model, shapes: Shapes, clip: int) -> Sequence[Sequence[int]]:
+    if not open_inputs(model, shapes):
+        return _OPEN_SIZES[:1]
+    with contextlib.suppress(CannotRun):
+        feeds = random_feeds(model, shapes, _OPEN_SIZES[0], clip)
+        known = shapes_at(model, {name: x.shape for name, x in feeds.items()})
+        if count_products(model.graph.all_nodes(), known) > _MOST_PRODUCTS:
+            return _SMALL_SIZES, *_OPEN_SIZES
+    return _OPEN_SIZES
 
 
 def in_fp32(array: Array) -> Array:
