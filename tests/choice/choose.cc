@@ -10,8 +10,10 @@
 int main(int, char** arguments) {
   using namespace convpack;
   const int capability = std::stoi(arguments[1]), shared = std::stoi(arguments[3]) << 10;
-  const cuda::Device device{
-      0, capability, capability == 90, std::stoi(arguments[2]), shared, shared + 1024, "GPU"};
+  cuda::Device device = cuda::nominal_devices()[capability >= 90 ? 0 : 1];
+  device.id = 0, device.capability = capability, device.has_wgmma = capability == 90;
+  device.multiprocessors = std::stoi(arguments[2]);
+  device.shared_bytes_per_block = shared, device.shared_bytes_per_multiprocessor = shared + 1024;
   const auto choice = cuda::KernelChoice::from_environment();
   alignas(16) static char memory[16];
   for (std::string line; std::getline(std::cin, line);) {

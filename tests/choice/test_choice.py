@@ -12,6 +12,7 @@ from support.instances import ROOT, generator
 from support.native import compile_cxx, compile_objects
 
 H100, A100, RTX_4090, B200 = (90, 132, 227), (80, 108, 163), (80, 128, 99), (100, 148, 227)
+T4 = (75, 40, 64)
 
 LARGE = "fp16 from=64,256,14,14 to=256,14,14 window=3,3 pads=1,1,1,1"
 DEEP = "fp16 from=1,512,7,7 to=512,7,7 window=3,3 pads=1,1,1,1"
@@ -74,14 +75,21 @@ def choose(program):
     return run
 
 
-@pytest.mark.parametrize("gpu", [H100, A100, RTX_4090, B200])
+@pytest.mark.parametrize("gpu", [H100, A100, RTX_4090, B200, T4])
 def test_every_problem_has_a_kernel_that_the_gpu_can_run(choose, gpu):
-    for problem, choice in zip(PROBLEMS, choose(gpu, *PROBLEMS), strict=True):
+    problems = [x.replace("tf32", "fp32") for x in PROBLEMS[:-1]] if gpu == T4 else PROBLEMS
+    for problem, choice in zip(problems, choose(gpu, *problems), strict=True):
         assert choice.problem == problem  # Tuning files hold these texts.
         assert choice.kernel == next(iter(choice.tactics))
         assert all(0 <= cost < math.inf for cost in choice.costs)
         assert gpu == H100 or not any(name.startswith("tma") for name in choice.tactics)
         assert gpu[0] >= 90 or not any("split" in name for name in choice.tactics)
+
+
+def test_the_largest_merged_stem_names_its_cure_on_a_t4(choose, capfd):
+    with pytest.raises(subprocess.CalledProcessError):
+        choose(T4, PROBLEMS[-1])
+    assert "too little shared memory for it: rewrite the model again" in capfd.readouterr().err
 
 
 def test_a_choice_does_not_depend_on_earlier_ones(choose):

@@ -136,10 +136,10 @@ def unguessable():
 
 @pytest.mark.parametrize("model", [small_network, unguessable])
 def test_a_result_that_fails_only_at_default_options_is_refused(monkeypatch, model):
-    def session(model, optimized, library, make=evaluate._session):
+    def session(model, optimized, *more, make=evaluate._session):
         if optimized and model.functions:
             raise RuntimeError("[ONNXRuntimeError] : 1 : FAIL : the optimizer gave up")
-        return make(model, optimized, library)
+        return make(model, optimized, *more)
 
     monkeypatch.setattr(evaluate, "_session", session)
     with pytest.raises(convpack.ConvpackError, match=r"default options.*\(the optimizer gave up"):
@@ -147,10 +147,10 @@ def test_a_result_that_fails_only_at_default_options_is_refused(monkeypatch, mod
 
 
 def test_a_runtime_that_fails_the_original_too_gets_a_warning(monkeypatch):
-    def session(model, optimized, library, make=evaluate._session):
+    def session(model, optimized, library, *more, make=evaluate._session):
         if optimized and not library:
             raise RuntimeError("the optimizer gave up")
-        return make(model, optimized, library)
+        return make(model, optimized, library, *more)
 
     monkeypatch.setattr(evaluate, "_session", session)
     (warning,) = convpack.rewrite(small_network())[1].warnings

@@ -14,6 +14,7 @@
 #include "kernels/families/kernels.h"
 #include "kernels/families/stem/stem.h"
 #include "kernels/plan/choice/tuning.h"
+#include "kernels/problem/require.h"
 
 namespace convpack::cuda {
 namespace {
@@ -244,6 +245,8 @@ std::vector<ConvPlan> ranked_candidates(const Convolution& conv, const Queue& qu
 ConvPlan choose_conv_plan(const Convolution& conv, const Queue& queue,
                           const std::vector<std::string>& aliases) {
   const std::vector<ConvPlan> plans = conv_candidates(conv, queue);
+  // Only a merged operator of the first release can meet this. A region would not merge the layers.
+  require(!plans.empty(), "this GPU has too little shared memory for it: rewrite the model again");
   const KernelChoice& choice = queue.choice;
   for (const ConvPlan& plan : plans) {
     if (plan.tactic() == choice.tactic) return plan;
