@@ -10,7 +10,6 @@ struct CUstream_st;
 namespace convpack::cuda {
 
 struct Device {
-  bool has_clusters() const { return largest_cluster > 1; }
   bool has_tf32() const { return capability >= 80; }
 
   // Without asynchronous copies, a deeper pipeline would hide nothing.

@@ -9,7 +9,7 @@ constexpr int kStepBytes = 32;
 // The largest cluster that CUDA calls portable.
 constexpr int kMaxSplits = 8;
 
-// For a block, on sm_75. Every problem has a kernel that needs no more.
+// For a block, on sm_75. Every problem of a region has a kernel that needs no more.
 constexpr int kLeastSharedBytes = 64 << 10;
 
 // With this padding of each row, a StagedTile has no bank conflicts.
