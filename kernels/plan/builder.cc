@@ -35,7 +35,7 @@ bool has_runs(const View& view, int axis, int64_t width) {
 }
 
 Builder::Builder(const Graph& graph, const Layers& layers)
-    : graph_(graph), layers_(layers), placement_(graph), packer_(graph), views_(graph.size()) {}
+    : graph_(graph), layers_(layers), placement_(layers), packer_(graph), views_(graph.size()) {}
 
 std::vector<Launch> Builder::build() {
   launches_.reserve(graph_.size() / 3 + 8);

@@ -25,6 +25,13 @@ inline GridImage on_grid(const Image& image, const Format& format) {
   return {image, format.type, format.scale, float(format.zero)};
 }
 
+// Both axes as one, for images whose pixels lie at even distances.
+ImageBatch merged(ImageBatch batch, Axis outer, Axis inner);
+
+inline bool has(const std::vector<int>& axes, int axis) {
+  return std::count(axes.begin(), axes.end(), axis) > 0;
+}
+
 // For volumes whose pixels lie at even distances.
 ImageBatch planes_as_images(const ImageBatch& batch);
 ImageBatch planes_as_rows(const ImageBatch& batch);
@@ -49,9 +56,10 @@ class Builder {
 
   // builder_views.cc: a view that cannot be made, or that a kernel cannot take, becomes a copy.
   View build_view(int step);
+  View build_piece(int step, const Spacing& spacing);
   View build_concat(int step);
   View dense_copy(const View& view);
-  View plain(const View& view) { return view.plain() ? view : dense_copy(view); }
+  View plain(const View& view);
   View expanded(const View& view, const Shape& shape);
   View transposed(const View& view, const std::vector<int>& order);
 
@@ -61,11 +69,13 @@ class Builder {
                 bool is_dense = false);
 
   // builder_programs.cc
+  View repeated_in_runs(const View& operand, const View& y);
   void map(const Program& program, const View& y, std::vector<View> tensors);
   void copy(const View& x, const View& y);
   View build_program(int step, const std::optional<View>& core);
-  bool build_compiled_program(int step, int source, const View& x, const View& y);
+  bool build_compiled_program(int step, const std::optional<View>& core, const View& y);
   Epilogue float_epilogue(const Finish& finish, const ChannelOrder& order) const;
+  Epilogue integer_epilogue(const Layer& layer, const Filters& filters, const Format& format) const;
 
   // builder_cores.cc
   using Core = std::function<void(const View& y)>;
@@ -74,12 +84,14 @@ class Builder {
   Format pooled_format(int step, const Format& x) const;
   View build_shift(int step);
   View build_pool(int step);
-  View build_reduce(int step);
   View build_batch_norm(int step);
   View build_resampling(int step);
   void pool(const Pooling& kind, const ImageBatch& x, const Format& from, const ImageBatch& y,
             const Format& to);
   void resample(const View& x, const View& y, std::vector<AxisSampler> samplers, float fill);
+
+  // builder_reductions.cc
+  View build_reduce(int step);
 
   // builder_norms.cc
   View build_norm(int step);

@@ -65,11 +65,11 @@ View Builder::room_like(int step, const View& like, const Format& format) {
     const std::optional<View> home = placement_.home(step, last);
     if (home && is_written_by(*home, last, width)) return *home;
   }
-  const std::vector<int> order =
+  const std::vector<int> own =
       like.shape.rank == shape.rank ? memory_order(like) : in_order(shape.rank, shape.rank);
-  Shape moved = shape;
-  for (int axis = 0; axis < shape.rank; ++axis) moved[axis] = shape[order[axis]];
-  return *placement_.fresh(format, moved, last, width).transposed(inverse(order));
+  const bool keeps_rank = shape.rank == graph_[step].rank;
+  const auto wanted = keeps_rank ? placement_.order_for_readers(step, last) : std::nullopt;
+  return placement_.fresh(format, shape, wanted.value_or(own), width);
 }
 
 View Builder::finished(int step, const View& core) {

@@ -1,4 +1,4 @@
-// Every core but the products.
+// Shifts, pools, batch norms and resamplings, and what all cores share.
 #include "kernels/plan/builder.h"
 
 namespace convpack::plan {
@@ -8,14 +8,6 @@ using namespace steps;
 
 const Format kFloats;
 
-// Both axes as one, for images whose pixels lie at even distances.
-ImageBatch merged(ImageBatch batch, Axis outer, Axis inner) {
-  if (batch.sizes[inner] == 1) batch.strides[inner] = batch.strides[outer];
-  batch.sizes[inner] *= std::exchange(batch.sizes[outer], 1);
-  batch.strides[outer] = 0;
-  return batch;
-}
-
 ImageBatch swapped(ImageBatch batch, Axis first, Axis second) {
   std::swap(batch.sizes[first], batch.sizes[second]);
   std::swap(batch.strides[first], batch.strides[second]);
@@ -23,6 +15,13 @@ ImageBatch swapped(ImageBatch batch, Axis first, Axis second) {
 }
 
 }  // namespace
+
+ImageBatch merged(ImageBatch batch, Axis outer, Axis inner) {
+  if (batch.sizes[inner] == 1) batch.strides[inner] = batch.strides[outer];
+  batch.sizes[inner] *= std::exchange(batch.sizes[outer], 1);
+  batch.strides[outer] = 0;
+  return batch;
+}
 
 ImageBatch planes_as_images(const ImageBatch& batch) {
   return swapped(merged(batch, kN, kD), kN, kD);
@@ -78,9 +77,10 @@ View Builder::build_shift(int step) {
 // For a kernel that writes no padding.
 void Builder::unpadded(const View& y, const Core& core) {
   if (y.spare == 0) return core(y);
-  const View inner = placement_.fresh(y.format, y.shape, y.inner_axis(), y.channels);
-  core(inner);
-  copy(inner, y);
+  View elements = y;
+  elements.spare = 0;
+  core(elements);
+  map(copying({Program::Operand::kNumber}), y.padding(), {});
 }
 
 void Builder::pool(const Pooling& kind, const ImageBatch& x, const Format& from,
@@ -148,57 +148,6 @@ View Builder::build_pool(int step) {
          planes_as_rows(images_of(is_even ? y : result, 1, width)), y.format);
     if (!is_even) copy(result, y);
   });
-}
-
-View Builder::build_reduce(int step) {
-  const auto& [reducer, axes] = *graph_[step].as<Reduce>();
-  const bool is_alone = graph_[step].program.empty();
-  const Format format = is_alone ? graph_.format(step) : kFloats;
-  View x = plain(view_of(graph_[step].x));
-  if (x.is_empty()) {
-    const float nothing[] = {NAN, 0, -INFINITY, INFINITY, 0};
-    return build_core(step, format, 0, 0, [&](const View& y) {
-      map(copying({Program::Operand::kNumber, 0, nothing[int(reducer)]}), y, {});
-    });
-  }
-
-  const int rank = x.shape.rank;
-  const bool is_global_pool =
-      (reducer == Reducer::kMean || reducer == Reducer::kMax) && rank >= 3 && rank <= 5 &&
-      int(axes.size()) == rank - 2 && *std::min_element(axes.begin(), axes.end()) == 2 &&
-      x.shape[1] <= kMaxAttribute && x.shape.elements(1) <= kMaxElements / 64 &&
-      has_runs(x, 1, padded_width(x.shape[1])) && x.sliced(1, 0, 1)->spans.size() <= 1;
-  if (is_global_pool) {
-    const int width = padded_width(x.shape[1]);
-    const ImageBatch from = merged(images_of(x, 1, width), kD, kH);
-    const Pooling whole{{},
-                        {},
-                        {},
-                        {{int(from.sizes[kH])}, {int(from.sizes[kW])}},
-                        reducer == Reducer::kMax ? Reduction::kMax : Reduction::kAverage};
-    return build_core(step, pooled_format(step, x.format), 1, width, [&](const View& y) {
-      pool(whole, from, x.format, images_of(y, 1, width), y.format);
-    });
-  }
-
-  const auto launch = [&](const View& y) {
-    std::vector<Reducing> found = reducings(reducer, axes, x, y);
-    if (!found.empty()) {
-      for (Reducing& reducing : found) add(reducing);
-      return;
-    }
-    // With the reduced axes last and dense, they are one.
-    std::vector<int> order, last;
-    for (int axis = 0; axis < rank; ++axis) {
-      if (!std::count(axes.begin(), axes.end(), axis)) order.push_back(axis);
-    }
-    for (int axis : axes) last.push_back(order.size()), order.push_back(axis);
-    const View from = dense_copy(*x.transposed(order)), to = *y.transposed(order);
-    const View result = placement_.fresh(y.format, to.shape, rank - 1, to.shape[rank - 1]);
-    for (Reducing& reducing : reducings(reducer, last, from, result)) add(reducing);
-    copy(result, to);
-  };
-  return build_core(step, format, x.inner_axis(), 0, [&](const View& y) { unpadded(y, launch); });
 }
 
 View Builder::build_batch_norm(int step) {

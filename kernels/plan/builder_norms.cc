@@ -10,31 +10,30 @@ using steps::Norm;
 
 constexpr int kMostRowChannels = Standardization::kMostRowChannels;
 
-bool has(const std::vector<int>& axes, int axis) {
-  return std::count(axes.begin(), axes.end(), axis) > 0;
-}
-
 // The axis of the channels, and their groups in an image. With no groups, each pixel is a row.
 struct Reading {
   int axis, groups;
 };
 
-// Of the ways in which the kernels can take a norm, the one that suits the layout of x.
-std::optional<Reading> reading_of(const Norm& norm, const View& x) {
+// The ways in which the kernels can take a norm, from the one that best suits the layout of x.
+std::vector<Reading> readings_of(const Norm& norm, const View& x) {
   const Shape& shape = x.shape;
   const int count = norm.axes.size(), inner = x.inner_axis();
-  const auto are_images = [&](int axis) {
-    return axis > 0 && axis < shape.rank && shape[axis] <= kMaxAttribute && !has(norm.axes, 0) &&
-           count - has(norm.axes, axis) == shape.rank - 2;
+  std::vector<Reading> readings;
+  const auto try_images = [&](int axis) {
+    const bool has_channels = has(norm.axes, axis);
+    if (axis == 0 || axis >= shape.rank || shape[axis] > kMaxAttribute || has(norm.axes, 0) ||
+        count - has_channels != shape.rank - 2 || (has_channels && shape[axis] < 8)) {
+      return;
+    }
+    readings.push_back({axis, norm.groups > 0 ? norm.groups : has_channels ? 1 : int(shape[axis])});
   };
-  if (norm.groups > 0) return are_images(1) ? std::optional(Reading{1, norm.groups}) : std::nullopt;
-  const bool are_rows = count == 1 && shape[norm.axes[0]] <= kMostRowChannels;
-  if (are_rows && norm.axes[0] == inner) return Reading{inner, 0};
-  if (are_images(inner) && shape.rank > 2 && (!has(norm.axes, inner) || shape[inner] >= 8))
-    return Reading{inner, has(norm.axes, inner) ? 1 : int(shape[inner])};
-  if (are_rows) return Reading{norm.axes[0], 0};
-  if (are_images(1) && !has(norm.axes, 1)) return Reading{1, int(shape[1])};
-  return std::nullopt;
+  const bool are_rows = norm.groups == 0 && count == 1 && shape[norm.axes[0]] <= kMostRowChannels;
+  if (are_rows && norm.axes[0] == inner) readings.push_back({inner, 0});
+  if (norm.groups == 0 && shape.rank > 2) try_images(inner);
+  if (are_rows) readings.push_back({norm.axes[0], 0});
+  if (norm.groups > 0 || shape.rank > 2 || !has(norm.axes, 1)) try_images(1);
+  return readings;
 }
 
 // Whether the epilogue can have its images with any strides.
@@ -46,20 +45,23 @@ bool keeps_rows(const Shape& shape, int axis, int groups) {
 
 View Builder::build_norm(int step) {
   const Norm& norm = *graph_[step].as<Norm>();
-  const View x = plain(view_of(graph_[step].x));
+  const View& x = view_of(graph_[step].x);
   const Format& result = graph_.format(step);
   const Format format = is_integer(result.type) ? Format{} : result;
-  if (const auto reading = reading_of(norm, x)) {
-    const auto [axis, groups] = *reading;
-    const Affine identity(x.shape[axis]);
-    const std::optional<Finish> finish = match_finish(graph_, step, kNone, axis, identity);
-    if (finish && can_write(format.type, *finish, result, graph_)) {
-      return layers_.pads[step] != kNone && keeps_rows(x.shape, axis, groups)
-                 ? standardized_and_padded(step, x, groups, *finish)
-                 : standardized(norm, x, axis, groups, *finish, format,
-                                placement_.home(step, axis));
-    }
-    return build_program(step, standardized(norm, x, axis, groups, {identity}, Format{}, {}));
+  // A copy to the layout in which the kernel takes the program costs less than the program's
+  // launch.
+  const std::vector<Reading> readings = readings_of(norm, x);
+  for (const auto& [axis, groups] : readings) {
+    const auto finish = match_finish(graph_, step, kNone, axis, Affine(x.shape[axis]));
+    if (!finish || !can_write(format.type, *finish, result, graph_)) continue;
+    return layers_.pads[step] != kNone && keeps_rows(x.shape, axis, groups)
+               ? standardized_and_padded(step, x, groups, *finish)
+               : standardized(norm, x, axis, groups, *finish, format, placement_.home(step, axis));
+  }
+  if (!readings.empty()) {
+    const auto [axis, groups] = readings[0];
+    return build_program(
+        step, standardized(norm, x, axis, groups, {Affine(x.shape[axis])}, Format{}, {}));
   }
 
   // Otherwise, the elements of each result are put together, as one row or one image.

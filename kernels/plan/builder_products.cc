@@ -18,24 +18,6 @@ int groups_to_join(const Product& product) {
   return product.groups % together == 0 ? together : 0;
 }
 
-// The order in which a view holds its channels, if a shuffle or a flattening has left them in a
-// dense block. The weights then take that order, and nothing moves.
-std::optional<std::pair<View, ChannelOrder>> unshuffled(const View& view, int axis) {
-  auto axes = view.by_axis();
-  if (!axes || (*axes)[axis].size() < 2) return std::nullopt;
-  ChannelOrder order(view.shape[axis], kNone);
-  for (int channel = 0; channel < int(order.size()); ++channel) {
-    int64_t at = 0, rest = channel;
-    for (auto span = (*axes)[axis].rbegin(); span != (*axes)[axis].rend(); ++span)
-      at += rest % span->size * span->stride, rest /= span->size;
-    if (at < 0 || at >= int64_t(order.size()) || order[at] != kNone) return std::nullopt;
-    order[at] = channel;
-  }
-  (*axes)[axis] = {{view.shape[axis], 1}};
-  const std::optional<View> result = view.with(view.shape, *axes);
-  return result ? std::optional(std::pair{*result, order}) : std::nullopt;
-}
-
 }  // namespace
 
 class Builder::ProductBuilder {
@@ -60,6 +42,7 @@ class Builder::ProductBuilder {
     y_ = images_of(y.reshaped(folded(y.shape)), axis_, filters_.size());
     if (finish_.residual != kNone) residual_ = images_of_residual();
     layer_.squeeze                          ? add_excitation()
+    : layer_.blocks                         ? add_shuffled()
     : layer_.upsamples                      ? add_upsampled()
     : product_.kind == Product::kTransposed ? add_transposed()
                                             : add_forward();
@@ -77,7 +60,8 @@ class Builder::ProductBuilder {
   // Zero weights fill the channels up to whole runs, and join narrow groups.
   void choose_orders() {
     constexpr int kMostJoinedChannels = 256;
-    const int channels = graph_.product(first_.step).channels, filters = product_.filters;
+    const int channels = graph_.product(first_.step).channels;
+    const int filters = layer_.blocks ? shape_[1] : product_.filters;
     int x_width = padded_width(channels), y_width = padded_width(filters);
     if (is_depthwise(product_.channels, product_.groups)) {
       groups_ = filters == product_.channels ? y_width : product_.groups;
@@ -138,17 +122,16 @@ class Builder::ProductBuilder {
     View x = builder_.view_of(layer_.x);
     const bool is_image = product_.is_conv() || layer_.shift != kNone || layer_.squeeze;
     if (!is_image) x = x.reshaped(folded(x.shape));
-    const int axis = is_image ? 1 : x.shape.rank - 1, width = channels_.size();
-    if (!layer_.x_order.empty()) return images_of(x, axis, width);
-
+    const int axis = is_image ? 1 : x.shape.rank - 1;
+    int width = channels_.size();
     const bool reads_any_layout = width == x.shape[axis] && width <= 4 && is_stem() &&
                                   !is_integer(layer_.type) && product_.window.rank() < 3;
     if (layer_.conversion || (reads_any_layout && x.format == layer_.operand))
       return images_of(builder_.plain(x), axis, width);
     if (groups_ == 1 && product_.groups == 1 && !layer_.is_fused()) {
       if (const auto found = unshuffled(x, axis)) {
-        x = found->first;
-        std::copy(found->second.begin(), found->second.end(), channels_.begin());
+        std::tie(x, channels_) = *found;
+        channels_.resize(width = std::max<int>(width, channels_.size()), kNone);
       }
     }
     const bool is_dense = layer_.squeeze || (layer_.shortcut && !reads_shortcut_first());
@@ -176,7 +159,7 @@ class Builder::ProductBuilder {
     const double products =
         1.0 * shape_.elements() * product_.taps() * product_.channels / product_.groups;
     return groups_ == 1 && !layer_.expansion && !layer_.depthwise && layer_.pool == kNone &&
-           !layer_.squeeze &&
+           !layer_.squeeze && !layer_.blocks &&
            (products < 1 << 26 || (product_.taps() == 1 && product_.filters <= 32));
   }
 
@@ -192,6 +175,7 @@ class Builder::ProductBuilder {
                           ? std::nullopt
                           : builder_.placement_.home(result_, axis);
     if (home && home->reshaped(folded(shape)).is_regular() &&
+        (!layer_.blocks || even_pitch(*home, axis) == shape[axis]) &&
         (product_.window.rank() < 3 || home->sliced(1, 0, 1)->spans.size() <= 1)) {
       if (is_written_by(*home, axis, filters_.size())) return *home;
       if (is_light() && (home->spare == 0 || home->inner_axis() == axis)) {
@@ -202,48 +186,12 @@ class Builder::ProductBuilder {
     return builder_.placement_.fresh(format, shape, axis, filters_.size());
   }
 
-  Epilogue integer_epilogue(const Filters& filters) const {
-    const int lowest = lowest_of(layer_.type);
-    const Format residual = finish_.residual != kNone ? graph_.format(finish_.residual) : Format{};
-    Epilogue epilogue;
-    Requantization& q = epilogue.bytes;
-    // The output's scale moves into what comes before it where it can, which saves the kernels a
-    // step.
-    const bool commutes = finish_.activation <= Activation::kRelu;
-    const float moved = commutes ? format_.scale : 1;
-    epilogue.table =
-        packer_.table({&finish_.before}, filters_, finish_.inner ? finish_.inner->scale : moved);
-    epilogue.activation = finish_.compiled();
-    if (!format_.fills_type()) {
-      float low = (format_.lowest - format_.zero) * (format_.scale / moved);
-      float high = (format_.highest - format_.zero) * (format_.scale / moved);
-      if (finish_.activation == Activation::kRelu) low = std::max(low, 0.f);
-      if (finish_.activation == Activation::kClip) {
-        const auto within = [low, high](float bound) { return std::clamp(bound, low, high); };
-        std::tie(low, high) = std::pair{within(finish_.alpha), within(finish_.beta)};
-      }
-      epilogue.activation = {Activation::kClip, low, high};
-    }
-    epilogue.residual_place = finish_.place;
-    q.bias = packer_.integer_bias(filters, layer_.operand.zero);
-    q.sign_bit = -lowest, q.x_zero_point = layer_.operand.zero;
-    if (const auto& inner = finish_.inner) {
-      q.inner_scale = inner->scale / moved;
-      q.inner_min = inner->lowest - inner->zero, q.inner_max = inner->highest - inner->zero;
-    }
-    q.residual_scale = residual.scale / moved, q.y_reciprocal = moved / format_.scale;
-    q.residual_zero = kRounder + (residual.zero - lowest);
-    q.y_zero = kRounder - (format_.zero - lowest);
-    q.writes_floats = !is_integer(format_.type);
-    return epilogue;
-  }
-
   // All but the images and the window.
   Convolution described(const Filters& filters, const Filters* second = nullptr) const {
     Convolution conv{layer_.type};
     conv.weights = packer_.weights(filters, second);
     conv.groups = filters.groups, conv.has_constant_weights = true;
-    conv.epilogue = is_integer(layer_.type) ? integer_epilogue(filters)
+    conv.epilogue = is_integer(layer_.type) ? builder_.integer_epilogue(layer_, filters, format_)
                                             : builder_.float_epilogue(finish_, filters_);
     return conv;
   }
@@ -442,6 +390,23 @@ class Builder::ProductBuilder {
       y_.strides[kH] *= 2, y_.strides[kW] *= 2;
       Convolution conv = described(filters);
       conv.window = {{2, 1, 1, 1 - down, down}, {2, 1, 1, 1 - across, across}};
+      add(conv);
+    }
+  }
+
+  // A row of a square is adjacent in memory, and so is written as one pixel.
+  void add_shuffled() {
+    const auto [size, channel_step, pixel_step] = *layer_.blocks;
+    const ImageBatch y = y_;
+    const int channels = y.sizes[kC];
+    for (int row = 0; row < size; ++row) {
+      filters_.clear();
+      for (int i = 0; i < size * channels; ++i)
+        filters_.push_back((row * size + i / channels) * pixel_step + i % channels * channel_step);
+      y_ = y.slice(kH, row, y.sizes[kH] / size).slice(kW, 0, y.sizes[kW] / size);
+      y_.sizes[kC] *= size, y_.strides[kH] *= size, y_.strides[kW] *= size;
+      Convolution conv = described(filters_of(layer_, channels_, filters_, 1));
+      conv.window = window_of(layer_, x_);
       add(conv);
     }
   }

@@ -4,8 +4,27 @@ namespace convpack::plan {
 
 using namespace steps;
 
+// An operand that repeats over a large y is worth a launch, if it can then be read in runs.
+View Builder::repeated_in_runs(const View& operand, const View& y) {
+  constexpr int64_t kLarge = 1 << 20, kLeastRepeats = 8;
+  if (y.shape.elements() < kLarge) return operand;
+  const int axis = y.inner_axis();
+  const int64_t width = y.width(axis);
+  const std::optional<Tensor> tensor = operand.plain();
+  if (!tensor || std::abs(tensor->strides[axis]) <= 1 || width % 8 != 0 ||
+      !has_runs(y, axis, width)) {
+    return operand;
+  }
+  View once = operand;
+  for (int other = 0; other < y.shape.rank; ++other) {
+    if (tensor->strides[other] == 0) once = *once.sliced(other, 0, 1);
+  }
+  if (once.shape.elements() * kLeastRepeats > y.shape.elements()) return operand;
+  return expanded(arranged(once, axis, once.format, width), y.shape);
+}
+
 void Builder::map(const Program& program, const View& y, std::vector<View> tensors) {
-  for (View& tensor : tensors) tensor = expanded(tensor, y.shape);
+  for (View& tensor : tensors) tensor = repeated_in_runs(expanded(tensor, y.shape), y);
   std::vector<Mapping> found = mappings(program, y, tensors);
   if (found.empty()) {
     for (View& tensor : tensors) tensor = plain(tensor);
@@ -58,41 +77,56 @@ View Builder::build_program(int step, const std::optional<View>& core) {
                                   [&](const View& tensor) { return tensor.shape == shape; });
   const View y = placement_.room(
       step, whole != tensors.end() ? whole->inner_axis() : std::max(shape.rank - 1, 0));
-  const int source = core ? kNone : source_of_map(graph_, step);
   if (program.length == 1 && program.instructions[0].op == Op::kCopy && whole != tensors.end() &&
       tensors.size() == 1 &&
       program.instructions[0].operands[0].kind == Program::Operand::kTensor) {
     copy(*whole, y);
-  } else if (source == kNone || !build_compiled_program(step, source, view_of(source), y)) {
+  } else if (!build_compiled_program(step, core, y)) {
     map(program, y, tensors);
   }
   return y;
 }
 
-// A norm with its activation, between images that need no arranging.
-bool Builder::build_compiled_program(int step, int source, const View& x, const View& y) {
+// A norm with its activation, between images or rows that need no arranging.
+bool Builder::build_compiled_program(int step, const std::optional<View>& core, const View& y) {
+  const int source = core ? kNone : source_of_map(graph_, step), axis = y.inner_axis();
   const DataType type = y.format.type;
-  if (is_integer(type) || y.shape.rank != 4 || y.shape[1] > kMaxAttribute ||
-      y.shape.elements(1) > kMaxElements / 64) {
+  if ((!core && source == kNone) || is_integer(type) || y.shape.rank < 2 ||
+      y.shape[axis] > kMaxAttribute) {
     return false;
   }
-  const int64_t width = y.width(1);
+  const bool are_images = y.shape.rank == 4 && axis == 1;
+  if (are_images && y.shape.elements(1) > kMaxElements / 64) return false;
+  // Other programs without constants are chains, which have a kernel of their own.
+  const std::vector<int> reads = graph_[step].reads();
+  const auto is_constant = [&](int tensor) { return graph_[tensor].is<Constant>(); };
+  if ((core || !are_images) && std::none_of(reads.begin(), reads.end(), is_constant)) return false;
+
+  const View& x = core ? *core : view_of(source);
+  const int64_t width = y.width(axis);
   const auto serves = [&](const View& view) {
-    return view.format == y.format && view.shape == y.shape && has_runs(view, 1, width);
+    return view.format == y.format && view.shape == y.shape && has_runs(view, axis, width) &&
+           (are_images || even_pitch(view, axis).value_or(INT64_MAX) <= kMaxAttribute);
   };
-  if (width % 8 != 0 || (y.spare > 0 && width == y.shape[1]) || !serves(x) || !serves(y))
+  if (width % 8 != 0 || (y.spare > 0 && width == y.shape[axis]) || !serves(x) || !serves(y))
     return false;
-  const auto finish = match_finish(graph_, step, source, 1, Affine(y.shape[1]));
+  const auto finish = match_finish(graph_, step, source, axis, Affine(y.shape[axis]));
   if (!finish || (finish->residual != kNone && !serves(view_of(finish->residual)))) return false;
 
+  const auto images = [&](const View& view) {
+    return are_images ? images_of(view, 1, width)
+                      : ImageBatch{view.data,
+                                   8 * size_of(type),
+                                   {y.shape.elements() / y.shape[axis], width, 1, 1, 1},
+                                   {*even_pitch(view, axis), 1}};
+  };
   const View& residual = finish->residual != kNone ? view_of(finish->residual) : y;
-  Epilogue epilogue = float_epilogue(*finish, in_order(y.shape[1], width));
-  for_each_piece({images_of(x, 1, width), images_of(y, 1, width), images_of(residual, 1, width)}, 1,
-                 [&](const auto& images) {
-                   epilogue.y = images[1];
-                   if (finish->residual != kNone) epilogue.residual = images[2];
-                   add(Normalization{type, images[0], epilogue});
-                 });
+  Epilogue epilogue = float_epilogue(*finish, in_order(y.shape[axis], width));
+  for_each_piece({images(x), images(y), images(residual)}, 1, [&](const auto& pieces) {
+    epilogue.y = pieces[1];
+    if (finish->residual != kNone) epilogue.residual = pieces[2];
+    add(Normalization{type, pieces[0], epilogue});
+  });
   return true;
 }
 
@@ -103,6 +137,44 @@ Epilogue Builder::float_epilogue(const Finish& finish, const ChannelOrder& order
   epilogue.residual_place = finish.place;
   epilogue.post_affine = finish.after.has_value();
   if (finish.after_is_slopes) epilogue.post_limit = 0;
+  return epilogue;
+}
+
+Epilogue Builder::integer_epilogue(const Layer& layer, const Filters& filters,
+                                   const Format& format) const {
+  const Finish& finish = layer.finish;
+  const int lowest = lowest_of(layer.type);
+  const Format residual = finish.residual != kNone ? graph_.format(finish.residual) : Format{};
+  Epilogue epilogue;
+  Requantization& q = epilogue.bytes;
+  // The output's scale moves into what comes before it where it can, which saves the kernels a
+  // step.
+  const bool commutes = finish.activation <= Activation::kRelu;
+  const float moved = commutes ? format.scale : 1;
+  epilogue.table =
+      packer_.table({&finish.before}, filters.filters, finish.inner ? finish.inner->scale : moved);
+  epilogue.activation = finish.compiled();
+  if (!format.fills_type()) {
+    float low = (format.lowest - format.zero) * (format.scale / moved);
+    float high = (format.highest - format.zero) * (format.scale / moved);
+    if (finish.activation == Activation::kRelu) low = std::max(low, 0.f);
+    if (finish.activation == Activation::kClip) {
+      const auto within = [low, high](float bound) { return std::clamp(bound, low, high); };
+      std::tie(low, high) = std::pair{within(finish.alpha), within(finish.beta)};
+    }
+    epilogue.activation = {Activation::kClip, low, high};
+  }
+  epilogue.residual_place = finish.place;
+  q.bias = packer_.integer_bias(filters, layer.operand.zero);
+  q.sign_bit = -lowest, q.x_zero_point = layer.operand.zero;
+  if (const auto& inner = finish.inner) {
+    q.inner_scale = inner->scale / moved;
+    q.inner_min = inner->lowest - inner->zero, q.inner_max = inner->highest - inner->zero;
+  }
+  q.residual_scale = residual.scale / moved, q.y_reciprocal = moved / format.scale;
+  q.residual_zero = kRounder + (residual.zero - lowest);
+  q.y_zero = kRounder - (format.zero - lowest);
+  q.writes_floats = !is_integer(format.type);
   return epilogue;
 }
 

@@ -34,6 +34,7 @@ View Builder::build_view(int step) {
   const Shape& shape = graph_.shape(step);
   if (const auto* transpose = own.as<Transpose>())
     return transposed(view_of(own.x), transpose->order);
+  if (const Spacing* spacing = layers_.spacing(own.x)) return build_piece(step, *spacing);
   const auto attempt = [&](const View& x) -> std::optional<View> {
     if (const auto* slice = own.as<Slice>()) {
       return x.sliced(slice->axis, graph_.job.shapes.first_of_slice(step), shape[slice->axis],
@@ -45,23 +46,36 @@ View Builder::build_view(int step) {
   return view ? *view : attempt(dense_copy(view_of(own.x))).value();
 }
 
+// A slice takes one piece, and a reshape makes each piece a row.
+View Builder::build_piece(int step, const Spacing& spacing) {
+  const View& x = view_of(graph_[step].x);
+  Shape shape = graph_.shape(step);
+  if (const auto* slice = graph_[step].as<Slice>())
+    return spacing.piece(x, slice->axis, graph_.job.shapes.first_of_slice(step),
+                         shape[slice->axis]);
+  const int last = shape.rank - 1;
+  const int64_t count = std::exchange(shape[last], padded_width(shape[last]));
+  return spacing.piece(x.reshaped(shape), last, 0, count);
+}
+
 View Builder::build_concat(int step) {
   const auto& [axis, sources] = *graph_[step].as<Concat>();
   std::vector<View> parts;
   for (int source : sources) {
     if (graph_.shape(source).elements() > 0) parts.push_back(view_of(source));
   }
-  if (parts[0].format == graph_.format(step) && !placement_.has_room(step)) {
+  if (parts[0].format == graph_.format(step) && !placement_.has_room(step) &&
+      !layers_.spacing(step)) {
     if (parts.size() == 1) return parts[0];
     if (const auto view = joined(parts, axis, graph_.shape(step))) return *view;
   }
-  const View room = placement_.room(step, parts[0].inner_axis());
+  const int inner = parts[0].inner_axis();
   int64_t first = 0;
   for (const View& part : parts) {
-    copy(part, Placement::slot(room, axis, first, part.shape[axis]));
+    copy(part, placement_.slot(step, inner, first, part.shape[axis]));
     first += part.shape[axis];
   }
-  return room;
+  return placement_.room(step, inner);
 }
 
 View Builder::dense_copy(const View& view) {
@@ -71,6 +85,17 @@ View Builder::dense_copy(const View& view) {
   // A dense result ends its spans wherever another view does.
   for (Mapping& mapping : mappings(copying(), y, {view})) add(mapping);
   return y;
+}
+
+// The copy keeps the innermost axis where it can, and then moves whole runs.
+View Builder::plain(const View& view) {
+  if (view.plain()) return view;
+  const int inner = view.inner_axis();
+  if (!view.by_axis()) return dense_copy(view);
+  const View y = placement_.fresh(view.format, view.shape, inner, view.shape[inner]);
+  const std::vector<Mapping> found = mappings(copying(), y, {view});
+  for (const Mapping& mapping : found) add(mapping);
+  return found.empty() ? dense_copy(view) : y;
 }
 
 View Builder::expanded(const View& view, const Shape& shape) {

@@ -52,13 +52,6 @@ const Kind* bare(const Graph& graph, int step) {
   return is_bare && graph.sole_reader(step) != kNone ? graph[step].as<Kind>() : nullptr;
 }
 
-// Puts the layer of `from` at the later step `to`, for which it now stands too.
-void extend(Layers& layers, int from, int to) {
-  layers.at[to] = std::move(layers.at[from]);
-  layers.at[to]->steps.push_back(to);
-  layers.fates[from] = Layers::kAbsorbed;
-}
-
 // integer layer -> rounding -> [add] -> [activation] -> rounding
 void requantization(Layers& layers, int step) {
   const Graph& graph = layers.graph;
@@ -84,7 +77,7 @@ void requantization(Layers& layers, int step) {
     } else {
       continue;
     }
-    return extend(layers, source, step);
+    return layers.extend(source, step);
   }
 }
 
@@ -102,7 +95,7 @@ void rounded_silu(Layers& layers, int step) {
   const auto [source, sigmoid] = std::minmax(factors[0], factors[1]);
   Layer* layer = layers.at[source].get();
   if (!layer || layer->leaves_program || !layer->finish.is_affine() ||
-      !is_integer(graph.format(source).type) || graph.times_read(source) != 2 ||
+      !is_integer(graph.format(source).type) || graph.readers(source).size() != 2 ||
       !is_map_of(sigmoid, Op::kSigmoid) || graph.sole_reader(sigmoid) == kNone) {
     return;
   }
@@ -119,7 +112,7 @@ void rounded_silu(Layers& layers, int step) {
   }
   layer->finish = std::move(finish);
   layers.absorb(*layer, sigmoid);
-  extend(layers, source, step);
+  layers.extend(source, step);
 }
 
 // shift -> [transpose to channels-last] -> 1x1 or product
@@ -179,7 +172,7 @@ void stem_with_pool(Layers& layers, int step) {
                                   window.w.stride}) <= PoolAfter::kMaxSize;
   if (!is_small || !fits_stem(graph, *stem, PoolAfter{window}, step)) return;
   stem->pool = step;
-  extend(layers, graph[step].x, step);
+  layers.extend(graph[step].x, step);
 }
 
 // uint8 or fp32 picture -> [transposes, scales and biases] -> first convolution
@@ -320,7 +313,8 @@ Layer* pointwise_after_map(const Layers& layers, int step) {
   const Graph& graph = layers.graph;
   Layer* last = simple(layers.at[step].get());
   const bool fits = last && is_pointwise(graph, *last) && bare<steps::Map>(graph, last->x) &&
-                    !layers.at[last->x] && graph.format(last->x).type == last->type;
+                    !layers.at[last->x] && layers.fates[last->x] == Layers::kOwn &&
+                    graph.format(last->x).type == last->type;
   return fits ? last : nullptr;
 }
 
@@ -410,12 +404,17 @@ constexpr std::pair<const char*, void (*)(Layers&, int)> kFusions[] = {
     {"inverted_residual", projected_depthwise<true>},
     {"separable", projected_depthwise<false>},
     {"expanded_depthwise", expanded_depthwise},
+    {"finish_before_concat", finish_before_concat},
     {"gate_in_loads", gate_in_loads},
     {"norm_in_loads", norm_in_loads},
     {"projection_shortcut", projection_shortcut},
     {"upsampling_in_weights", upsampling_in_weights},
+    {"pixel_shuffle_in_stores", pixel_shuffle_in_stores},
     {"reflection_in_norm", reflection_in_norm},
     {"aligned_shift", align_shift},
+    {"aligned_slices", align_slices},
+    {"aligned_heads", align_heads},
+    {"aligned_concat", align_concat},
 };
 
 }  // namespace

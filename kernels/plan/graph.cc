@@ -2,11 +2,11 @@
 
 namespace convpack::plan {
 
-Graph::Graph(const Job& job) : job(job), reads_(size()), readers_(size(), kNone) {
+Graph::Graph(const Job& job) : job(job), readers_(size()) {
   for (int step = 0; step < size(); ++step) shapes_.push_back(job.shapes.of(step));
   for (int step = size() - 1; step >= 0; --step) {
     if (!is_needed(step) || shape(step).elements() == 0) continue;
-    for (int source : (*this)[step].reads()) ++reads_[source], readers_[source] = step;
+    for (int source : (*this)[step].reads()) readers_[source].push_back(step);
   }
   choose_formats();
 }

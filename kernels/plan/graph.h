@@ -19,12 +19,15 @@ class Graph {
   // As it is stored, which inside a region need not be as the step states it.
   const Format& format(int step) const { return formats_[step]; }
 
-  bool is_needed(int step) const { return reads_[step] > 0 || (*this)[step].is<steps::Output>(); }
+  bool is_needed(int step) const {
+    return !readers_[step].empty() || (*this)[step].is<steps::Output>();
+  }
 
-  int times_read(int step) const { return reads_[step]; }
+  // From the last. A step that reads it twice is listed twice.
+  const std::vector<int>& readers(int step) const { return readers_[step]; }
 
   // The step that reads it, if there is only one, and that reads it once.
-  int sole_reader(int step) const { return reads_[step] == 1 ? readers_[step] : kNone; }
+  int sole_reader(int step) const { return readers_[step].size() == 1 ? readers_[step][0] : kNone; }
 
   // Whether it gives the elements of its x in their order, as a resize to the same sizes does.
   bool only_reshapes(int step) const;
@@ -40,7 +43,7 @@ class Graph {
 
   std::vector<Shape> shapes_;
   std::vector<Format> formats_;
-  std::vector<int> reads_, readers_;
+  std::vector<std::vector<int>> readers_;
 };
 
 }  // namespace convpack::plan

@@ -87,4 +87,10 @@ std::unique_ptr<Layer> Layers::absorb(Layer& layer, int step) {
   return std::move(at[step]);
 }
 
+void Layers::extend(int from, int to) {
+  at[to] = std::move(at[from]);
+  at[to]->steps.push_back(to);
+  fates[from] = kAbsorbed;
+}
+
 }  // namespace convpack::plan

@@ -1,7 +1,10 @@
 // Each convolution or product, with all that its kernel takes over from the steps around it.
 #pragma once
 
+#include <map>
+
 #include "kernels/plan/finish.h"
+#include "kernels/plan/view.h"
 
 namespace convpack::plan {
 
@@ -13,10 +16,29 @@ ChannelOrder in_order(int channels, int width);
 // The width in memory at which every fast kernel takes so many channels.
 int padded_width(int channels);
 
+// Channels that lie in pieces, each padded as a tensor of its own would be.
+struct Spacing {
+  View piece(const View& whole, int axis, int64_t first, int64_t count) const;
+
+  ChannelOrder order;
+  std::map<int64_t, int64_t> offsets;  // In memory, by each piece's first channel.
+};
+
+// The order in which a view holds its channels, if a shuffle, a flattening or an attention's heads
+// have left them in a block with no gaps but padding. The weights then take that order, and nothing
+// moves.
+std::optional<std::pair<View, ChannelOrder>> unshuffled(const View& view, int axis);
+
+// A pixel shuffle, which makes a square of pixels from the channels of one.
+struct Blocks {
+  int size;
+  int channel_step, pixel_step;  // Between the filters that become adjacent ones.
+};
+
 struct Layer {
   bool is_fused() const {
     return shift != kNone || gate != kNone || norm || conversion || pool != kNone || shortcut ||
-           expansion || depthwise || squeeze || upsamples;
+           expansion || depthwise || squeeze || upsamples || blocks;
   }
 
   // The one that reads x.
@@ -34,8 +56,9 @@ struct Layer {
 
   // Each of these is the work of one fusion.
   int shift = kNone, gate = kNone, pool = kNone;
-  bool upsamples = false;
+  bool upsamples = false, feeds_shift = false;
   std::optional<Affine> norm, conversion;
+  std::optional<Blocks> blocks;
   std::unique_ptr<Layer> shortcut, expansion, depthwise, squeeze;
   ChannelOrder x_order, y_order;  // If they are not the natural ones.
 };
@@ -50,13 +73,23 @@ struct Layers {
     return graph.sole_reader(tensor) != kNone ? at[tensor].get() : nullptr;
   }
 
+  const Spacing* spacing(int step) const {
+    const auto found = spacings.find(step);
+    return found != spacings.end() ? &found->second : nullptr;
+  }
+
   // Makes `layer` stand for that step too. Gives the step's own layer, if it had one.
   std::unique_ptr<Layer> absorb(Layer& layer, int step);
+
+  // Puts the layer of `from` at the later step `to`, for which it now stands too.
+  void extend(int from, int to);
 
   const Graph& graph;
   std::vector<std::unique_ptr<Layer>> at;  // By the step whose result they give.
   std::vector<Fate> fates;
   std::vector<int> pads;  // For a norm, the pad that it may write too.
+  // By the step. Its view then has the padding among its channels.
+  std::map<int, Spacing> spacings;
 };
 
 // Whether a convolution of that type can store such a result itself.
@@ -67,7 +100,14 @@ std::vector<std::string> fusion_names();
 
 // The fusions of resampling_fusions.cc.
 void upsampling_in_weights(Layers& layers, int step);
+void pixel_shuffle_in_stores(Layers& layers, int step);
 void reflection_in_norm(Layers& layers, int step);
+
+// Those of channel_pieces.cc.
+void finish_before_concat(Layers& layers, int step);
+void align_slices(Layers& layers, int step);
+void align_heads(Layers& layers, int step);
+void align_concat(Layers& layers, int step);
 
 // Of the rows and the columns of a pad that reflection_in_norm took.
 std::array<Reflection, 2> reflections_of(const Graph& graph, int pad);

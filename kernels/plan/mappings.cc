@@ -167,12 +167,9 @@ std::vector<Mapping> mappings(const Program& program, const View& y,
     });
     if (padded != common->end()) {
       padded->spare = y.spare;
-    } else {  // A shuffle has split the channels, so the zeros after them take a launch of their
-              // own.
-      Tensor zeros = *y.plain();
-      zeros.data = y.data + y.channels * size_of(y.format.type),
-      zeros.shape[y.inner_axis()] = y.spare;
-      result = mappings(copying({Program::Operand::kNumber}), View::of(zeros, y.format), {});
+    } else {
+      // A shuffle has split the channels, so the zeros after them take a launch of their own.
+      result = mappings(copying({Program::Operand::kNumber}), y.padding(), {});
     }
   }
   const Loops loops = merged(*common, 0);
@@ -198,6 +195,8 @@ std::vector<Reducing> reducings(Reducer reducer, const std::vector<int>& axes, c
   for (const Loop& loop : inner) reach += loop.reach(), elements *= loop.size;
   if (inner.size() > Reducing::kInnerRank || reach > kMaxElements) return {};
 
+  const bool is_padded = x.spare > 0 && inner[0].size == x.channels &&
+                         x.channels + x.spare >= round_up<int64_t>(x.channels, kWidth);
   std::vector<Reducing> result;
   const auto add = [&](const Loops& loops, std::vector<Strided> tensors) {
     Reducing r{reducer};
@@ -213,7 +212,7 @@ std::vector<Reducing> reducings(Reducer reducer, const std::vector<int>& axes, c
     }
     for (int i : {0, 1}) {
       tensors[i].step = inner[0].strides[i];
-      tensors[i].find_runs(kWidth, r.columns, r.inner.rank);
+      tensors[i].find_runs(kWidth, i == 1 && is_padded ? kWidth : r.columns, r.inner.rank);
       for (const Loop& loop : loops) tensors[i].has_runs &= loop.strides[i] % kWidth == 0;
     }
     r.y = tensors[0], r.x = tensors[1];

@@ -1,7 +1,5 @@
 #include "kernels/plan/placement.h"
 
-#include "kernels/plan/layers.h"
-
 namespace convpack::plan {
 namespace {
 
@@ -21,15 +19,16 @@ int same_axis(const Shape& from, int axis, const Shape& to) {
 
 }  // namespace
 
-Placement::Placement(const Graph& graph)
-    : graph_(graph),
-      wanted_(graph.size(), kNone),
-      claims_(graph.size()),
-      rooms_(graph.size()),
-      buffer_bytes_(graph.job.edges.size()) {
+Placement::Placement(const Layers& layers)
+    : graph_(layers.graph),
+      layers_(layers),
+      wanted_(graph_.size(), kNone),
+      claims_(graph_.size()),
+      rooms_(graph_.size()),
+      buffer_bytes_(graph_.job.edges.size()) {
   // Backwards, so that of several concatenations of a growing list, the longest holds the parts.
-  for (int step = graph.size() - 1; step >= 0; --step) {
-    if (!graph.is_needed(step) || graph.shape(step).elements() == 0) continue;
+  for (int step = graph_.size() - 1; step >= 0; --step) {
+    if (!graph_.is_needed(step) || graph_.shape(step).elements() == 0) continue;
     pass_back_wish(step);
     claim_sources(step);
   }
@@ -94,7 +93,7 @@ void Placement::claim_sources(int step) {
     claim(own.x, step);
   const auto* concat = own.as<Concat>();
   for (size_t i = 0, first = 0; concat && i < concat->parts.size(); ++i) {
-    const int whole = sliced_whole(concat->parts, i, concat->axis);
+    const int whole = layers_.spacing(step) ? kNone : sliced_whole(concat->parts, i, concat->axis);
     claim(whole != kNone ? whole : concat->parts[i], step, first);
     first += graph_.shape(concat->parts[i])[concat->axis];
   }
@@ -120,7 +119,7 @@ std::optional<View> Placement::home(int step, int inner) {
   if (own.is<Output>()) {
     view = edge(reader);
   } else if (const auto* concat = own.as<Concat>()) {
-    view = slot(room(reader, inner), concat->axis, first, shape[concat->axis]);
+    view = slot(reader, inner, first, shape[concat->axis]);
   } else if (const auto* transpose = own.as<Transpose>()) {
     const std::vector<int> back = inverse(transpose->order);
     if ((view = home(reader, back.empty() ? 0 : back[inner]))) view = view->transposed(back);
@@ -135,7 +134,11 @@ std::optional<View> Placement::home(int step, int inner) {
 
 View Placement::room(int step, int inner) {
   if (rooms_[step]) return *rooms_[step];
-  const Shape& shape = graph_.shape(step);
+  Shape shape = graph_.shape(step);
+  if (const Spacing* spacing = layers_.spacing(step)) {
+    shape[1] = spacing->order.size();
+    return *(rooms_[step] = fresh(graph_.format(step), shape, 1, shape[1]));
+  }
   inner = inner_axis(step, inner);
   std::optional<View> view = home(step, inner);
   // An output's layout is not one that convolutions read, and its parts would each need a copy.
@@ -147,21 +150,44 @@ View Placement::room(int step, int inner) {
     const int64_t channels = shape.rank > 0 ? shape[inner] : 1;
     const bool pads = wanted_[step] != kNone && channels <= kMaxAttribute;
     const bool is_word = channels <= 4 && size_of(graph_.format(step).type) == 1;
-    view = fresh(graph_.format(step), shape, inner,
-                 !pads     ? channels
-                 : is_word ? 4
-                           : padded_width(channels));
+    const int64_t width = !pads ? channels : is_word ? 4 : padded_width(channels);
+    const auto order = graph_[step].is<Concat>() ? std::nullopt : order_for_readers(step, inner);
+    view = order ? fresh(graph_.format(step), shape, *order, width)
+                 : fresh(graph_.format(step), shape, inner, width);
   }
   return *(rooms_[step] = view);
 }
 
-View Placement::slot(const View& room, int axis, int64_t first, int64_t count) {
-  View view = *room.sliced(axis, first, count);
-  if (room.spare > 0 && room.inner_axis() == axis) {
+View Placement::slot(int concat, int inner, int64_t first, int64_t count) {
+  const View whole = room(concat, inner);
+  const int axis = graph_[concat].as<Concat>()->axis;
+  if (const Spacing* spacing = layers_.spacing(concat))
+    return spacing->piece(whole, axis, first, count);
+  View view = *whole.sliced(axis, first, count);
+  if (whole.spare > 0 && whole.inner_axis() == axis) {
     view.channels = count;
-    if (first + count < room.shape[axis]) view.spare = 0;
+    if (first + count < whole.shape[axis]) view.spare = 0;
   }
   return view;
+}
+
+std::optional<std::vector<int>> Placement::order_for_readers(int step, int inner) const {
+  int reader = graph_.sole_reader(step);
+  if (reader != kNone && graph_[reader].is<Reshape>() && graph_.shape(reader) == graph_.shape(step))
+    reader = graph_.sole_reader(reader);
+  const auto* transpose = reader != kNone ? graph_[reader].as<Transpose>() : nullptr;
+  if (!transpose || transpose->order.empty() || transpose->order.back() != inner ||
+      graph_.sole_reader(reader) == kNone || !graph_[graph_.sole_reader(reader)].is<Reshape>()) {
+    return std::nullopt;
+  }
+  return transpose->order;
+}
+
+View Placement::fresh(const Format& format, const Shape& shape, const std::vector<int>& order,
+                      int64_t width) {
+  Shape moved = shape;
+  for (int axis = 0; axis < shape.rank; ++axis) moved[axis] = shape[order[axis]];
+  return *fresh(format, moved, shape.rank - 1, width).transposed(inverse(order));
 }
 
 View Placement::fresh(const Format& format, const Shape& shape, int inner, int64_t width) {

@@ -2,14 +2,13 @@
 // concatenation or an output where that is what reads them.
 #pragma once
 
-#include "kernels/plan/graph.h"
-#include "kernels/plan/view.h"
+#include "kernels/plan/layers.h"
 
 namespace convpack::plan {
 
 class Placement {
  public:
-  explicit Placement(const Graph& graph);
+  explicit Placement(const Layers& layers);
 
   // Of a region's input or output.
   View edge(int step) const;
@@ -29,9 +28,15 @@ class Placement {
   bool has_room(int step) const { return rooms_[step].has_value(); }
 
   // Of one part of a concatenation's room.
-  static View slot(const View& room, int axis, int64_t first, int64_t count);
+  View slot(int concat, int inner, int64_t first, int64_t count);
+
+  // The order of axes in memory that spares a reshape its copy, if the step's reader transposes it
+  // for one. `inner` comes last.
+  std::optional<std::vector<int>> order_for_readers(int step, int inner) const;
 
   View fresh(const Format& format, const Shape& shape, int inner, int64_t width);
+  View fresh(const Format& format, const Shape& shape, const std::vector<int>& order,
+             int64_t width);
 
   const std::vector<int64_t>& buffer_bytes() const { return buffer_bytes_; }
 
@@ -47,6 +52,7 @@ class Placement {
   int sliced_whole(const std::vector<int>& parts, size_t first, int axis) const;
 
   const Graph& graph_;
+  const Layers& layers_;
   std::vector<int> wanted_;
   std::vector<Claim> claims_;
   std::vector<std::optional<View>> rooms_;

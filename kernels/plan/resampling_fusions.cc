@@ -1,4 +1,4 @@
-// The fusions that spare a resize or a pad its own pass over memory.
+// The fusions that spare a resize, a pixel shuffle or a pad its own pass over memory.
 #include "kernels/plan/layers.h"
 
 namespace convpack::plan {
@@ -33,6 +33,17 @@ bool sums_of_four_fit(const steps::Constant& weights) {
   return largest < kHalf8192;
 }
 
+// Of the transposition between two reshapes, the second of which gives `y`.
+std::optional<Blocks> blocks_of(const Graph& graph, int moved, const Shape& x, const Shape& y) {
+  const int64_t size = y[2] / x[2], channels = y[1];
+  if (y != Shape{x[0], channels, x[2] * size, x[3] * size}) return std::nullopt;
+  const std::vector<int>& order = graph[moved].as<steps::Transpose>()->order;
+  if (graph.shape(moved) != Shape{x[0], channels, x[2], size, x[3], size}) return std::nullopt;
+  if (order == std::vector{0, 1, 4, 2, 5, 3}) return Blocks{int(size), int(size * size), 1};
+  if (order == std::vector{0, 3, 4, 1, 5, 2}) return Blocks{int(size), 1, int(channels)};
+  return std::nullopt;
+}
+
 }  // namespace
 
 // nearest resize to twice the size -> 3x3. Taps that meet the same input add their weights, which
@@ -60,6 +71,32 @@ void upsampling_in_weights(Layers& layers, int step) {
   if (!sums_of_four_fit(graph.job.region.constant(product.weights))) return;
   layers.absorb(*layer, resize);
   layer->x = graph[resize].x, layer->upsamples = true;
+}
+
+// convolution -> pixel shuffle. One launch for each row of the squares writes it in its place.
+void pixel_shuffle_in_stores(Layers& layers, int step) {
+  constexpr int kLargestSquare = 4;
+  const Graph& graph = layers.graph;
+  if (!graph[step].is<steps::Reshape>() || graph[step].rank != 4) return;
+  const int moved = graph[step].x, split = graph[moved].x;
+  if (!graph[moved].is<steps::Transpose>() || !graph[split].is<steps::Reshape>() ||
+      graph.sole_reader(moved) == kNone || graph.sole_reader(split) == kNone) {
+    return;
+  }
+  const int source = graph[split].x;
+  Layer* layer = layers.before(source);
+  if (!layer || layer->is_fused() || layer->leaves_program || layer->finish.residual != kNone)
+    return;
+  const steps::Product& product = graph.product(layer->step);
+  if (product.kind != steps::Product::kConv || product.window.rank() != 2 || product.groups > 1 ||
+      product.channels < 8 || graph.shape(step)[1] % 8 != 0) {
+    return;
+  }
+  const auto blocks = blocks_of(graph, moved, graph.shape(source), graph.shape(step));
+  if (!blocks || blocks->size > kLargestSquare) return;
+  layer->blocks = blocks;
+  for (int view : {split, moved}) layers.absorb(*layer, view);
+  layers.extend(source, step);
 }
 
 std::array<Reflection, 2> reflections_of(const Graph& graph, int pad) {

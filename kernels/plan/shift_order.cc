@@ -87,7 +87,7 @@ void align_shift(Layers& layers, int result) {
   // Padding is work for both layers, so it has to stay a small part of theirs.
   const size_t most = std::max(shift.channels() * 3 / 2, shift.channels() + 64);
   if (order.size() <= std::min<size_t>(most, ShiftMap::kMaxChannels))
-    source->y_order = layer->x_order = order;
+    source->y_order = layer->x_order = order, source->feeds_shift = true;
 }
 
 }  // namespace convpack::plan

@@ -21,9 +21,9 @@ std::vector<std::string> earlier_texts(const Graph& graph, const Layer& layer, C
     inputs.resize(concat->parts.size());
     inputs[0].c = graph.shape(concat->parts[0])[1];
   }
-  if (!layer.shortcut && layer.x_order.empty() && conv.x.c > 4)
+  if (!layer.shortcut && (layer.shift == kNone || layer.x_order.empty()) && conv.x.c > 4)
     conv.x.c = graph.product(layer.first().step).channels;
-  if (layer.y_order.empty()) conv.epilogue.y.c = product.filters;
+  if (!layer.feeds_shift) conv.epilogue.y.c = product.filters;
   if (conv.groups > product.groups && !conv.has<DepthwiseBlock>()) conv.groups = product.groups;
   std::vector<std::string> texts;
   for (int layouts = 0; layouts < 4; ++layouts) {

@@ -98,6 +98,14 @@ int64_t View::width(int axis) const {
   return channels + (tensor && (channels == 1 || tensor->strides[axis] == 1) ? spare : 0);
 }
 
+View View::padding() const {
+  Tensor tensor = *plain();
+  const int axis = inner_axis();
+  tensor.data = data + channels * size_of(format.type);
+  tensor.shape[axis] = spare, tensor.strides[axis] = 1;
+  return of(tensor, format);
+}
+
 bool View::is_regular() const {
   return plain() && (spare == 0 || (shape.rank > 0 && width(inner_axis()) > shape[inner_axis()]));
 }

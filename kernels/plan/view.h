@@ -40,6 +40,9 @@ struct View {
   // The size of that axis, with its padding.
   int64_t width(int axis) const;
 
+  // Of a regular view: its spare elements.
+  View padding() const;
+
   // Whether it is plain, and any padding follows one of its axes.
   bool is_regular() const;
 

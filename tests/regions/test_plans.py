@@ -91,13 +91,41 @@ def aligned_shift(region):
     return region.conv(region.shift(region.conv(region.input(2, 16, 6, 7), 72, 3), GRID), 16)
 
 
+def finish_before_concat(region):
+    x = region.input(2, 16, 6, 7)
+    both = region.concat(region.conv(x, 16, 3), region.depthwise(x, 5))
+    scale, bias, slopes = (region.constant(32, 1, 1) for _ in range(3))
+    return region.map(f"affine {both} {scale} {bias} | leaky_relu %1 {slopes}", both.shape)
+
+
+def pixel_shuffle_in_stores(region):
+    return region.pool(region.pixel_shuffle(region.conv(region.input(2, 16, 6, 7), 64, 3), 2))
+
+
+def aligned_slices(region):
+    x = region.conv(region.input(2, 16, 6, 7), 39, 1, "sigmoid %0 1")
+    return region.concat(*(region.pool(region.slice(x, 1, i, i + 13)) for i in (0, 13, 26)))
+
+
+def aligned_heads(region):
+    x = region.reshape(region.matmul(region.input(2, 9, 16), 90), 2, 9, 3, 30)
+    heads = region.transpose(x, 0, 2, 1, 3)
+    return region.attention(heads, heads, heads)
+
+
+def aligned_concat(region):
+    parts = (region.pool(region.input(2, channels, 6, 7)) for channels in (26, 13))
+    return region.conv(region.concat(*parts), 16, 3)
+
+
 @pytest.mark.parametrize("name", _library.describe()["fusions"])
 def test_a_fusion_applies_and_keeps_the_result(device, monkeypatch, name):
     region = Region()
     region.output(globals()[name](region))
     fused = region.plan()["launches"]
     products = [kind for kind in region.kinds() if kind in ("convolution", "excitation")]
-    assert len(products) == {"aligned_shift": 2, "upsampling_in_weights": 4}.get(name, 1)
+    has_two = name in ("aligned_shift", "finish_before_concat", "pixel_shuffle_in_stores")
+    assert len(products) == (2 if has_two else 4 if name == "upsampling_in_weights" else 1)
     region.check(device)
     monkeypatch.setenv("CONVPACK_WITHOUT", name)
     assert region.plan()["launches"] != fused

@@ -1,5 +1,6 @@
 """Random regions, with awkward channel counts and every kind of step."""
 
+import itertools
 import math
 
 from support.regions import Region
@@ -136,12 +137,81 @@ class Grower:
             return self.region.transpose(x, 0, *self.random.permutation(range(1, len(x.shape))))
         return self.pick(self.region.shuffle, self.region.pixel_shuffle)(x, 2)
 
+    # Whole blocks, which single steps would seldom add up to.
 
-def random_region(seed, dtype, most_elements=40_000):
+    def branch(self, x):
+        kernel = self.pick(1, 3, 3)
+        return self.pick(
+            lambda: x,
+            lambda: self.map(x),
+            lambda: self.region.pool(x, self.pick("max", "average")),
+            lambda: self.region.depthwise(x, kernel, self.pick("", "", "relu %0")),
+            lambda: self.region.conv(x, x.shape[1], kernel, self.pick("", "", "sigmoid %0 1")),
+            lambda: self.region.conv(x, self.pick(*CHANNELS), kernel),
+        )()
+
+    def branches(self, x):
+        widths = [self.pick(8, 12, 13, 26, 26, 44) for _ in range(self.pick(2, 3, 4))]
+        wide = self.region.conv(x, sum(widths), 1, self.pick("", *ACTIVATIONS).format("%0"))
+        ends = itertools.pairwise([0, *itertools.accumulate(widths)])
+        parts = [self.branch(self.region.slice(wide, 1, *each)) for each in ends]
+        self.tensors.append(self.pick(*parts))
+        y = self.region.concat(*parts[self.pick(0, 0, 0, 1) :])
+        y = self.map(y) if self.pick(0, 0, 1) else y
+        return self.pick(self.conv, self.conv, self.conv, self.conv_transpose, self.pool)(y)
+
+    def mixed_kernels(self, x):
+        filters = [self.pick(*CHANNELS) for _ in range(self.pick(2, 3))]
+        parts = [self.region.conv(x, count, self.pick(1, 3)) for count in filters]
+        return self.map(self.region.concat(*parts))
+
+    def upscale(self, x):
+        if len(x.shape) != 4:
+            return x
+        factor, channels = self.pick(2, 2, 3, 4), self.pick(3, 8, 8, 16, 24)
+        shape = (x.shape[0], channels * factor**2, *x.shape[2:])
+        y = self.region.conv(x, shape[1], self.pick(1, 3), self.program(shape))
+        return self.region.pixel_shuffle(y, factor, self.pick("CRD", "DCR"))
+
+    def split_attention(self, x):
+        count = self.pick(2, 3, 4, 9)
+        wide = self.region.conv(x, count * x.shape[1], 1, "relu %0")
+        stacked = self.region.reshape(wide, x.shape[0], count, *x.shape[1:])
+        y = self.region.reduce(stacked, self.pick("sum", "mean", "max", "min"), [1])
+        return self.region.reshape(y, *x.shape)
+
+    def heads(self, x):
+        region, count, depth = self.region, self.pick(1, 2, 3), self.pick(8, 10, 12, 30, 36)
+        images, channels = x.shape[:2]
+        tokens = region.transpose(region.reshape(x, images, channels, -1), 0, 2, 1)
+        wide = region.matmul(tokens, 3 * count * depth)
+        if self.pick(0, 1):
+            whole = region.reshape(wide, images, -1, 3 * count, depth)
+            parts = [region.slice(whole, 2, i * count, (i + 1) * count) for i in range(3)]
+        else:
+            cut = (region.slice(wide, 2, i * count * depth, (i + 1) * count * depth) for i in range(3))
+            parts = [region.reshape(each, images, -1, count, depth) for each in cut]
+        q, k, v = (region.transpose(each, 0, 2, 1, 3) for each in parts)
+        q = region.norm(q, [3], epsilon=0.5) if self.pick(0, 0, 1) else q
+        if self.pick(0, 1, 1):
+            y = region.attention(q, k, v, scale=0.03)
+        else:
+            scores = region.product(q, region.transpose(k, 0, 1, 3, 2), "mul %0 0.03")
+            y = region.product(region.core("softmax", scores.shape, x=scores, axes=[3]), v)
+        y = region.reshape(region.transpose(y, 0, 2, 1, 3), images, -1, count * depth)
+        y = region.matmul(y, channels)
+        scale, bias = (region.constant(channels, scale=0.7) for _ in "ab")
+        y = region.map(f"affine {y} {scale} {bias} | add %1 {tokens}", y.shape)
+        return region.reshape(region.transpose(y, 0, 2, 1), *x.shape)
+
+
+def random_region(seed, dtype, most_elements=40_000, has_blocks=False):
     grower = Grower(seed, dtype)
     kinds = ["conv"] * 7 + ["concat"] * 3 + ["slice", "rearrange", "map"] * 2 + ["block", "shift"]
     kinds += ["conv_transpose", "matmul", "pool", "reduce", "softmax", "resize", "pad"]
     kinds += ["norm", "norm", "attention"]
+    if has_blocks:
+        kinds += ["branches", "mixed_kernels", "upscale", "split_attention", "heads"] * 4
     for _ in range(grower.pick(2, 5, 9, 14)):
         x = grower.pick(*grower.tensors[-1:] * 5, *grower.tensors[-3:])
         y = getattr(grower, grower.pick(*kinds))(x)

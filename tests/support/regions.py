@@ -195,10 +195,14 @@ class Region:
         swapped = self.transpose(self.reshape(x, n, groups, c // groups, h, w), 0, 2, 1, 3, 4)
         return self.reshape(swapped, *x.shape)
 
-    def pixel_shuffle(self, x, factor):
-        n, c, h, w = x.shape
-        blocks = self.reshape(x, n, c // factor**2, factor, factor, h, w)
-        return self.reshape(self.transpose(blocks, 0, 1, 4, 2, 5, 3), n, -1, h * factor, w * factor)
+    def pixel_shuffle(self, x, factor, mode="CRD"):
+        n, _, h, w = x.shape
+        blocks, order = {
+            "CRD": ((-1, factor, factor), (0, 1, 4, 2, 5, 3)),
+            "DCR": ((factor, factor, -1), (0, 3, 4, 1, 5, 2)),
+        }[mode]
+        moved = self.transpose(self.reshape(x, n, *blocks, h, w), *order)
+        return self.reshape(moved, n, -1, h * factor, w * factor)
 
     @property
     def text(self):
