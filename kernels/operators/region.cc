@@ -75,10 +75,15 @@ std::vector<SymbolicShape> shapes_of(const std::vector<Tensor>& tensors) {
 }
 
 // Without a GPU, plans are those of an H100, so that tests cover what users run.
-const cuda::Queue& nominal_queue() {
-  static const auto& choice = *new cuda::KernelChoice;
-  static const cuda::Queue queue{cuda::nominal_devices()[0], nullptr, /*allow_tf32=*/true, choice};
-  return queue;
+cuda::Queue nominal_queue(const cuda::KernelChoice& choice) {
+  return {cuda::nominal_devices()[0], nullptr, /*allow_tf32=*/true, choice};
+}
+
+// The CPU has no kernels to choose from.
+cuda::KernelChoice choice_of_fusions() {
+  cuda::KernelChoice choice;
+  if (const char* without = std::getenv("CONVPACK_WITHOUT")) choice.without = without;
+  return choice;
 }
 
 class RegionOperator final : public Operator {
@@ -126,8 +131,8 @@ class RegionOperator final : public Operator {
     std::vector<Tensor> edges = inputs;
     edges.insert(edges.end(), outputs.begin(), outputs.end());
     NoConstants constants;
-    const plan::Plan plan =
-        plan::make_plan({region_, {region_, shapes_of(inputs)}, edges, nominal_queue(), constants});
+    const plan::Plan plan = plan::make_plan(
+        {region_, {region_, shapes_of(inputs)}, edges, nominal_queue(nominal_choice_), constants});
     std::vector<const Convolution*> convs;
     for (const plan::Launch& launch : plan.launches) {
       if (const auto* conv = std::get_if<Convolution>(&launch.problem)) convs.push_back(conv);
@@ -162,7 +167,7 @@ class RegionOperator final : public Operator {
 
   std::shared_ptr<plan::Runner> runner_for(Sized& sized, const std::vector<Tensor>& edges,
                                            const Host& host, const cuda::Queue* queue) const {
-    const cuda::Queue& target = queue ? *queue : nominal_queue();
+    const cuda::Queue target = queue ? *queue : nominal_queue(nominal_choice_);
     const cuda::Device* device = queue ? &queue->device : nullptr;
     Signature signature = signature_of(edges);
     signature.insert(signature.end(),
@@ -182,6 +187,7 @@ class RegionOperator final : public Operator {
 
   StringAttribute text_{"steps"};
   steps::Region region_;
+  cuda::KernelChoice nominal_choice_ = choice_of_fusions();
   bool logs_plans_ = std::getenv("CONVPACK_LOG_PLANS") != nullptr;
 
   // Constants are never dropped: a graph that the host captured may still read them.
@@ -201,7 +207,7 @@ std::string describe_plans(std::string_view text, const steps::Weights& weights,
   using Clock = std::chrono::steady_clock;
   const steps::Region region = steps::Region::parse(text, weights);
   const auto choice = cuda::KernelChoice::from_environment();
-  const cuda::Queue queue{cuda::nominal_devices()[0], nullptr, /*allow_tf32=*/true, choice};
+  const cuda::Queue queue = nominal_queue(choice);
   PackedConstants constants(region, nullptr);
   std::string plans;
   for (size_t next = 0, before = 1; next < sizes.size() && next != before;) {

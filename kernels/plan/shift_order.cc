@@ -69,7 +69,7 @@ void align_shift(Layers& layers, int result) {
   Layer* source = layer && layer->shift != kNone ? layers.before(layer->x) : nullptr;
   if (!source || source->type != layer->type || graph.format(layer->x).type != layer->type ||
       source->leaves_program || source->finish.residual != kNone || source->depthwise ||
-      source->squeeze || !graph.product(source->step).is_conv() ||
+      source->squeeze || source->blocks || !graph.product(source->step).is_conv() ||
       graph.product(source->step).groups > 1) {
     return;
   }

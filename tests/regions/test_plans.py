@@ -150,6 +150,13 @@ def test_only_a_doubling_goes_into_the_weights(device, dtype, sizes, settings, f
     region.check(device)
 
 
+def test_a_session_obeys_a_fusion_that_is_turned_off(device, monkeypatch):
+    region = Region()
+    rounded_twice = region.output(upsampling_in_weights(region)).run(device)
+    monkeypatch.setenv("CONVPACK_WITHOUT", "upsampling_in_weights")
+    assert not np.array_equal(region.run(device), rounded_twice)
+
+
 def test_weights_whose_sums_would_overflow_stay_apart(device):
     region = Region()
     x = region.input(1, 8, 3, 3, values=np.full(72, 2.0**-10))

@@ -189,7 +189,9 @@ class Grower:
             whole = region.reshape(wide, images, -1, 3 * count, depth)
             parts = [region.slice(whole, 2, i * count, (i + 1) * count) for i in range(3)]
         else:
-            cut = (region.slice(wide, 2, i * count * depth, (i + 1) * count * depth) for i in range(3))
+            cut = (
+                region.slice(wide, 2, i * count * depth, (i + 1) * count * depth) for i in range(3)
+            )
             parts = [region.reshape(each, images, -1, count, depth) for each in cut]
         q, k, v = (region.transpose(each, 0, 2, 1, 3) for each in parts)
         q = region.norm(q, [3], epsilon=0.5) if self.pick(0, 0, 1) else q
