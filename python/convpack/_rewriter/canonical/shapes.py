@@ -200,6 +200,8 @@ def _reshaped(x: ir.Value, sizes: list[Expression], allow_zero: int) -> Dims:
             dims[axis] = own[axis] if axis < len(own) else None
     # One size that is not known has the elements that the others leave.
     known = [extent(n) for n in dims if isinstance(n, str) or (n is not None and n > 0)]
+    if 0 in own and dims.count(-1) == 1 and all(isinstance(n, int) and n for n in dims):
+        return [0 if n == -1 else n for n in dims]
     before = extents_of(x)
     if before is None or 0 in dims or len(known) != len(dims) - 1:
         return dims

@@ -176,8 +176,18 @@ class SizeTable:
             return [
                 _objects(product(arrays[0].tolist())).reshape([1] * attribute(node, "keepdims", 1))
             ]
+        if node.op_type == "OneHot":
+            return [_one_hot(node, *arrays)]
         each = np.frompyfunc(functools.partial(_element, node), len(operands), 1)
         return [_objects(each(*operands))]
+
+
+def _one_hot(node: ir.Node, indices: Array, depth: Array, values: Array) -> Array:
+    """TorchScript writes the repeats of `repeat_interleave` so."""
+    index, count = operator.index(indices.item()), operator.index(depth.item())
+    if attribute(node, "axis", -1) != -1 or not 0 <= index < count <= _MOST_ELEMENTS:
+        raise _Unknown
+    return values.take(np.arange(count) == index).reshape(*indices.shape, count)
 
 
 def _element(node: ir.Node, a: Any, *others: Any) -> Any:

@@ -11,6 +11,7 @@ from convpack._rewriter.canonical.sizes import Arithmetic, Dim, Expression, Scal
 from convpack._rewriter.instructions import INSTRUCTION_OF, INSTRUCTIONS, instruction_of
 from convpack._rewriter.layers import attention, cores, norms, products, programs, views
 from convpack._rewriter.layers.arrangement import RESHAPES, keeps_everything
+from convpack._rewriter.layers.assignments import translate_assignment
 from convpack._rewriter.layers.factors import translate_product
 from convpack._rewriter.layers.grids import note_grid
 from convpack._rewriter.layers.hidden import hidden_values, measure_sources
@@ -44,6 +45,7 @@ _PATTERNS: dict[str, Translator] = {
     "Concat": translate_roll,
     "Neg": translate_written_rotary,
     "Gather": translate_strided,
+    **dict.fromkeys(("ScatterND", "ScatterElements"), translate_assignment),
 }
 _CORES: dict[str, Translator] = {
     **dict.fromkeys(("MaxPool", "AveragePool"), cores.translate_pool),

@@ -8,13 +8,14 @@ import onnx_ir as ir
 from convpack import _graph
 from convpack._graph import attribute, first_input
 from convpack._rewriter.canonical.sizes import Expression, combined, dim_of, product
-from convpack._rewriter.format.steps import END, Step, copy_step
+from convpack._rewriter.format.steps import END, MOST_AXES, Step, copy_step
 from convpack._rewriter.layers.grids import grid_of
 from convpack._rewriter.layers.layer import (
     Layer,
     Unsupported,
     require_axes,
     require_integers,
+    require_rank,
     require_sizes,
 )
 
@@ -144,11 +145,24 @@ def translate_expand(layer: Layer, node: ir.Node) -> None:
 def translate_tile(layer: Layer, node: ir.Node) -> None:
     x, y = layer.read(node.inputs[0]), node.outputs[0]
     repeats = require_sizes(layer.scope, node, 1, "repeats")
-    if len(repeats) != len(x.dims) or any(
-        1 not in each for each in zip(x.dims, repeats, strict=True)
-    ):
-        raise Unsupported("it repeats an axis of several elements")
-    layer.outputs[y] = layer.step("expand", y, x=x, shape=layer.sizes(repeats))
+    before = _dims(first_input(node))
+    if len(repeats) != len(before):
+        raise Unsupported("its repeats do not fit its axes")
+    # An axis of several elements gets another before it, along which it repeats.
+    split, counts = list[Expression](), list[Expression]()
+    for size, count in zip(before, repeats, strict=True):
+        is_split = 1 not in (size, count)
+        split += [1, size] if is_split else [size]
+        counts += [count, 1] if is_split else [count]
+    if split == before:
+        layer.outputs[y] = layer.step("expand", y, x=x, shape=layer.sizes(counts))
+        return
+    require_rank(len(split), *range(MOST_AXES + 1))
+    after = [combined("mul", size, count) for size, count in zip(before, repeats, strict=True)]
+    first = layer.step("reshape", y, x=x, shape=layer.sizes(split), allow_zero=1)
+    second = layer.step("expand", y, x=first, shape=layer.sizes(counts))
+    first.dims = second.dims = ()
+    layer.outputs[y] = layer.step("reshape", y, x=second, shape=layer.sizes(after), allow_zero=1)
 
 
 def translate_blocks(layer: Layer, node: ir.Node) -> None:

@@ -1,6 +1,7 @@
 """Steps and standard nodes alike, as what matters for choosing their types."""
 
 import enum
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
@@ -28,6 +29,8 @@ _LARGE = 2048
 
 # Pixels of up to 255 overflow fp16 when they are multiplied by more than this.
 _LARGEST_GAIN = 256
+
+_FEW_TERMS = 8
 
 _PRODUCTS = ("Conv", "ConvTranspose", "Gemm", "MatMul", "Einsum", "Attention")
 _MOVES = {"Identity", "Transpose", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Slice", "Split"}
@@ -282,7 +285,7 @@ def _of_step(step: Step, known: Mapping[Step, Operation]) -> Operation:
             op.magnitude = Magnitude(step["measure"] != "l2")
         elif step.kind in ("softmax", "batch_norm"):
             op.magnitude = Magnitude(step.kind != "softmax" or bool(step.get("log")))
-        elif step.get("reduction") in ("sum", "sum_squares"):
+        elif step.get("reduction") in ("sum", "sum_squares") and not _is_short_sum(step):
             op.magnitude = Magnitude.WIDE
 
     if op.role in ("view", "move") or step.kind == "concat":
@@ -309,6 +312,13 @@ def _of_step(step: Step, known: Mapping[Step, Operation]) -> Operation:
         results.append(Operation(sources=sources, magnitude=magnitude, gain=gain))
     op.magnitude, op.gain = results[-1].magnitude, results[-1].gain
     return op
+
+
+def _is_short_sum(step: Step) -> bool:
+    """Such as over the branches of a split attention, which could as well be a few Adds."""
+    dims = dict(enumerate(step["x"].dims))
+    terms = math.prod(dims.get(axis) or math.inf for axis in step["axes"])
+    return bool(step["reduction"] == "sum" and terms <= _FEW_TERMS)
 
 
 def _has_wide_sum(step: Step) -> bool:
