@@ -66,6 +66,17 @@ def test_a_rewritten_model_can_be_lowered_later():
     assert set(weight_types(result)) == {HALF}
 
 
+@pytest.mark.parametrize(
+    ("branches", "squares", "last"), [(2, False, HALF), (2, True, FULL), (16, False, FULL)]
+)
+def test_a_sum_of_a_few_terms_is_lowered_as_adds_would_be(branches, squares, last):
+    g = Graph(x=X)
+    y = g.Reshape(g.conv("x", 8, 8 * branches), ints(1, branches, *X[1:]))
+    y = g.ReduceSum(g.Mul(y, y) if squares else y, ints(1), keepdims=0)
+    result, _ = convpack.rewrite(g.model(g.conv(y, 8, 8)), precision="fp16", verify=False)
+    assert weight_types(result)[-1] == last
+
+
 def transformer():
     g = Graph(x=["n", 3, 16, 16])
     y = g.Transpose(g.Reshape(g.conv("x", 3, 16, 4, strides=[4, 4], pads=[0] * 4), ints(0, 16, -1)))

@@ -187,7 +187,7 @@ def _one_hot(node: ir.Node, indices: Array, depth: Array, values: Array) -> Arra
     index, count = operator.index(indices.item()), operator.index(depth.item())
     if attribute(node, "axis", -1) != -1 or not 0 <= index < count <= _MOST_ELEMENTS:
         raise _Unknown
-    return values.take(np.arange(count) == index).reshape(*indices.shape, count)
+    return np.where(np.arange(count) == index, values[1:], values[:1]).reshape(*indices.shape, -1)
 
 
 def _element(node: ir.Node, a: Any, *others: Any) -> Any:
