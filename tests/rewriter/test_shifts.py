@@ -263,3 +263,9 @@ def test_a_crop_that_rounds_the_size_down(ends, is_fused):
     assert (steps(result)[0]["strides"], steps(result)[0]["ceil_mode"]) == (
         ((2, 3), 0) if is_fused else ((1, 1), 1)
     )
+
+
+def test_a_layer_scale_of_zeros_is_no_shift():
+    g = Graph(x=[2, 8, 5, 5])
+    y = g.Add("x", g.Mul(g.conv("x", 8, 8), np.zeros((1, 8, 1, 1))))
+    assert outline(rewritten(g.model(y))) == ["conv add"]

@@ -88,6 +88,9 @@ class _Finder:
         subgraph = self._explorer.between(x, y)
         if subgraph is None or y.index() != 0 or not all(map(self._allowed, subgraph.nodes)):
             return None
+        # A layer scale that is still zero belongs to the layer before it.
+        if all(_graph.is_standard(node, "Mul") for node in subgraph.nodes):
+            return None
         sizes = {}
         for value in (x, *subgraph.measured):
             if (known := self._sizes.of(value)) is None or 0 in known:
