@@ -20,13 +20,13 @@ class Between(torch.nn.Module):
         return self.last(self.middle(self.first(x)))
 
 
-def exported(middle, folder, dynamo, is_open):
+def exported(middle, folder, dynamo, is_open, opset=None):
     torch.manual_seed(0)
     axes = {0: "n", 2: "h", 3: "w"}
     dims = {axis: torch.export.Dim(name, min=6 if axis else 1) for axis, name in axes.items()}
     sizes = {"dynamic_shapes": (dims,)} if dynamo else {"dynamic_axes": {"x": axes}}
     path, module = folder / "model.onnx", Between(middle).eval()
-    options = {"input_names": ["x"], "dynamo": dynamo, "verbose": False}
+    options = {"input_names": ["x"], "dynamo": dynamo, "verbose": False, "opset_version": opset}
     torch.onnx.export(module, (torch.randn(X),), path, **options, **sizes if is_open else {})
     return onnx.load(path)
 
@@ -60,6 +60,15 @@ def test_an_export_is_one_region(tmp_path, name, dynamo, is_open):
     model = exported(MIDDLES[name], tmp_path, dynamo, is_open)
     shapes = [X, (1, 8, 9, 6), (3, 8, 3, 4), (1, 8, 2, 3)] if is_open else [X]
     assert is_one_region(rewritten(model, *({"x": shape} for shape in shapes)))
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("opset", [11, 13, 17])
+@pytest.mark.parametrize("index", [(slice(1, -1),), (slice(1, -1), ALL, 0), (ALL, 2)], ids=str)
+def test_a_slice_may_turn_out_empty_in_any_opset(tmp_path, opset, index):
+    model = exported(assigning(index), tmp_path, dynamo=False, is_open=True, opset=opset)
+    result = rewritten(model, {"x": X}, {"x": (4, 8, 3, 5)})
+    assert ("ScatterND" in op_counts(result)) == (opset < 14 and len(index) == 3)
 
 
 def scattered(g, indices, **attributes):
@@ -120,9 +129,16 @@ def test_elements_along_one_axis(shape, is_slice):
     assert is_one_region(rewritten(g.model(g.conv(y, 8, 8)))) == is_slice
 
 
-@pytest.mark.parametrize("repeats", [(1, 1, 2, 3), (2, 1, 1, 1), (1, 1, 1, 1), (3, 1, 0, 2)])
-def test_a_tile_is_views(device, repeats):
-    g = Graph(x=["n", 8, "h", 3])
+@pytest.mark.parametrize("opset", [9, 17])
+@pytest.mark.parametrize("repeats", [(1, 1, 2, 3), (2, 1, 1, 1), (1, 1, 1, 1)])
+def test_a_tile_is_views(device, opset, repeats):
+    g = Graph(opset, x=["n", 8, "h", 3])
     y = g.Tile(g.conv("x", 8, 8), ints(*repeats))
     result = rewritten(g.model(y), {"x": (2, 8, 5, 3)}, {"x": (1, 8, 1, 3)}, device=device)
     assert is_one_region(result) and set(outline(result)) <= {"conv", "reshape", "expand"}
+
+
+def test_a_tile_of_no_repeats_is_left():
+    g = Graph(13, x=X)
+    model = g.model(g.Tile(g.conv("x", 8, 8), ints(3, 1, 0, 2)))
+    assert reasons(model) == ["its result is empty"]

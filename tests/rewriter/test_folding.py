@@ -221,3 +221,16 @@ def test_verification_outlives_a_pool_with_an_empty_result():
 def test_an_empty_image(device, layers, shape):
     g = Graph(x=OPEN)
     assert_as_at_default_options(g.model(layers(g)), device, shape)
+
+
+def test_an_empty_constant_is_expanded_to_open_sizes():
+    g = Graph(x=OPEN)
+    batch = g.Concat(g.Gather(g.Shape("x"), ints(0)), ints(0, 1), axis=0)
+    nothing = g.Expand(np.zeros((0, 1)), batch)
+    rewritten(g.model(g.conv("x", 8, 8), g.info(nothing, ["n", 0, 1])), *SIZES)
+
+
+def test_a_reshape_takes_an_empty_batch_at_the_default_options():
+    g = Graph(x=OPEN)
+    rows = g.Gather(g.Slice(g.conv("x", 8, 8), ints(1), ints(9), ints(0)), np.array(0), axis=2)
+    assert is_one_region(rewritten(g.model(g.Tanh(rows)), *SIZES))

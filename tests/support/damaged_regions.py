@@ -37,5 +37,7 @@ def job(region, text):
 def damaged_jobs(seeds, each):
     for seed in seeds:
         chance = random.Random(seed)
-        region = random_region(seed, chance.choice(TYPES[:3]), most_elements=600, has_blocks=seed % 3 == 0)
+        region = random_region(
+            seed, chance.choice(TYPES[:3]), most_elements=600, has_blocks=seed % 3 == 0
+        )
         yield from (job(region, damaged(region.text, chance)) for _ in range(each))

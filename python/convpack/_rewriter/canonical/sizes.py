@@ -178,6 +178,8 @@ class SizeTable:
             ]
         if node.op_type == "OneHot":
             return [_one_hot(node, *arrays)]
+        if not all(array.size for array in arrays):  # Nothing below would check the operator.
+            raise _Unknown
         each = np.frompyfunc(functools.partial(_element, node), len(operands), 1)
         return [_objects(each(*operands))]
 

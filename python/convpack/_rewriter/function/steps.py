@@ -63,11 +63,13 @@ class FunctionWriter:
                 stored[step] = self._view(step) if step.kind in VIEWS else self._core(step)
         return list(outputs)
 
+    def _dim(self, x: ir.Value, axis: int) -> ir.Value:
+        return self.body.op("Gather", self.body.shape(x), self.body.ints([axis]))
+
     def _size(self, step: Step) -> ir.Value:
         body = self.body
         if step.kind == "dim":
-            shape = body.shape(self.tensors.stored[step["x"]])
-            return body.op("Gather", shape, body.ints([step["axis"]]))
+            return self._dim(self.tensors.stored[step["x"]], step["axis"])
         a, *others = (body.ints([size]) for size in self.tensors.sizes(step["of"]))
         if step.kind == "scaled":
             product = body.op("Mul", body.cast(a, FLOAT), step["factor"])
@@ -104,8 +106,14 @@ class FunctionWriter:
             case "slice":
                 start, end = tensors.sizes([step["start"], step["end"]])
                 return finished(body.slice(xs[0], step["axis"], start, end, step["step"]))
-        shape = body.ints(tensors.sizes(step["shape"]))
-        return finished(body.op(step.kind.title(), *xs, shape, allowzero=step.get("allow_zero")))
+        shape = tensors.sizes(step["shape"])
+        is_computed = any(isinstance(size, ir.Value) for size in shape)
+        if step.kind == "reshape" and is_computed and not step.get("allow_zero"):
+            # ONNX Runtime turns a lone computed size into -1, which fails beside an empty axis.
+            shape = [self._dim(xs[0], axis) if n == 0 else n for axis, n in enumerate(shape)]
+        # Older opsets cannot say it, which matters only if an open size turns out to be 0.
+        zeros = step.get("allow_zero") if body.opset >= 14 else None
+        return finished(body.op(step.kind.title(), *xs, body.ints(shape), allowzero=zeros))
 
     def _parts_of_split(self, step: Step) -> list[Step]:
         """The slices, `step` among them, that between them are all channels of its x."""

@@ -35,6 +35,11 @@ def translate_assignment(layer: Layer, node: ir.Node) -> None:
     for axis, part in box.items():
         around.append(_sliced(around[-1], axis, part.start, part.stop))
     target = around.pop()
+    if 0 in target.dims:
+        raise Unsupported("its slice is empty")
+    may_be_empty = any(target.dims[axis] is None for axis in box)
+    if may_be_empty and layer.scope.opset < 14 and _graph.rank(values) != len(target.dims):
+        raise Unsupported("its slice may be empty, which a Reshape can say only from opset 14")
     sizes = tuple(
         size or Step("dim", settings={"x": target, "axis": axis})
         for axis, size in enumerate(target.dims)

@@ -158,6 +158,8 @@ def translate_tile(layer: Layer, node: ir.Node) -> None:
         layer.outputs[y] = layer.step("expand", y, x=x, shape=layer.sizes(counts))
         return
     require_rank(len(split), *range(MOST_AXES + 1))
+    if 0 in (*before, *repeats):
+        raise Unsupported("its result is empty")
     after = [combined("mul", size, count) for size, count in zip(before, repeats, strict=True)]
     first = layer.step("reshape", y, x=x, shape=layer.sizes(split), allow_zero=1)
     second = layer.step("expand", y, x=first, shape=layer.sizes(counts))
