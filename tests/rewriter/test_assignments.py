@@ -49,6 +49,7 @@ MIDDLES = {
     "inner box": assigning((ALL, slice(2, 6), slice(1, -1), slice(2, 5))),
     "repeat": lambda x: x.repeat(1, 1, 2, 3),
     "repeat_interleave": lambda x: x.repeat_interleave(2, 2),
+    "repeats of an open size": lambda x: x[:, :, :1].repeat_interleave(x.shape[3], 2),
 }
 
 

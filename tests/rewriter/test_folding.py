@@ -227,7 +227,7 @@ def test_an_empty_constant_is_expanded_to_open_sizes():
     g = Graph(x=OPEN)
     batch = g.Concat(g.Gather(g.Shape("x"), ints(0)), ints(0, 1), axis=0)
     nothing = g.Expand(np.zeros((0, 1)), batch)
-    rewritten(g.model(g.conv("x", 8, 8), g.info(nothing, ["n", 0, 1])), *SIZES)
+    rewritten(g.model(g.conv("x", 8, 8), g.info(g.Abs(nothing), ["n", 0, 1])), *SIZES)
 
 
 def test_a_reshape_takes_an_empty_batch_at_the_default_options():

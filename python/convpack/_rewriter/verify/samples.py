@@ -27,7 +27,7 @@ def sample_shapes(
     constants = [x["shape"] for x in last.operands() if x.kind == "constant"]
     shapes = {
         value: _guessed(
-            known.get(value.name or "") or _graph.static_dims(value),
+            _merged(known.get(value.name or "") or (), _graph.static_dims(value)),
             constants if last.kind == "map" else [],
         )
         for value in inputs
@@ -53,6 +53,13 @@ def sample_shapes(
     elif last.kind in PRODUCTS and not layer.sample_shapes and last.kind == "conv":
         shapes[x][1] = last["w"]["shape"][1] * last["group"]
     return shapes, [value for value in addends if value is not x]
+
+
+def _merged(of_run: Dims, fixed: Dims) -> Dims:
+    """A layer relies on the fixed sizes, even on those that the shapes of a run lack."""
+    if len(of_run) != len(fixed):
+        return of_run or fixed
+    return [size if own is None else own for own, size in zip(of_run, fixed, strict=True)]
 
 
 def _guessed(dims: Dims, constants: Sequence[tuple[int, ...]]) -> list[int]:
