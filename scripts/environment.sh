@@ -22,6 +22,8 @@ enter_venv() {
   fi
   [ -x "$root/.venv/bin/pip" ] || "${PYTHON:-python3}" -m venv "$root/.venv"
   source "$root/.venv/bin/activate"
+  # Packages are installed without bytecode, so with this set each process would compile them again.
+  unset PYTHONDONTWRITEBYTECODE
 }
 
 build_wheel() {
