@@ -28,10 +28,6 @@ inline GridImage on_grid(const Image& image, const Format& format) {
 // Both axes as one, for images whose pixels lie at even distances.
 ImageBatch merged(ImageBatch batch, Axis outer, Axis inner);
 
-inline bool has(const std::vector<int>& axes, int axis) {
-  return std::count(axes.begin(), axes.end(), axis) > 0;
-}
-
 // For volumes whose pixels lie at even distances.
 ImageBatch planes_as_images(const ImageBatch& batch);
 ImageBatch planes_as_rows(const ImageBatch& batch);

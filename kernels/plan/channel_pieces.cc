@@ -22,11 +22,6 @@ std::optional<Spacing> spacing_of(const Pieces& pieces, int64_t channels) {
   return is_cheap ? std::optional(std::move(spacing)) : std::nullopt;
 }
 
-bool can_pad_filters(const Graph& graph, const Layer* layer) {
-  return layer && !layer->is_fused() && !layer->leaves_program && layer->finish.residual == kNone &&
-         graph.product(layer->step).groups == 1;
-}
-
 void space_filters(Layers& layers, int step, const Pieces& pieces) {
   Layer& layer = *layers.at[step];
   if (auto spacing = spacing_of(pieces, layers.graph.product(layer.step).filters)) {
@@ -145,7 +140,7 @@ void finish_before_concat(Layers& layers, int step) {
 void align_slices(Layers& layers, int step) {
   const Graph& graph = layers.graph;
   Layer* layer = layers.at[step].get();
-  if (!can_pad_filters(graph, layer)) return;
+  if (!can_reorder_filters(graph, layer)) return;
   const int axis = graph.product(layer->step).is_conv() ? 1 : graph[step].rank - 1;
   Pieces pieces;
   bool are_aligned = true;
@@ -165,7 +160,7 @@ void align_heads(Layers& layers, int step) {
   const Graph& graph = layers.graph;
   Layer* layer = layers.at[step].get();
   const int heads = graph.sole_reader(step);
-  if (!can_pad_filters(graph, layer) || !layer->finish.is_affine() ||
+  if (!can_reorder_filters(graph, layer) || !layer->finish.is_affine() ||
       graph.product(layer->step).is_conv() || heads == kNone ||
       !graph[heads].is<steps::Reshape>() || graph[heads].rank == 0 || !ends_in_rows(graph, heads)) {
     return;

@@ -71,6 +71,11 @@ bool can_write(DataType type, const Finish& finish, const Format& result, const 
          (result.fills_type() || finish.activation <= Activation::kClip);
 }
 
+bool can_reorder_filters(const Graph& graph, const Layer* layer) {
+  return layer && !layer->is_fused() && !layer->leaves_program && layer->finish.residual == kNone &&
+         graph.product(layer->step).groups == 1;
+}
+
 Layers::Layers(const Graph& graph)
     : graph(graph), at(graph.size()), fates(graph.size(), kOwn), pads(graph.size(), kNone) {
   for (int step = 0; step < graph.size(); ++step) {

@@ -92,6 +92,9 @@ struct Layers {
   std::map<int, Spacing> spacings;
 };
 
+// Whether there is a layer, and it can write its filters in any order, with zeros among them.
+bool can_reorder_filters(const Graph& graph, const Layer* layer);
+
 // Whether a convolution of that type can store such a result itself.
 bool can_write(DataType type, const Finish& finish, const Format& result, const Graph& graph);
 

@@ -187,7 +187,7 @@ std::vector<Reducing> reducings(Reducer reducer, const std::vector<int>& axes, c
   Loops inner, outer;
   for (int axis = 0; axis < x.shape.rank; ++axis) {
     if (x.shape[axis] == 1) continue;
-    (std::count(axes.begin(), axes.end(), axis) ? inner : outer)
+    (has(axes, axis) ? inner : outer)
         .push_back({x.shape[axis], {to.strides[axis], from.strides[axis]}});
   }
   inner = inner.empty() ? Loops{{1, {0, 0}}} : merged(inner, 1);

@@ -85,11 +85,10 @@ void pixel_shuffle_in_stores(Layers& layers, int step) {
   }
   const int source = graph[split].x;
   Layer* layer = layers.before(source);
-  if (!layer || layer->is_fused() || layer->leaves_program || layer->finish.residual != kNone)
-    return;
+  if (!can_reorder_filters(graph, layer)) return;
   const steps::Product& product = graph.product(layer->step);
-  if (product.kind != steps::Product::kConv || product.window.rank() != 2 || product.groups > 1 ||
-      product.channels < 8 || graph.shape(step)[1] % 8 != 0) {
+  if (product.kind != steps::Product::kConv || product.window.rank() != 2 || product.channels < 8 ||
+      graph.shape(step)[1] % 8 != 0) {
     return;
   }
   const auto blocks = blocks_of(graph, moved, graph.shape(source), graph.shape(step));

@@ -1,6 +1,7 @@
 // Where a tensor's elements lie. Making a view of a view launches nothing.
 #pragma once
 
+#include <algorithm>
 #include <optional>
 #include <vector>
 
@@ -16,6 +17,10 @@ struct Span {
 
 // Nested loops, from the outermost, that visit elements in the order of their indices.
 using Spans = std::vector<Span>;
+
+inline bool has(const std::vector<int>& axes, int axis) {
+  return std::count(axes.begin(), axes.end(), axis) > 0;
+}
 
 // Of a transposition.
 std::vector<int> inverse(const std::vector<int>& order);
