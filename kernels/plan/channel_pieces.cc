@@ -126,7 +126,7 @@ void finish_before_concat(Layers& layers, int step) {
     if (!finish.before.fits_floats()) return;
     finish.activation = whole->activation, finish.alpha = whole->alpha, finish.beta = whole->beta;
     if (whole->after) finish.after = part_of(*whole->after, first, count);
-    finish.after_is_slopes = whole->after_is_slopes;
+    finish.after_is_slopes = whole->after_is_slopes, finish.float8_scale = whole->float8_scale;
     first += count;
   }
   for (size_t i = 0; i < finishes.size(); ++i) {

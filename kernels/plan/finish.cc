@@ -19,7 +19,7 @@ class Matcher {
     };
     std::vector<Operand> others = instruction.operands;
     const auto found = std::find_if(others.begin(), others.end(), is_head);
-    if (found == others.end()) return false;
+    if (found == others.end() || finish_.float8_scale) return false;
     const int position = found - others.begin();
     others.erase(found);
     if (std::any_of(others.begin(), others.end(), is_head)) return false;
@@ -81,6 +81,10 @@ class Matcher {
   bool take_activation(Op op, const std::vector<Operand>& others) {
     if (finish_.after || finish_.place == Residual::kAfter) return false;
     const auto is_number = [](const Operand& operand) { return operand.kind == Operand::kNumber; };
+    if (op == Op::kFloat8 && is_number(others[0]) && is_compiled_scale(others[0].number)) {
+      finish_.float8_scale = others[0].number;
+      return true;
+    }
     if (activation_of(op) && finish_.activation == Activation::kIdentity &&
         std::all_of(others.begin(), others.end(), is_number)) {
       finish_.activation = *activation_of(op);

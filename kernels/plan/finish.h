@@ -16,11 +16,16 @@ struct Affine {
 };
 
 struct Finish {
-  Activation compiled() const { return {activation, alpha, beta}; }
+  Activation compiled() const {
+    const Activation own{activation, alpha, beta};
+    return float8_scale ? own.in_float8(*float8_scale) : own;
+  }
 
   // No more than a scale, a bias and an activation.
   bool is_plain() const { return residual == kNone && !after && !inner; }
-  bool is_affine() const { return is_plain() && activation == Activation::kIdentity; }
+  bool is_affine() const {
+    return is_plain() && activation == Activation::kIdentity && !float8_scale;
+  }
 
   Affine before;
   std::optional<Format> inner;  // A grid to which the result is rounded before it goes on.
@@ -28,6 +33,7 @@ struct Finish {
   Residual place = Residual::kNone;
   Activation::Kind activation = Activation::kIdentity;
   float alpha = 0, beta = 0;
+  std::optional<float> float8_scale;  // Of a rounding that follows the activation, and ends all.
   std::optional<Affine> after;
   bool after_is_slopes = false;
 };

@@ -364,7 +364,9 @@ void norm_in_loads(Layers& layers, int step) {
   const int source = last ? source_of_map(graph, last->x) : kNone;
   if (source == kNone || graph.format(source).type != last->type) return;
   auto finish = match_finish(graph, last->x, source, 1, Affine(graph.shape(source)[1]));
-  if (!finish || !finish->is_plain() || finish->activation != Activation::kRelu) return;
+  if (!finish || !finish->is_plain() || finish->activation != Activation::kRelu ||
+      finish->float8_scale)
+    return;
   const float some_table = 0;
   if (!gains_in_loads(graph, *last, [&](const Image& x) { return Join{{x}, {}, &some_table}; }))
     return;

@@ -64,7 +64,7 @@ bool can_write(DataType type, const Finish& finish, const Format& result, const 
     return false;
   }
   if (!is_integer(type)) return result.type == type;
-  if (finish.after || finish.place == Residual::kAfter) return false;
+  if (finish.after || finish.float8_scale || finish.place == Residual::kAfter) return false;
   if (result.type == DataType::kFloat32) return true;
   // A narrower range takes the activation's place, as a clip.
   return result.type == type && !result.is_truth() &&

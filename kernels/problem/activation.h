@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cmath>
+#include <cstring>
 
 #include "kernels/problem/portable.h"
 
@@ -29,17 +30,20 @@ class Activation {
   Activation(Kind kind = kIdentity, float alpha = 0, float beta = 0)
       : flag_(1 << kind), alpha_(alpha), beta_(beta), step_(kind == kRoundedSilu ? 1 / alpha : 0) {}
 
+  // The same, and then the instruction float8 with that scale.
+  Activation in_float8(float scale) const {
+    Activation rounded = *this;
+    rounded.flag_ = (flag_ & ~(1 << kIdentity)) | kRounds;
+    rounded.grid_ = scale, rounded.grid_reciprocal_ = 1 / scale;
+    return rounded;
+  }
+
   // Takes many values so that the branch on the kind is paid once for all of them.
   template <int Count>
   CONVPACK_PORTABLE void apply(float (&values)[Count]) const {
-    const float a = alpha_, b = beta_;
     if (is(kIdentity)) return;
-    if (is(kRelu)) return each(values, [](float x) { return larger(x, 0.f); });
-    if (is(kClip)) return each(values, [=](float x) { return smaller(larger(x, a), b); });
-    if (is(kSilu)) return each(values, [=](float x) { return x * sigmoid(a * x); });
-    if (is(kHardSwish)) return each(values, [=](float x) { return x * saturated(a * x + b); });
-    if (is(kLeakyRelu)) return each(values, [=](float x) { return x < 0.f ? a * x : x; });
-    if (is(kGelu)) return each(values, [=](float x) { return x * normal_share(a * x); });
+    apply_common(values);
+    if (!(flag_ & ~kCommon)) return;
     // The rarer ones go round in quarters, which halves an epilogue's code and its time to compile.
     constexpr int kPart = Count >= 16 && Count % 4 == 0 ? Count / 4 : Count;
     CONVPACK_KEEP_LOOP
@@ -48,6 +52,7 @@ class Activation {
       CONVPACK_UNROLL
       for (int i = 0; i < kPart; ++i) part[i] = values[i];
       apply_rare(part);
+      if (flag_ & kRounds) each(part, [&](float x) { return grid_ * e4m3(x * grid_reciprocal_); });
       CONVPACK_UNROLL
       for (int i = 0; i < Count; ++i)
         values[i] = i + kPart < Count ? values[(i + kPart) % Count] : part[i % kPart];
@@ -56,11 +61,12 @@ class Activation {
 
   // Roughly, the instructions that a value takes.
   int weight() const {
+    if (flag_ & kRounds) return 14;
     if (is_lean() || is(kClip) || is(kHardSwish) || is(kLeakyRelu)) return 2 * !is(kIdentity);
     return is(kSilu) ? 10 : 14;
   }
 
-  bool is_lean() const { return is(kIdentity) || is(kRelu); }
+  bool is_lean() const { return is(kIdentity) || flag_ == 1 << kRelu; }
 
   // For a kernel that has no room for the code of the others.
   template <int Count>
@@ -104,9 +110,37 @@ class Activation {
 #endif
   }
 
+  // The nearest number with 4 bits of exponent and 3 of fraction. Only GPUs from sm_89 on have a
+  // conversion, so an addend pushes the other bits out, half to even.
+  static CONVPACK_PORTABLE float e4m3(float x) {
+    x = smaller(larger(x, -448.f), 448.f);
+    uint32_t bits;
+    memcpy(&bits, &x, sizeof bits);
+    bits &= 0x7f800000;
+    float power;
+    memcpy(&power, &bits, sizeof power);
+    const float addend = fmaxf(power, 1.f / 64) * (kRounder / 8);
+    return x + addend - addend;
+  }
+
  private:
+  static constexpr int kRounds = 1 << 30;
+  static constexpr int kCommon =
+      1 << kRelu | 1 << kClip | 1 << kSilu | 1 << kHardSwish | 1 << kLeakyRelu | 1 << kGelu;
+
   // Comparisons would be gathered into a switch, which costs the GPU a load and an indirect jump.
   CONVPACK_PORTABLE bool is(Kind other) const { return flag_ & 1 << other; }
+
+  template <int Count>
+  CONVPACK_PORTABLE void apply_common(float (&values)[Count]) const {
+    const float a = alpha_, b = beta_;
+    if (is(kRelu)) return each(values, [](float x) { return larger(x, 0.f); });
+    if (is(kClip)) return each(values, [=](float x) { return smaller(larger(x, a), b); });
+    if (is(kSilu)) return each(values, [=](float x) { return x * sigmoid(a * x); });
+    if (is(kHardSwish)) return each(values, [=](float x) { return x * saturated(a * x + b); });
+    if (is(kLeakyRelu)) return each(values, [=](float x) { return x < 0.f ? a * x : x; });
+    if (is(kGelu)) return each(values, [=](float x) { return x * normal_share(a * x); });
+  }
 
   template <int Count>
   CONVPACK_PORTABLE void apply_rare(float (&values)[Count]) const {
@@ -121,7 +155,8 @@ class Activation {
         return x * step * fminf(fmaf(sigmoid(x), a, kRounder) - kRounder, b);
       });
     }
-    each(values, [=](float x) { return x * sigmoid(2.f * x * (a + b * x * x)); });
+    if (is(kGeluTanh))
+      each(values, [=](float x) { return x * sigmoid(2.f * x * (a + b * x * x)); });
   }
 
   template <int Count, class Function>
@@ -148,6 +183,7 @@ class Activation {
 
   int flag_;
   float alpha_, beta_, step_;
+  float grid_ = 1, grid_reciprocal_ = 1;
 };
 
 }  // namespace convpack

@@ -34,6 +34,7 @@
   X(kCeil,        "ceil",         1, ceilf(a))                                        \
   X(kRound,       "round",        1, rintf(a))                                        \
   X(kTrunc,       "trunc",        1, truncf(a))                                       \
+  X(kFloat8,      "float8",       2, b * Activation::e4m3(a / b))                     \
   X(kLess,        "less",         2, a < b)                                           \
   X(kLessEqual,   "less_equal",   2, a <= b)                                          \
   X(kEqual,       "equal",        2, a == b)                                          \
@@ -93,6 +94,11 @@ inline std::optional<Activation::Kind> activation_of(Op op) {
     if (own == op) return kind;
   }
   return std::nullopt;
+}
+
+// Whether kernels can take float8 with that scale, for which they multiply by its reciprocal.
+inline bool is_compiled_scale(float scale) {
+  return std::isnormal(scale) && std::isnormal(1 / scale);
 }
 
 // One branch serves all `Width` values, whose first operands become the results.

@@ -223,7 +223,8 @@ class _Rewrite:
 
     def _canonicalize(self, model: ir.Model) -> Scope:
         self._progress("Folding constants")
-        sizes = fold(model, self._is_allowed, expand=Expander(model, self._may_expand))
+        expander = Expander(model, self._may_expand)
+        sizes = fold(model, self._is_allowed, expand=expander, widens_float8=not self._for_tensorrt)
         self._reasons |= bodies.nodes_to_leave(model)
         self._guarded = guarded_by_casts(model.graph.all_nodes())
         if qoperators.expand_operators(model, self._is_allowed):

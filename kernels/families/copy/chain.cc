@@ -4,7 +4,7 @@ namespace convpack::cuda {
 
 std::optional<Chain> Chain::of(const Program& program) {
   using Operand = Program::Operand;
-  enum Stage { kEmpty, kScaled, kJoined, kActivated };
+  enum Stage { kEmpty, kScaled, kJoined, kActivated, kRounded };
 
   Chain chain;
   Stage reached = kEmpty;
@@ -35,6 +35,9 @@ std::optional<Chain> Chain::of(const Program& program) {
       if (op == Op::kAffine) link->bias = c.number;
     } else if (has_numbers && activation_of(op) && (link = link_for(kActivated))) {
       link->activation = {*activation_of(op), b.number, c.number};
+    } else if (has_numbers && op == Op::kFloat8 && is_compiled_scale(b.number) &&
+               (link = link_for(kRounded))) {
+      link->activation = link->activation.in_float8(b.number);
     }
     if (link == nullptr) return std::nullopt;
   }

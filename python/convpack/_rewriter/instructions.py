@@ -14,7 +14,7 @@ import numpy as np
 import onnx_ir as ir
 
 from convpack._graph import attribute
-from convpack._rewriter.function.body import BOOL, Body
+from convpack._rewriter.function.body import BOOL, FLOAT, Body
 
 Term = ir.Value | float
 Spelling = Callable[..., tuple[Any, ...]]
@@ -151,6 +151,13 @@ def _trunc(body: Body, a: ir.Value) -> ir.Value:
     return _below_zero(body, body.op("Floor", a), body.op("Ceil", a))
 
 
+def _float8(body: Body, a: ir.Value, b: Term) -> ir.Value:
+    """With Casts, since ONNX Runtime would fuse a Q and a DQ into operators that lack fp8."""
+    scale = body.cast(b, FLOAT) if isinstance(b, ir.Value) else b
+    narrow = body.cast(body.op("Div", body.cast(a, FLOAT), scale), ir.DataType.FLOAT8E4M3FN)
+    return body.cast(body.op("Mul", body.cast(narrow, FLOAT), scale), body.types[a])
+
+
 _activation = functools.partial(Meaning, is_activation=True)
 
 INSTRUCTIONS: dict[str, Meaning] = {
@@ -170,6 +177,7 @@ INSTRUCTIONS: dict[str, Meaning] = {
     "ceil": _plain("Ceil", is_stepped=True),
     "round": _plain("Round", is_stepped=True),
     "trunc": Meaning(_trunc, is_stepped=True),
+    "float8": Meaning(_float8),
     "relu": _plain("Relu", is_activation=True),
     "softplus": _plain("Softplus", is_activation=True),
     "softsign": _plain("Softsign", gives="bounded", is_activation=True),

@@ -18,12 +18,13 @@ from convpack._limits import LARGEST_FOLDED_CONSTANT, MOST_GATHERED
 from convpack._rewriter.canonical import bodies
 from convpack._rewriter.canonical.shapes import SAME_SHAPE_AS, Inference
 from convpack._rewriter.canonical.sizes import SizeTable
+from convpack._rewriter.layers.float8 import FLOAT8
 from convpack._rewriter.shifts.movement import MOVES
 
 FOLDED_FROM = "convpack.folded_from"
 """In a constant's `meta`: the node that computed it."""
 
-# A DequantizeLinear is not among them: runtimes fuse it, and its result is larger.
+# A DequantizeLinear of integers is not among them: runtimes fuse it, and its result is larger.
 _FOLDED = {
     *(
         "Identity",
@@ -52,10 +53,11 @@ def fold(
     allowed: Callable[[ir.Node], bool] = lambda node: True,
     input_shapes: Mapping[str, Sequence[int]] | None = None,
     expand: Callable[[ir.Node], bool] = lambda node: False,
+    widens_float8: bool = False,
 ) -> SizeTable:
     """Leaves every value with the type and shape that can be inferred, from `input_shapes` too."""
     _graph.remove_unused(model.graph.all_nodes())
-    folder = _Folder(model, allowed, expand)
+    folder = _Folder(model, allowed, expand, widens_float8)
     for value in model.graph.inputs:
         dims = None if value.shape is None else _graph.static_dims(value)
         folder.inference.assign(value, (input_shapes or {}).get(value.name or "", dims))
@@ -84,10 +86,14 @@ def shapes_at(
 
 class _Folder:
     def __init__(
-        self, model: ir.Model, allowed: Callable[[ir.Node], bool], expand: Callable[[ir.Node], bool]
+        self,
+        model: ir.Model,
+        allowed: Callable[[ir.Node], bool],
+        expand: Callable[[ir.Node], bool],
+        widens_float8: bool,
     ) -> None:
         self._opset, self._allowed, self._expand = model.opset_imports[""], allowed, expand
-        self._editor = _graph.Editor(model)
+        self._editor, self._widens_float8 = _graph.Editor(model), widens_float8
         self._room_for_tables: float = MOST_GATHERED
         self.sizes = SizeTable()
         self.inference = Inference(model.opset_imports, self.sizes)
@@ -159,6 +165,8 @@ class _Folder:
             return [array for array in numbers if array is not None]
         inputs = _graph.present_inputs(node)
         is_known = _graph.is_standard(node, *_FOLDED) or _standardizes(node)
+        if self._widens_float8 and _graph.is_standard(node, "DequantizeLinear"):
+            is_known = inputs[0].dtype == FLOAT8
         if not is_known or not all(map(_graph.is_constant, inputs)):
             return None
         if any(value.dtype in (None, ir.DataType.STRING) for value in (*inputs, *node.outputs)):
@@ -184,6 +192,11 @@ class _Folder:
             else:
                 proto = ir.serde.serialize_node(node)
                 feeds = {x.name or "": a for x, a in zip(node.inputs, operands, strict=True) if x}
+                if node.op_type == "QuantizeLinear":  # ONNX Runtime divides in fp32.
+                    halves = (
+                        x.name or "" for x in node.inputs if x and x.dtype in _graph.HALF_TYPES
+                    )
+                    feeds |= {name: np.asarray(feeds[name], np.float32) for name in halves}
                 with np.errstate(all="ignore"):
                     evaluator = onnx.reference.ReferenceEvaluator(proto, {"": self._opset})
                     results = list(map(np.asarray, evaluator.run(None, feeds)))

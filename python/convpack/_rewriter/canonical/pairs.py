@@ -10,6 +10,7 @@ import onnx_ir as ir
 from convpack import _graph
 from convpack._graph import attribute, first_input, is_standard
 from convpack._rewriter.format.steps import Type
+from convpack._rewriter.layers.float8 import float8_scale
 from convpack._rewriter.layers.grids import grid_of, note_grid
 
 
@@ -20,6 +21,7 @@ def cancel_pairs(model: ir.Model, allowed: Callable[[ir.Node], bool], roundings:
     puts those between any two moves of data, where they would hide a shift.
     """
     grids: dict[ir.Value, Type] = {}
+    widened: dict[object, ir.Value] = {}
     for node in list(model.graph.all_nodes()):
         if node.domain != "" or not node.inputs or node.inputs[0] is None:
             continue
@@ -28,6 +30,8 @@ def cancel_pairs(model: ir.Model, allowed: Callable[[ir.Node], bool], roundings:
         same = _unchanged(node) if allowed(node) else None
         if same is None and source is not None and allowed(node) and allowed(source):
             same = _undone(source, node, grids if roundings else {})
+        if same is None and roundings and allowed(node):
+            same = _earlier_twin(node, widened)
         if same is not None and not node.outputs[0].is_graph_output():
             node.outputs[0].replace_all_uses_with(same)
     return bool(_graph.remove_unused(model.graph.all_nodes()))
@@ -44,6 +48,15 @@ def _unchanged(node: ir.Node) -> ir.Value | None:
         is_cast = node.op_type in ("Cast", "CastLike") and x.dtype is not None
         is_idle = node.op_type == "Identity" or (is_cast and x.dtype == node.outputs[0].dtype)
     return x if is_idle else None
+
+
+def _earlier_twin(node: ir.Node, widened: dict[object, ir.Value]) -> ir.Value | None:
+    """Exporters give each reader of an fp8 tensor a DQ of its own."""
+    if (scale := float8_scale(node, "DequantizeLinear")) is None:
+        return None
+    y = node.outputs[0]
+    first = widened.setdefault((node.graph, first_input(node), scale, y.dtype), y)
+    return None if first is y else first
 
 
 def _undone(first: ir.Node, second: ir.Node, grids: dict[ir.Value, Type]) -> ir.Value | None:

@@ -2,7 +2,7 @@
 
 A core takes what the library has compiled into its kernels, and a `map` takes any chain:
 
-    core -> affine -> [Add] -> [activation] -> affine -> [Add] -> [Cast or Q]
+    core -> affine -> [Add] -> [activation] -> affine -> [Add] -> [fp8] -> [Cast or Q]
 """
 
 import math
@@ -29,6 +29,7 @@ from convpack._rewriter.format.steps import (
 from convpack._rewriter.instructions import INSTRUCTIONS, instruction_of
 from convpack._rewriter.layers.activation import find_activation
 from convpack._rewriter.layers.affine import Affine, affine_of, norm_affine
+from convpack._rewriter.layers.float8 import FLOAT8, rounding_at
 from convpack._rewriter.layers.grids import grid_of, known_floats
 from convpack._rewriter.layers.layer import Layer, Unsupported, require_float, require_tensor
 from convpack._rewriter.layers.past_views import Views, views_after
@@ -271,6 +272,14 @@ class Program:
             and len(tensors) + operands <= MOST_OPERANDS
         )
 
+    def absorb_float8(self, node: ir.Node | None) -> bool:
+        found = rounding_at(node, self._scope.next_node)
+        if found is None or first_input(found[0][0]) is not self.value:
+            return False
+        self._emit("float8", self._current(), found[1])
+        self._advance(found[0])
+        return True
+
     def absorb_conversion(self, node: ir.Node | None, may_truncate: bool = False) -> Type | None:
         """The type to which a Cast or a Q brings the value."""
         if node is None or node.inputs[0] is not self.value:
@@ -302,6 +311,8 @@ class Program:
 
     def finish(self, step: Step, to: Type | None = None) -> Step:
         """Give `step` the program and its type, and make it the layer's result."""
+        if to is None:
+            self.absorb_float8(self._scope.next_node(self.value))
         after = self._scope.next_node(self.value)
         if to is None and after is not None and not _widens_for_statistics(after):
             to = self.absorb_conversion(after, step.kind == "map")
@@ -378,9 +389,19 @@ def translate_elementwise(layer: Layer, node: ir.Node) -> None:
     program.finish(Step("map", name=layer.name))
 
 
+def _translate_float8(layer: Layer, node: ir.Node) -> None:
+    program = Program(layer, first_input(node))
+    if not program.absorb_float8(node):
+        raise Unsupported("fp8 needs a saturating Q and then a DQ, with one and the same scale")
+    program.finish(Step("map", name=layer.name))
+
+
 def translate_conversion(layer: Layer, node: ir.Node) -> None:
     """A Cast, a Q or a DQ. One that keeps every value is no step: readers read what it reads."""
     x, y = first_input(node), node.outputs[0]
+    if FLOAT8 in (x.dtype, y.dtype):
+        _translate_float8(layer, node)
+        return
     source, target = require_tensor(x), require_tensor(y)
     if known_floats(y) is not None:
         raise Unsupported("it computes a constant")

@@ -7,10 +7,10 @@ one can hide a mistake.
 from collections.abc import Mapping
 
 import numpy as np
-import onnx_ir as ir
 
 from convpack._graph import Array
 from convpack._rewriter.format.steps import RANGES
+from convpack._rewriter.layers.float8 import float8_scale
 from convpack._rewriter.layers.layer import Layer
 from convpack._rewriter.verify.advice import Mismatch
 from convpack._rewriter.verify.compare import Agreement, relative_error, rounding_noise
@@ -46,7 +46,10 @@ def verify_layer(layer: Layer, shapes: Mapping[str, Dims], agreement: Agreement)
         if any(want.shape != got.shape for want, got in pairs):
             raise _failure(layer, "its result has another shape")
         if value.dtype in RANGES:
-            _compare_integers(layer, value.dtype, pairs)
+            _compare_steps(layer, value.dtype.bitwidth, [got - want for want, got in pairs])
+            continue
+        if scales := list(filter(None, (float8_scale(x, "QuantizeLinear") for x in layer.nodes))):
+            _compare_steps(layer, 8, [_float8_steps(*pair, max(scales)) for pair in pairs])
             continue
         for feeds, results, (want, got) in zip(runs, expected, pairs, strict=True):
             found = relative_error(want, got)
@@ -80,9 +83,17 @@ def _runs(layer: Layer, snippet: Snippet, before: Runner, known: Mapping[str, Di
     return [feeds(spread) for spread in (_SPREADS if has_integers else _SPREADS[:1])]
 
 
-def _compare_integers(layer: Layer, dtype: ir.DataType, pairs: list[tuple[Array, Array]]) -> None:
-    steps = np.concatenate([np.abs(got - want).reshape(-1) for want, got in pairs])
-    if steps.max(initial=0) > 1 or steps.sum() > 2 + _MOST_DIFFERING[dtype.bitwidth] * steps.size:
+def _float8_steps(want: Array, got: Array, scale: float) -> Array:
+    """A step is at most an eighth of a value, and below the normal numbers it stops shrinking."""
+    step = np.maximum(np.minimum(np.abs(want), np.abs(got)) / 8, scale / 512)
+    with np.errstate(invalid="ignore"):
+        steps = np.ceil(np.abs(got - want) / step - TOLERANCE)
+    return np.where(np.isnan(want), 0, np.nan_to_num(steps, nan=2))
+
+
+def _compare_steps(layer: Layer, bits: int, differences: list[Array]) -> None:
+    steps = np.abs(np.concatenate(differences, axis=None))
+    if steps.max(initial=0) > 1 or steps.sum() > 2 + _MOST_DIFFERING[bits] * steps.size:
         problem = (
             f"{(steps > 0).mean():.0%} of its results are off, by up to {steps.max():.0f} steps"
         )

@@ -30,7 +30,7 @@ TOLERANCE = 1e-3
 # A tie that tips the other way moves a value by one step in 255, and later layers spread that.
 QUANTIZED_TOLERANCE = 5e-2
 
-# Here one step can be a seventh of the largest value.
+# With four bits, or the four digits of fp8, one step can be a seventh of the largest value.
 FOUR_BIT_TOLERANCE = 0.3
 
 # Unlike sizes first, so that two axes cannot be mistaken for each other.
@@ -70,7 +70,9 @@ class WholeModelCheck:
         known = {value.name for node in original.graph for value in node.outputs}
         types = {step.type for region in regions for step in region.steps if step.type.is_grid}
         self.tolerance = QUANTIZED_TOLERANCE if types else TOLERANCE
-        if any(kind.dtype in _graph.PACKED_TYPES for kind in types):
+        programs = (step.program for region in regions for step in region.steps)
+        has_float8 = any(each.name == "float8" for program in programs for each in program)
+        if has_float8 or any(kind.dtype in _graph.PACKED_TYPES for kind in types):
             self.tolerance = FOUR_BIT_TOLERANCE
         self.random, self.unstable = _unstable(graph, regions)
         layers = [layer for region in regions for layer in region.layers]
