@@ -19,6 +19,7 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 H100_OPERATIONS_PER_MS, H100_BYTES_PER_MS = 798e9, 3.0e9
 
 Shape = tuple[int, ...]
+TYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32}
 
 
 class TemporalShift(nn.Module):
@@ -128,10 +129,15 @@ NETWORKS: dict[str, Callable[[], nn.Module]] = {
 }
 
 
-def build(name: str, half: bool) -> nn.Module:
-    """One of NETWORKS, or any of torchvision's."""
+def build(name: str, precision: str) -> nn.Module:
+    """One of NETWORKS, or any of torchvision's, or else of timm's."""
     torch.manual_seed(0)
-    network = NETWORKS[name]() if name in NETWORKS else torchvision.models.get_model(name)
+    if name in NETWORKS:
+        network = NETWORKS[name]()
+    elif name in torchvision.models.list_models():
+        network = torchvision.models.get_model(name)
+    else:
+        network = benchmark_field.from_timm(name)()
     # Statistics from one random batch keep the activations of order 1.
     for module in network.modules():
         if isinstance(module, nn.BatchNorm2d | nn.BatchNorm3d):
@@ -139,35 +145,48 @@ def build(name: str, half: bool) -> nn.Module:
     setting = setting_of(name)
     with torch.no_grad():
         network.to(DEVICE).train()(
-            random_images(min(FRAMES, setting.batches[-1]), setting.shape, half=False)
+            random_images(min(FRAMES, setting.batches[-1]), setting.shape, "fp32")
         )
-    return network.eval().to(torch.float16 if half else torch.float32)
+    return network.eval().to(TYPES[precision])
 
 
-def random_images(batch: int, shape: Shape, half: bool) -> torch.Tensor:
-    return torch.randn(batch, *shape).to(DEVICE, torch.float16 if half else torch.float32)
+def random_images(batch: int, shape: Shape, precision: str) -> torch.Tensor:
+    return torch.randn(batch, *shape).to(DEVICE, TYPES[precision])
 
 
-def export(name: str, batch: int, shape: Shape, half: bool, path: Path) -> None:
-    network, x = build(name, half), random_images(batch, shape, half)
+def export(
+    name: str, batch: int, shape: Shape, precision: str, path: Path, opens_batch: bool = False
+) -> None:
+    network, x = build(name, precision), random_images(batch, shape, precision)
+    axes = {"x": {0: "batch"}} if opens_batch else None
     with warnings.catch_warnings(), torch.no_grad():
         warnings.simplefilter("ignore")
-        torch.onnx.export(network, (x,), path, input_names=["x"], opset_version=17, dynamo=False)
+        torch.onnx.export(
+            network,
+            (x,),
+            path,
+            input_names=["x"],
+            dynamic_axes=axes,
+            opset_version=17,
+            dynamo=False,
+        )
     del network, x
     torch.cuda.empty_cache()  # Other rows share the GPU.
 
 
-def compiled(name: str, batch: int, shape: Shape, half: bool) -> tuple[Callable[[], None], float]:
+def compiled(
+    name: str, batch: int, shape: Shape, precision: str
+) -> tuple[Callable[[], None], float]:
     """A replay of torch.compile's CUDA graph, and its error against strict fp32."""
     torch._inductor.config.freezing = True
-    torch._inductor.config.compile_threads = 4  # Other rows compile at the same time.
+    torch._inductor.config.compile_threads = 1  # Other rows compile at the same time.
     layout = torch.channels_last if len(shape) == 3 else torch.channels_last_3d
-    network = build(name, half).to(memory_format=layout)
-    x = random_images(batch, shape, half).contiguous(memory_format=layout)
+    network = build(name, precision).to(memory_format=layout)
+    x = random_images(batch, shape, precision).contiguous(memory_format=layout)
     with torch.no_grad():
         with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
             exact = copy.deepcopy(network).float()(x.float())
-        torch.backends.cudnn.benchmark = True
+        torch.backends.cudnn.benchmark = torch.backends.cuda.matmul.allow_tf32 = True
         function, graph = torch.compile(network, dynamic=False), torch.cuda.CUDAGraph()
         for _ in range(3):
             function(x)
@@ -184,7 +203,7 @@ def compiled(name: str, batch: int, shape: Shape, half: bool) -> tuple[Callable[
     return replay, float((y - exact).abs().max() / exact.abs().max())
 
 
-def layer_floor(name: str, batch: int, shape: Shape, half: bool) -> float:
+def layer_floor(name: str, batch: int, shape: Shape, precision: str) -> float:
     """In milliseconds: what an H100 needs for each layer's products, or for its memory traffic."""
     times = []
 
@@ -194,11 +213,11 @@ def layer_floor(name: str, batch: int, shape: Shape, half: bool) -> float:
         moved = inputs[0].nbytes + layer.weight.nbytes + y.nbytes
         times.append(max(operations / H100_OPERATIONS_PER_MS, moved / H100_BYTES_PER_MS))
 
-    network = build(name, half)
+    network = build(name, precision)
     for module in network.modules():
         if isinstance(module, nn.Conv2d | nn.Conv3d | nn.ConvTranspose2d | nn.Linear):
             module.register_forward_hook(note)
     with torch.no_grad():
-        network(random_images(batch, shape, half))
+        network(random_images(batch, shape, precision))
     torch.cuda.empty_cache()
     return float(sum(times))

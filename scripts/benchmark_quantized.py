@@ -1,78 +1,70 @@
-"""Time quantized networks in ONNX Runtime and in convpack, beside convpack's own fp16.
+"""Time quantized networks in convpack, beside its own fp16, and in ONNX Runtime.
 
-python scripts/benchmark_quantized.py FOLDER [MODEL...]
-
-Needs PyTorch and torchvision, besides convpack[gpu]. The folder keeps the exports.
+Needs what benchmark.py needs. The folder keeps the exports.
 """
 
 import logging
-import multiprocessing
-import sys
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+from typing import Annotated
 
 import numpy as np
-import onnx
+import typer
 from onnxruntime import quantization
 
+from benchmark_pool import alone, gpu_pool
+from benchmark_sets import setting_of
 from convpack import _files, _runtime
 from convpack._bench.device_run import GRAPH, DeviceRun
 from convpack._graph import Array
+from convpack._quantize import quantize
 from convpack._rewrite import Options, rewrite_model
-from convpack._rewriter.verify.compare import relative_error
 
-BATCH, SHAPE = 64, (3, 224, 224)
-# The format, the activations' type and the weights'.
-FORMS = {
-    "fp16": None,
+BATCH, CALIBRATION_BATCH = 64, 2
+# ONNX Runtime's quantizer as others call it: the format, the activations' type and the weights'.
+OTHER_FORMS = {
     "QDQ, int8": ("QDQ", "QInt8", "QInt8"),
     "QOperator, uint8": ("QOperator", "QUInt8", "QInt8"),
     "QDQ, int8 by int4": ("QDQ", "QInt8", "QInt4"),
     "QDQ, int16": ("QDQ", "QInt16", "QInt16"),
 }
+FORMS = ["fp16", "`convpack quantize`", *OTHER_FORMS]
 
 
-def images(count: int) -> Array:
-    return np.random.default_rng(0).standard_normal((count, *SHAPE), np.float32)
+def images(name: str, count: int) -> Array:
+    return np.random.default_rng(0).standard_normal((count, *setting_of(name).shape), np.float32)
 
 
 class Calibration:
-    def __init__(self) -> None:
-        self._feeds = iter([{"x": images(4)}])
+    def __init__(self, x: Array) -> None:
+        self._feeds = iter([{"x": x}])
 
     def get_next(self) -> dict[str, Array] | None:
         return next(self._feeds, None)
 
 
-def prepare(name: str, form: str, folder: Path) -> Path:
+def write_original(name: str, form: str, path: Path) -> None:
     import benchmark_models
 
-    path, settings = folder / f"{name}.{list(FORMS).index(form)}.onnx", FORMS[form]
-    benchmark_models.export(name, 4 if settings else BATCH, SHAPE, settings is None, path)
-    if settings:
-        logging.disable(logging.WARNING)
-        activations, weights = (quantization.QuantType[kind] for kind in settings[1:])
+    x, precision = images(name, CALIBRATION_BATCH), "fp16" if form == "fp16" else "fp32"
+    benchmark_models.export(name, len(x), x.shape[1:], precision, path, opens_batch=True)
+    logging.disable(logging.WARNING)
+    if form in OTHER_FORMS:
+        layout, activations, weights = OTHER_FORMS[form]
         quantization.quantize_static(
             path,
             path,
-            Calibration(),
-            quantization.QuantFormat[settings[0]],
+            Calibration(x),
+            quantization.QuantFormat[layout],
             per_channel=True,
-            activation_type=activations,
-            weight_type=weights,
+            activation_type=quantization.QuantType[activations],
+            weight_type=quantization.QuantType[weights],
         )
-        model = onnx.load(path)
-        del model.graph.value_info[:]
-        for value in (*model.graph.input, *model.graph.output):
-            value.type.tensor_type.shape.dim[0].dim_value = BATCH
-        onnx.save(model, path)
-    _files.write(
-        rewrite_model(_files.load(path), Options(verify=False))[0], path.with_suffix(".new")
-    )
-    return path
+    elif form != "fp16":
+        np.save(sample := path.with_suffix(".npy"), x)
+        _files.write(quantize(_files.load(path), [sample], (), lambda step: None).model, path)
 
 
-def best_run(path: Path, feeds: dict[str, Array], library: bool) -> tuple[float, Array]:
+def milliseconds(path: Path, feeds: dict[str, Array], library: bool) -> float:
     """An original with nodes on the CPU cannot be a CUDA graph. A rewrite must be one."""
     try:
         run = DeviceRun(_files.load(path), feeds, GRAPH, library, warm_up_runs=3)
@@ -80,28 +72,42 @@ def best_run(path: Path, feeds: dict[str, Array], library: bool) -> tuple[float,
         if library:
             raise
         run = DeviceRun(_files.load(path), feeds, {}, library, warm_up_runs=1)
-    return run.median_milliseconds(least_runs=5), run.outputs()[0]
+    with alone():
+        return run.median_milliseconds(least_runs=3)
 
 
-def main(folder: Path, names: list[str]) -> None:
-    folder.mkdir(parents=True, exist_ok=True)
-    with ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn")) as pool:
-        jobs = {
-            (name, form): pool.submit(prepare, name, form, folder)
-            for name in names
-            for form in FORMS
-        }
+def measure(name: str, form: str, folder: Path, with_stock: bool) -> str:
+    path = folder / f"{name}.{FORMS.index(form)}.onnx"
+    write_original(name, form, path)
+    rewritten = path.with_suffix(".convpack.onnx")
+    _files.write(rewrite_model(_files.load(path), Options(verify=False))[0], rewritten)
     _runtime.preload_cuda_libraries()
     _runtime.import_onnxruntime().set_default_logger_severity(4)
-    for (name, form), job in jobs.items():
-        feeds = {"x": images(BATCH).astype(np.float32 if FORMS[form] else np.float16)}
-        ours, result = best_run(job.result().with_suffix(".new"), feeds, library=True)
-        stock, expected = best_run(job.result(), feeds, library=False)
-        error = relative_error(expected, result)
-        print(f"| {name} | {form} | {stock:.2f} | {ours:.3f} | {error:.1e} |", flush=True)
+    feeds = {"x": images(name, BATCH).astype(np.float16 if form == "fp16" else np.float32)}
+    ours = milliseconds(rewritten, feeds, library=True)
+    stock = f"{milliseconds(path, feeds, library=False):.2f}" if with_stock else ""
+    return f"| {setting_of(name).title} | {form} | {stock} | {ours:.3f} |"
+
+
+def main(
+    folder: Path,
+    models: Annotated[list[str] | None, typer.Argument(help="As for benchmark.py.")] = None,
+    with_stock: Annotated[
+        bool, typer.Option("--stock/--no-stock", help="ONNX Runtime, which takes minutes.")
+    ] = True,
+    jobs: Annotated[int, typer.Option(min=1, help="Processes that prepare side by side.")] = 1,
+) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    with gpu_pool(jobs) as pool:
+        rows = {
+            (name, form): pool.submit(measure, name, form, folder, with_stock)
+            for name in models or ["resnet50", "mobilenet_v2", "yolov8s"]
+            for form in FORMS
+        }
+        for (name, form), row in rows.items():
+            error = row.exception()
+            print(f"{name} as {form} failed: {error!r}" if error else row.result(), flush=True)
 
 
 if __name__ == "__main__":
-    if len(sys.argv) < 2:
-        sys.exit(__doc__)
-    main(Path(sys.argv[1]), sys.argv[2:] or ["resnet50", "mobilenet_v2"])
+    typer.run(main)

@@ -37,6 +37,20 @@ FIELD = {
     "r2plus1d_18": Setting("R(2+1)D-18", (3, 16, 112, 112), (1, 8)),
 }
 
+# No kernel, fusion or cost was chosen with these in view. Replace one that gets such attention.
+UNTUNED = {
+    "repvgg_a2": Setting("RepVGG-A2", batches=(16,)),
+    "ghostnet_100": Setting("GhostNet", batches=(16,)),
+    "hrnet_w18_small": Setting("HRNet-W18, small", batches=(16,)),
+    "levit_128": Setting("LeViT-128", batches=(16,)),
+    "edgenext_small": Setting("EdgeNeXt-S", (3, 256, 256), (16,)),
+    "fastvit_t8": Setting("FastViT-T8", (3, 256, 256), (16,)),
+    "xception41": Setting("Xception-41", (3, 299, 299), (16,)),
+    "dla34": Setting("DLA-34", batches=(16,)),
+    "coat_lite_mini": Setting("CoaT-Lite Mini", batches=(16,)),
+    "efficientformer_l1": Setting("EfficientFormer-L1", batches=(16,)),
+}
+
 
 def setting_of(name: str) -> Setting:
-    return (CLASSIFIERS | FIELD).get(name, Setting(name))
+    return (CLASSIFIERS | FIELD | UNTUNED).get(name, Setting(name))

@@ -1,6 +1,7 @@
 """Times a model and its rewrite on the GPU, once their results are seen to agree."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 
 import onnx_ir as ir
@@ -8,7 +9,6 @@ import onnx_ir as ir
 from convpack import _runtime
 from convpack._bench.device_run import GRAPH, DeviceRun
 from convpack._errors import ConvpackError, first_line
-from convpack._graph import Array
 from convpack._rewrite import Options, Progress, rewrite_model
 from convpack._rewriter.format.nodes import regions
 from convpack._rewriter.verify.compare import allowed_drift
@@ -45,32 +45,6 @@ class Comparison:
 
 
 @dataclass(frozen=True)
-class Contest:
-    """Sessions that are warm and checked. Making them takes far longer than timing them."""
-
-    stock: DeviceRun
-    stock_graphs: list[DeviceRun]
-    convpack: DeviceRun
-    convpack_graph: DeviceRun | None
-    exact: list[Array]
-    shapes: dict[str, tuple[int, ...]]
-
-    def time(self) -> Comparison:
-        def timed(run: DeviceRun) -> Timing:
-            return Timing(run.median_milliseconds(), run.error(self.exact), run.settings)
-
-        return Comparison(
-            stock=timed(self.stock),
-            stock_best=min(
-                map(timed, self.stock_graphs), key=lambda t: t.milliseconds, default=None
-            ),
-            convpack=timed(self.convpack),
-            convpack_graph=timed(self.convpack_graph) if self.convpack_graph else None,
-            shapes=self.shapes,
-        )
-
-
-@dataclass(frozen=True)
 class Entry:
     original: ir.Model
     rewritten: ir.Model
@@ -91,7 +65,12 @@ def enter(original: ir.Model, options: Options, progress: Progress) -> Entry:
     return Entry(original, rewritten, feeds, options.precision == "keep")
 
 
-def prepare(entry: Entry, progress: Progress) -> Contest:
+def compare(
+    entry: Entry,
+    progress: Progress,
+    turn: Callable[[], AbstractContextManager[object]] = nullcontext,
+) -> Comparison:
+    """Each timing is made within a `turn`, and a session is closed once it has been timed."""
     original, rewritten, feeds = entry.original, entry.rewritten, entry.feeds
     progress("Checking results on the GPU")
     wide = widened(original)
@@ -103,24 +82,34 @@ def prepare(entry: Entry, progress: Progress) -> Contest:
     except Exception as error:
         raise ConvpackError(f"the original does not run on the GPU: {first_line(error)}") from error
 
-    def captured(model: ir.Model, settings: Mapping[str, str], library: bool) -> DeviceRun | None:
-        try:
-            return DeviceRun(model, feeds, settings, library)
-        except Exception:  # The runtime has no common type for its refusals.
-            return None
-
     # At a lower precision, the stock runtime's drift is that of the functions in the model.
-    same_precision = stock if entry.keeps_precision else DeviceRun(rewritten, feeds, {})
-    tolerance = allowed_drift(same_precision.error(exact))
-    ours, ours_graph = DeviceRun(rewritten, feeds, {}, True), captured(rewritten, GRAPH, True)
-    for run in filter(None, (ours, ours_graph)):
-        if not run.error(exact) <= tolerance:
+    tolerance = allowed_drift(
+        (stock if entry.keeps_precision else DeviceRun(rewritten, feeds, {})).error(exact)
+    )
+
+    def timed(run: DeviceRun, is_ours: bool) -> Timing:
+        error = run.error(exact)
+        if is_ours and not error <= tolerance:
             raise ConvpackError(
-                f"the rewritten model is off by {run.error(exact):.1e} of the largest value, where "
+                f"the rewritten model is off by {error:.1e} of the largest value, where "
                 f"{tolerance:.1e} is allowed, so it was not timed"
             )
+        with turn():
+            return Timing(run.median_milliseconds(), error, run.settings)
 
-    progress("Preparing the original at ONNX Runtime's best settings")
-    stock_graphs = [captured(original, settings, False) for settings in _STOCK_GRAPH_SETTINGS]
+    def captured(settings: Mapping[str, str], is_ours: bool) -> Timing | None:
+        try:
+            run = DeviceRun(rewritten if is_ours else original, feeds, settings, library=is_ours)
+        except Exception:  # The runtime has no common type for its refusals.
+            return None
+        return timed(run, is_ours)
+
+    progress("Timing")
+    ours = timed(DeviceRun(rewritten, feeds, {}, library=True), is_ours=True)
+    ours_graph, plain = captured(GRAPH, is_ours=True), timed(stock, is_ours=False)
+    del stock
+    progress("Timing the original at ONNX Runtime's best settings")
+    graphs = [captured(settings, is_ours=False) for settings in _STOCK_GRAPH_SETTINGS]
+    best = min(filter(None, graphs), key=lambda timing: timing.milliseconds, default=None)
     shapes = {name: array.shape for name, array in feeds.items()}
-    return Contest(stock, list(filter(None, stock_graphs)), ours, ours_graph, exact, shapes)
+    return Comparison(plain, best, ours, ours_graph, shapes)

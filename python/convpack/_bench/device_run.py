@@ -12,7 +12,7 @@ from convpack._rewriter.verify.evaluate import Feeds, serialized
 
 GRAPH = {"enable_cuda_graph": "1"}
 
-_WARM_UP_RUNS, _LEAST_RUNS, _SECONDS = 10, 30, 0.3
+_WARM_UP_RUNS, _LEAST_RUNS, _SECONDS = 10, 20, 0.2
 
 
 class DeviceRun:

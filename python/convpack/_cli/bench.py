@@ -35,10 +35,7 @@ def bench(
             progress("Tuning")
             trials = survey(entry.rewritten, entry.feeds, tuning.CANDIDATES).trials
             tuned = tuning.store(trials, _library.describe()["gpus"][0]["name"])
-        prepared = contest.prepare(entry, progress)
-        progress("Timing")
-        result = prepared.time()
-        del prepared
+        result = contest.compare(entry, progress)
         if show_layers:
             progress("Timing each layer")
             table = _layer_table(survey(entry.rewritten, entry.feeds).layers)
