@@ -51,13 +51,17 @@ struct Reducing {
     return total;
   }
 
+  CONVPACK_PORTABLE void write_result(Total total, int y_start) const {
+    float result[] = {reducer == Reducer::kMean  ? total.sum / elements
+                      : reducer == Reducer::kMax ? total.extreme
+                      : reducer == Reducer::kMin ? -total.extreme
+                                                 : total.sum};
+    y.store(result, y_start, 1);
+  }
+
   CONVPACK_PORTABLE void write(Total total, int start, int y_start, int sharer, int sharers) const {
     if (!is_softmax()) {
-      float result[] = {reducer == Reducer::kMean  ? total.sum / elements
-                        : reducer == Reducer::kMax ? total.extreme
-                        : reducer == Reducer::kMin ? -total.extreme
-                                                   : total.sum};
-      if (sharer == 0) y.store(result, y_start, 1);
+      if (sharer == 0) write_result(total, y_start);
       return;
     }
     const bool is_log = reducer == Reducer::kLogSoftmax;

@@ -64,7 +64,7 @@ def test_chains_of_residuals_and_gates(device, dtype, channels):
 
 @dtypes
 @pytest.mark.parametrize("reduction", ["mean", "sum", "max", "min", "sum_squares"])
-@pytest.mark.parametrize("shape", [(2, 24, 5, 7), (1, 3, 70, 90)])
+@pytest.mark.parametrize("shape", [(2, 24, 5, 7), (1, 3, 70, 90), (3, 40, 33, 40)])
 def test_reduce(device, dtype, reduction, shape):
     region = Region(dtype)
     for x in both_layouts(region, *shape):
