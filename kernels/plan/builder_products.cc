@@ -243,7 +243,8 @@ class Builder::ProductBuilder {
       filters.has_taps_inside = true;
       return add(described(filters));
     }
-    Convolution conv = described(filters_of(layer_, channels_, filters_, groups_));
+    const Filters filters = filters_of(layer_, channels_, filters_, groups_);
+    Convolution conv = described(filters);
     conv.window = layer_.shift != kNone ? shift_window(graph_, layer_) : window_of(layer_, x_);
     const int width = channels_.size();
     if (layer_.shift != kNone) {
@@ -266,6 +267,8 @@ class Builder::ProductBuilder {
     } else if (product_.window.rank() == 3) {
       add_volume(conv, Planes{product_.window.bound(0, x_.sizes[kD])});
     } else {
+      Requantization& bytes = conv.epilogue.bytes;
+      bytes.edge_biases = packer_.edge_biases(filters, conv.window, bytes.x_zero_point);
       add(conv);
     }
   }

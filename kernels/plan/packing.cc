@@ -7,7 +7,7 @@ namespace {
 
 using steps::Product;
 
-enum Purpose { kWeights, kIntegerBias, kTable, kPaddedRows, kPlain };
+enum Purpose { kWeights, kIntegerBias, kEdgeBiases, kTable, kPaddedRows, kPlain };
 
 void extend(Constants::Key& key, const Filters& filters) {
   key.insert(key.end(), {filters.step, int(filters.type), filters.groups, filters.has_taps_inside,
@@ -153,6 +153,34 @@ const int* Packer::integer_bias(const Filters& filters, int zero_point) const {
       is_wide ? put(bias, row, share) : put(bias, row, uint32_t(share));
     }
     return bias;
+  }));
+}
+
+const int* Packer::edge_biases(const Filters& filters, const Window& window, int zero_point) const {
+  constexpr int kMostOverhangs = 81;  // Those of a 5x5 window.
+  const Overhangs overhangs(window);
+  if (size_of(filters.type) > 1 || zero_point == 0 || overhangs.count() == 1 ||
+      overhangs.count() > kMostOverhangs || is_depthwise(filters.channels.size(), filters.groups)) {
+    return nullptr;
+  }
+  Constants::Key key{kEdgeBiases,        zero_point,          overhangs.h.befores,
+                     overhangs.h.afters, overhangs.w.befores, overhangs.w.afters};
+  extend(key, filters);
+  return static_cast<const int*>(graph_.job.constants.get(key, [&] {
+    const int64_t rows = filters.filters.size(), taps = filters.taps.size();
+    const int channels = filters.channels.size() / filters.groups;
+    std::vector<int> by_tap(rows * taps);
+    for_each_integer(graph_, filters, [&](int row, int column, int weight) {
+      by_tap[row * taps + column / channels] += weight;
+    });
+    std::vector<char> table(overhangs.count() * rows * sizeof(int));
+    for (int64_t at = 0; at < overhangs.count() * rows; ++at) {
+      int64_t inside = 0;
+      for (int tap = 0; tap < taps; ++tap)
+        inside += overhangs.is_outside(at / rows, tap) ? 0 : by_tap[at % rows * taps + tap];
+      put(table, at, uint32_t(-zero_point * inside));
+    }
+    return table;
   }));
 }
 

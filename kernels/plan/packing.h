@@ -29,6 +29,9 @@ class Packer {
   // Takes the share of x's zero point out of each sum: int32, or int64 for 16 bits.
   const int* integer_bias(const Filters& filters, int zero_point) const;
 
+  // See Requantization. Null if there is no need, or the table would be large.
+  const int* edge_biases(const Filters& filters, const Window& window, int zero_point) const;
+
   // The scales and the biases of each, with zeros for padding.
   const float* table(std::initializer_list<const Affine*> rows, const ChannelOrder& order,
                      double divisor = 1) const;

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "kernels/problem/epilogue.h"
+#include "kernels/problem/overhang.h"
 #include "kernels/problem/variation.h"
 
 namespace convpack {
@@ -68,6 +69,14 @@ struct Convolution {
     return round_up(depth(), size_of(type) == 1 ? kByteFilterAlignment : kFilterAlignment);
   }
 
+  bool can_pad_with_zeros() const {
+    return epilogue.bytes.x_zero_point == 0 || !window.has_padding() || epilogue.bytes.edge_biases;
+  }
+
+  CONVPACK_PORTABLE const int* edge_biases_at(Pixel output) const {
+    return epilogue.bytes.edge_biases + Overhangs(window).at(output, x) * epilogue.y.c;
+  }
+
   // What a source outside the image reads.
   template <class T>
   CONVPACK_PORTABLE T padding() const {
@@ -89,12 +98,15 @@ struct DenseOutput {
     const auto* weights =
         static_cast<const WeightOf<T>*>(conv.weights) + filter * conv.filter_stride;
     const Pixel origin = conv.window.origin(pixel);
+    const bool pads = kIsByte<T> && conv.epilogue.bytes.edge_biases == nullptr;
     SumOf<T> sum[1] = {};
+    if (kIsByte<T> && !pads)
+      sum[0] = int(uint32_t(conv.edge_biases_at(pixel)[filter]) - conv.epilogue.bytes.bias[filter]);
     for (int r = 0; r < conv.window.h.size; ++r) {
       for (int s = 0; s < conv.window.w.size; ++s, weights += channels) {
         const Pixel source = conv.window.tap(origin, r, s);
         const bool inside = conv.x.contains(source.h, source.w);
-        if (!inside && !kIsByte<T>) continue;
+        if (!inside && !pads) continue;
         for (int c = 0; c < channels; ++c) {
           const T x = inside ? *conv.x.at<const T>(source, first_channel + c) : conv.padding<T>();
           sum[0] += static_cast<SumOf<T>>(x) * static_cast<SumOf<T>>(weights[c]);

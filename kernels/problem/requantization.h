@@ -86,6 +86,8 @@ struct Requantization {
   const int* bias = nullptr;  // 64-bit numbers for a 16-bit type. Null in fixed point.
   int sign_bit = 0;  // Adding or flipping it makes an integer unsigned, and keeps the order.
   int x_zero_point = 0;
+  // May be null. For each of the Overhangs, the biases of a kernel that pads with zeros.
+  const int* edge_biases = nullptr;
   float inner_scale = 0, inner_min = 0, inner_max = 0;
   float residual_scale = 0, y_reciprocal = 1;
   float residual_zero = 0, y_zero = 0;  // kRounder plus, and minus, the zero point made unsigned.

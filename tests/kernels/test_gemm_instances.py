@@ -135,7 +135,7 @@ def halo_cases(tile):
 
 
 def byte_cases(instance, split):
-    """Both families'. Only warps can pad with a zero point."""
+    """Of every family. In these operators, only warps can pad with a zero point."""
     loader, width = instance.path, instance.shape["filters"]
     if "int16" in instance.type or loader == "unpack":
         bits, channels = (4, 144) if loader == "unpack" else (16, 111 if loader == "gather" else 72)
@@ -164,6 +164,15 @@ def byte_cases(instance, split):
         return [
             quantized_conv((3, 1040, 9, 11), 136, **EPILOGUE),
             quantized_conv((1, 1024, 13, 7), 19, stride=2),
+        ]
+    if loader == "halo":
+        filters = width + 80 if width == 128 else width - 16
+        images = 600 * instance.shape["rows"] * instance.shape["columns"] // (32 * 48)
+        return [
+            quantized_conv((2, 144, 19, 21), filters, 3, **EPILOGUE),
+            quantized_conv((2, 48, 13, 7), 16, (4, 2), pads=0, x_zero_point=99),
+            quantized_conv((1, 656, 9, 17), filters, 3),
+            quantized_conv((images, 16, 31, 33), filters, (3, 2), **EPILOGUE),
         ]
     if loader != "tma":
         channels = {"window": 144, "words": 116, "gather": 111}[loader]

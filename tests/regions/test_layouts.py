@@ -50,10 +50,7 @@ def test_a_shift_leaves_the_filters_of_a_pixel_shuffle_in_their_order(device):
 
 
 def byte_conv(region, x, filters, program=""):
-    w = region.constant(filters, x.shape[1], 1, 1, scale=20, dtype="i8")
-    window = {"group": 1, "strides": (1, 1), "dilations": (1, 1), "pads": (0,) * 4}
-    shape, scale = (x.shape[0], filters, *x.shape[2:]), region.constant(filters, scale=0.01)
-    return region.core("conv", shape, program, BYTES, x=x, w=w, scale=scale, **window)
+    return region.integer_conv(x, filters, BYTES, program)
 
 
 @pytest.mark.parametrize(

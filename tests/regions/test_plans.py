@@ -12,21 +12,13 @@ GRID = [(c % 9 // 3 - 1, c % 3 - 1) for c in range(72)]
 
 
 def requantization(region):
-    x = region.input(2, 16, 6, 6, dtype="i8:0.05:3")
-    y = integer_conv(region, x, "i8:0.25:0")
+    x = region.input(2, 16, 6, 6, dtype="i8:0.0625:3")
+    y = region.integer_conv(x, 16, "i8:0.25:0")
     return region.map(f"add {y} {x} | relu %1", x.shape, "i8:0.25:0")
 
 
-def integer_conv(region, x, to):
-    w = region.constant(16, 16, 1, 1, scale=20, dtype="i8")
-    window = {"group": 1, "strides": (1, 1), "dilations": (1, 1), "pads": (0,) * 4}
-    return region.core(
-        "conv", x.shape, to=to, x=x, w=w, scale=region.constant(1, scale=0.02), **window
-    )
-
-
 def rounded_silu(region):
-    y = integer_conv(region, region.input(2, 16, 6, 6, dtype="i8:0.05:3"), "i8:0.0625:5")
+    y = region.integer_conv(region.input(2, 16, 6, 6, dtype="i8:0.0625:3"), 16, "i8:0.0625:5")
     gate = region.map(f"sigmoid {y} 1", y.shape, "u8:0.0037:0")
     return region.map(f"mul {y} {gate}", y.shape, "i8:0.031:-110")
 

@@ -1,23 +1,68 @@
-// The interpreter waits for each load in turn. This starts all loads of two items first.
+// The interpreter waits for each load in turn. This starts all loads of a few items first.
 #include "kernels/families/copy/chain.h"
 #include "kernels/families/copy/compiled.h"
 #include "kernels/families/support/launch.cuh"
 #include "kernels/families/support/sweep.h"
+#include "kernels/problem/requantization.h"
 
 namespace convpack::cuda {
 namespace {
 
-constexpr int kThreads = 128, kItems = 2, kShortRank = 3, kLongRank = 6;
+constexpr int kThreads = 128, kShortRank = 3, kLongRank = 6;
+
+// A thread has as many bytes in flight whatever the type.
+template <class T>
+constexpr int kItemsOf = 4 / sizeof(T);
 
 struct ChainArguments {
   Mapping mapping;  // Its tensors are in the chain's order.
   Chain chain;
+  float reciprocal;  // Of the result's scale.
   Sweep sweep;
 };
+
+// Bytes of either sign are uint8_t. Conversions are slow, so they go through a float's low bits.
+template <class T, int Width>
+__device__ float value_of(const Run<T, Width>& run, int index, const Format& format) {
+  if constexpr (kIsByte<T>) {
+    const uint32_t word = reinterpret_cast<const uint32_t*>(run.element)[index / 4];
+    const int sign_bit = -lowest_of(format.type);
+    const uint32_t bits =
+        __byte_perm(word ^ 0x01010101u * sign_bit, __float_as_uint(kRounder), 0x7640 + index % 4);
+    return __fmul_rn(__uint_as_float(bits) - (kRounder + (format.zero + sign_bit)), format.scale);
+  } else {
+    return run[index];
+  }
+}
+
+template <class T, int Width>
+__device__ void store(T* target, const float* values, const ChainArguments& a) {
+  if constexpr (kIsByte<T>) {
+    const Format& format = a.mapping.y.format;
+    // With its remainder, a quotient is a division's, so that a tie stays one.
+    const auto step = [&](int i) {
+      const float rough = values[i] * a.reciprocal;
+      const float quotient = fmaf(fmaf(-rough, format.scale, values[i]), a.reciprocal, rough);
+      return (isinf(rough) ? rough : quotient) + kRounder -
+             (kRounder - (format.zero - format.lowest));
+    };
+    Run<uint32_t, Width / 4> words;
+#pragma unroll
+    for (int i = 0; i < Width; i += 4) {
+      const uint32_t upper = Requantization::shifted_in(0, step(i + 2), step(i + 3));
+      words.element[i / 4] =
+          Requantization::shifted_in(upper, step(i), step(i + 1)) ^ 0x01010101u * -format.lowest;
+    }
+    words.store(reinterpret_cast<uint32_t*>(target));
+  } else {
+    Run<T, Width>::rounded(values).store(target);
+  }
+}
 
 template <class T, int Width, int Rank>
 __global__ void __launch_bounds__(kThreads, 6)
     chain_kernel(const __grid_constant__ ChainArguments a) {
+  constexpr int kItems = kItemsOf<T>;
   const Mapping& m = a.mapping;
   int offsets[kItems][1 + Chain::kMostTensors], columns[kItems];
 #pragma unroll
@@ -45,16 +90,18 @@ __global__ void __launch_bounds__(kThreads, 6)
   }
   float values[kItems * Width];
 #pragma unroll
-  for (int i = 0; i < kItems * Width; ++i) values[i] = runs[0][i / Width][i % Width];
+  for (int i = 0; i < kItems * Width; ++i)
+    values[i] = value_of(runs[0][i / Width], i % Width, m.tensors[0].format);
 #pragma unroll 1
-  for (int at = 0; at < a.chain.link_count; ++at) {
+  for (int at = 0, next = 1; at < a.chain.link_count; ++at) {
     const Chain::Link& link = a.chain.links[at];
 #pragma unroll
     for (float& value : values) value = value * link.scale + link.bias;
     if (link.join != Chain::Link::kNone) {
+      const Format& format = m.tensors[next++].format;
 #pragma unroll
       for (int i = 0; i < kItems * Width; ++i) {
-        const float other = runs[1][i / Width][i % Width];
+        const float other = value_of(runs[1][i / Width], i % Width, format);
         values[i] = link.join == Chain::Link::kAdd ? values[i] + other : values[i] * other;
       }
 #pragma unroll
@@ -71,12 +118,15 @@ __global__ void __launch_bounds__(kThreads, 6)
       }
     }
     T* target = static_cast<T*>(m.y.data) + offsets[i][Chain::kMostTensors];
-    if (columns[i] < m.padded_columns) Run<T, Width>::rounded(values + i * Width).store(target);
+    if (columns[i] < m.padded_columns) store<T, Width>(target, values + i * Width, a);
   }
 }
 
 template <class T, int Width>
-void launch_with(const ChainArguments& a, const LaunchShape& shape, const Queue& queue) {
+void launch_with(ChainArguments& a, const Queue& queue) {
+  const LaunchShape shape{dim3(ceil_div(a.mapping.walk.items, kItemsOf<T> * kThreads)),
+                          dim3(kThreads)};
+  a.sweep = Sweep::next(shape.blocks.x);
   a.mapping.walk.rank <= kShortRank ? launch<chain_kernel<T, Width, kShortRank>>(shape, queue, a)
                                     : launch<chain_kernel<T, Width, kLongRank>>(shape, queue, a);
 }
@@ -86,19 +136,24 @@ void launch_with(const ChainArguments& a, const LaunchShape& shape, const Queue&
 bool launch_chain(const Mapping& mapping, const Queue& queue) {
   const std::optional<Chain> chain = Chain::of(mapping.program);
   const DataType type = mapping.y.format.type;
-  if (!chain || !is_half(type) || !mapping.y.has_runs || mapping.walk.rank > kLongRank)
+  const bool has_bytes = size_of(type) == 1 && mapping.y.format.fills_type() && mapping.width == 8;
+  if (!chain || (is_integer(type) && !has_bytes) || !mapping.y.has_runs ||
+      mapping.walk.rank > kLongRank)
     return false;
-  ChainArguments a{mapping, *chain};
+  ChainArguments a{mapping, *chain, 1 / mapping.y.format.scale};
   for (int t = 0; t < chain->tensor_count; ++t) {
     const Strided& tensor = a.mapping.tensors[t] = mapping.tensors[chain->tensors[t]];
-    if (tensor.format.type != type || !(tensor.has_runs || tensor.step == 0)) return false;
+    const bool is_alike = has_bytes ? size_of(tensor.format.type) == 1 : tensor.format.type == type;
+    if (!is_alike || !(tensor.has_runs || tensor.step == 0)) return false;
   }
-  const LaunchShape shape{dim3(ceil_div(mapping.walk.items, kItems * kThreads)), dim3(kThreads)};
-  a.sweep = Sweep::next(shape.blocks.x);
-  with_half_type(type, [&](auto element) {
-    using T = decltype(element);
-    mapping.width == 8 ? launch_with<T, 8>(a, shape, queue) : launch_with<T, 4>(a, shape, queue);
-  });
+  if (has_bytes) {
+    launch_with<uint8_t, 8>(a, queue);
+  } else {
+    with_float_type(type, [&](auto element) {
+      using T = decltype(element);
+      mapping.width == 8 ? launch_with<T, 8>(a, queue) : launch_with<T, 4>(a, queue);
+    });
+  }
   return true;
 }
 

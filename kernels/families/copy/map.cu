@@ -2,6 +2,7 @@
 #include "kernels/families/copy/compiled.h"
 #include "kernels/families/kernels.h"
 #include "kernels/families/support/launch.cuh"
+#include "kernels/families/support/ptx.cuh"
 
 namespace convpack::cuda {
 namespace {
@@ -19,7 +20,17 @@ template <int Width, int Rank>
 __global__ void __launch_bounds__(kThreads, 4) map_kernel(const __grid_constant__ Mapping mapping) {
   const int item = blockIdx.x * kThreads + threadIdx.x;
   wait_for_previous_kernel();
-  if (item < mapping.walk.items) mapping.compute<Width, Rank>(item);
+  if (item >= mapping.walk.items) return;
+  // The interpreter waits for each load in turn.
+  const auto position = mapping.walk.at<Rank>(item);
+#pragma unroll 1
+  for (int t = 1; t < Program::kMaxTensors && mapping.tensors[t].data != nullptr; ++t) {
+    const Strided& tensor = mapping.tensors[t];
+    if (!tensor.has_runs || tensor.strides[max(mapping.walk.rank - 1, 0)] == 0) continue;
+    const int64_t offset = position.along(tensor.strides);
+    prefetch_to_l2(static_cast<const char*>(tensor.data) + offset * size_of(tensor.format.type));
+  }
+  mapping.compute<Width, Rank>(item);
 }
 
 template <int Width>

@@ -26,7 +26,7 @@ struct HaloPlace : BlockPlace {
 template <Arithmetic Kind, int TileIndex>
 struct HaloGemm {
   using Element = ElementOf<Kind>;
-  using Sum = float;
+  using Sum = SumOf<Element>;
   using Arguments = HaloArguments;
   using Place = HaloPlace;
 
@@ -114,8 +114,8 @@ constexpr int kPixelUnits = kSliceBytes / 16;
 
 // The first `steps` of one slice of one tap. A group of products must have no branch in it.
 template <class G, int Steps>
-__device__ __forceinline__ void start_steps(float (&sums)[G::kProducts][G::kFilters / 2], int steps,
-                                            uint64_t pixels, int pitch, uint64_t filters,
+__device__ __forceinline__ void start_steps(typename G::Sum (&sums)[G::kProducts][G::kFilters / 2],
+                                            int steps, uint64_t pixels, int pitch, uint64_t filters,
                                             bool adds) {
   if constexpr (Steps > 1) {
     if (steps < Steps) return start_steps<G, Steps - 1>(sums, steps, pixels, pitch, filters, adds);
@@ -146,7 +146,7 @@ __device__ void multiply_halos(const HaloArguments& a, Pipeline pipeline, Filter
   const uint64_t first_pixels = operand_at(shared_address(pipeline.memory), 16, 16 * pitch);
   const uint64_t first_filters = operand_at(ring.first);
   WarpEpilogue<G> epilogue(a, pipeline, warp);
-  float sums[G::kProducts][G::kFilters / 2] = {};
+  typename G::Sum sums[G::kProducts][G::kFilters / 2] = {};
   int turn_parity = team ^ 1;
   if (team == 1) pipeline.skip(slices), ring.skip(slices * taps);
   wait_for_previous_kernel();
@@ -154,6 +154,7 @@ __device__ void multiply_halos(const HaloArguments& a, Pipeline pipeline, Filter
   for (int tile = blockIdx.x + team * gridDim.x; tile < a.layout.tiles;
        tile += G::kTeams * gridDim.x) {
     epilogue.prepare(G::place_of(a, tile));
+    const bool has_start = epilogue.start_sums(sums);
     pipeline.turn[team].wait(turn_parity), turn_parity ^= 1;
     __syncwarp();
     int last_stage = 0, last_slot = 0;
@@ -166,7 +167,7 @@ __device__ void multiply_halos(const HaloArguments& a, Pipeline pipeline, Filter
       for (int tap = 0, column = 0; tap < taps; ++tap, ring.advance()) {
         const uint64_t filters = first_filters + ring.slot * (G::kSlotBytes / 16);
         ring.filled[ring.slot].wait(ring.parity);
-        start_steps<G, kSteps>(sums, steps, pixels, pitch, filters, slice | tap);
+        start_steps<G, kSteps>(sums, steps, pixels, pitch, filters, slice | tap | has_start);
         wait_for_products<1>();
         if (speaks && ring.flip && (slice | tap)) ring.drained[last_slot].arrive();
         if (speaks && slice > 0 && tap == 0) pipeline.drained[last_stage].arrive();

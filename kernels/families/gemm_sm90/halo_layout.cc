@@ -18,11 +18,11 @@ bool suits_halo(const Convolution& conv) {
   const bool suits_residual =
       epilogue.residual_place == Residual::kNone ||
       (residual.pixels() == y.pixels() && residual.c == y.c && suits_boxes(residual, conv.type));
-  return !is_integer(conv.type) && conv.variation == nullptr && conv.groups == 1 &&
-         conv.taps() > 1 && h.stride == 1 && w.stride == 1 &&
-         std::max(h.span(), w.span()) <= kWidestSpan && epilogue.patch_moments == nullptr &&
-         epilogue.allows_vectors(conv.type) && suits_boxes(conv.x, conv.type) &&
-         suits_boxes(y, conv.type) && suits_residual;
+  return !conv.is_wide() && !conv.is_mixed() && conv.can_pad_with_zeros() &&
+         conv.variation == nullptr && conv.groups == 1 && conv.taps() > 1 && h.stride == 1 &&
+         w.stride == 1 && std::max(h.span(), w.span()) <= kWidestSpan &&
+         epilogue.patch_moments == nullptr && epilogue.allows_vectors(conv.type) &&
+         suits_boxes(conv.x, conv.type) && suits_boxes(y, conv.type) && suits_residual;
 }
 
 HaloLayout::HaloLayout(const WarpgroupHaloTile& tile, const Convolution& conv, const Device& device)
@@ -53,7 +53,7 @@ HaloLayout::HaloLayout(const WarpgroupHaloTile& tile, const Convolution& conv, c
   };
   const int64_t all_slots = int64_t{conv.taps()} * slices;
   warp_patches = tile.rows * tile.columns / 64 * ceil_div(tile.filters, slice_channels(conv.type));
-  if (all_slots > slots_beside(warp_patches) &&
+  if (size_of(conv.type) > 1 && all_slots > slots_beside(warp_patches) &&
       (all_slots <= slots_beside(kReusedPatches) || slots_beside(warp_patches) < 2 * kLeastSlots)) {
     warp_patches = std::min(warp_patches, kReusedPatches);
   }

@@ -33,9 +33,7 @@ bool suits_input(const Convolution& conv) {
   // The last slice of a narrower group would read into the next one.
   const bool whole_slices =
       conv.groups == 1 || conv.group_channels() % slice_channels(conv.type) == 0;
-  // The engine pads with zeros.
-  const bool pads_right = conv.epilogue.bytes.x_zero_point == 0 || !conv.window.has_padding();
-  return !conv.has<Gate>() && pads_right && whole_slices && suits_window_map(conv);
+  return !conv.has<Gate>() && conv.can_pad_with_zeros() && whole_slices && suits_window_map(conv);
 }
 
 }  // namespace
@@ -91,8 +89,7 @@ WarpgroupLayout::WarpgroupLayout(const WarpgroupTile& tile, int splits, const Co
   const int warpgroups = tile.teams * tile.warpgroups;
   const int inbox_bytes = tile.pixels * tile.filters * sizeof(float) / splits * (splits - 1);
   const int table_bytes = warpgroups / table_sharers(tile.filters, tile.warpgroups) *
-                          (conv.epilogue.post_affine || size_of(conv.type) == 1 ? 4 : 2) *
-                          tile.filters * sizeof(float);
+                          (conv.epilogue.post_affine ? 4 : 2) * tile.filters * sizeof(float);
   const int budget = std::min(device.shared_bytes_per_block,
                               device.shared_bytes_per_multiprocessor / tile.resident_blocks - 1024);
   const auto bytes_of = [&](int patches) {

@@ -219,6 +219,16 @@ __device__ __forceinline__ void pin(float& value) { asm volatile("" : "+f"(value
 
 __device__ __forceinline__ void pin(int& value) { asm volatile("" : "+r"(value)::"memory"); }
 
+// With no branch. One around a write to the sums would make the compiler wait for each product.
+__device__ __forceinline__ void load_pair_if(bool exists, int& first, int& second,
+                                             const int* source) {
+  asm volatile(
+      "{ .reg .pred exists; setp.ne.b32 exists, %3, 0; @exists ld.global.v2.b32 {%0, %1}, [%2]; "
+      "}"
+      : "+r"(first), "+r"(second)
+      : "l"(source), "r"(int{exists}));
+}
+
 // A copy that the compiler cannot merge with those of other branches.
 __device__ __forceinline__ float copy_of(float value) {
   asm volatile("mov.f32 %0, %1;" : "=f"(value) : "f"(value));

@@ -59,6 +59,7 @@ __device__ void multiply_tiles(const typename G::Arguments& a, Pipeline pipeline
   for (int tile = blockIdx.x + team * gridDim.x; tile < a.layout.tiles;
        tile += G::kTeams * gridDim.x) {
     epilogue.prepare(tile_place<G>(a.gemm, tile));
+    const bool has_start = epilogue.start_sums(sums);
     // A parity cannot tell a stage's next phase from a later one, so the teams keep their order.
     if constexpr (G::kTeams == 2) pipeline.turn[team].wait(turn_parity), turn_parity ^= 1;
     __syncwarp();
@@ -77,7 +78,7 @@ __device__ void multiply_tiles(const typename G::Arguments& a, Pipeline pipeline
         for (int i = 0; i < G::kProducts; ++i) {
           start_product(typename G::Element{}, sums[i],
                         pixels + (offset + i * 64 * kSliceBytes / 16), filters + offset,
-                        byte > 0 || slice > 0);
+                        byte > 0 || slice > 0 || has_start);
         }
       }
       commit_products();

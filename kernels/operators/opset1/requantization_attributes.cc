@@ -43,9 +43,9 @@ Epilogue RequantizationAttributes::bind(const Operands& operands) const {
           residual_.value == "none" ? Residual::kNone : Residual::kBefore,
           /*post_affine=*/false,
           {static_cast<const int*>(operands.constant(2)), -lowest,
-           checked(x_zero_point_, lowest, highest_of(type)), inner_scale_.value,
-           static_cast<float>(inner_min_.value), static_cast<float>(inner_max_.value),
-           residual_grid_.scale(), 1 / y_grid_.scale(),
+           checked(x_zero_point_, lowest, highest_of(type)), /*edge_biases=*/nullptr,
+           inner_scale_.value, static_cast<float>(inner_min_.value),
+           static_cast<float>(inner_max_.value), residual_grid_.scale(), 1 / y_grid_.scale(),
            kRounder + (residual_grid_.zero_point(type) - lowest),
            kRounder - (y_grid_.zero_point(type) - lowest)}};
 }

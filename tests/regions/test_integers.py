@@ -1,0 +1,65 @@
+"""Layers and programs on bytes. Their sums are exact, so every kernel must give the same."""
+
+import numpy as np
+import pytest
+
+from convpack import _library
+from support.instances import generator
+from support.regions import Region
+
+ON_WARPGROUPS = [
+    (each.kernel, each.type, each.shape["filters"])
+    for each in generator.instances()
+    if each.family.startswith("warpgroup") and each.type in ("int8", "uint8")
+]
+
+# The image, the channels, and the window's size, strides, dilations and pads.
+WINDOWS = [
+    ((19, 21), 32, (3, 3), (1, 1), (1, 1), (1, 1, 1, 1)),
+    ((1, 2), 144, (3, 3), (1, 1), (1, 1), (1, 1, 1, 1)),
+    ((9, 7), 48, (5, 5), (1, 1), (1, 1), (2, 2, 2, 2)),
+    ((13, 5), 16, (4, 2), (1, 1), (2, 3), (3, 0, 1, 4)),
+    ((61, 90), 16, (1, 3), (1, 1), (1, 1), (1, 1, 0, 1)),
+    ((12, 11), 64, (3, 3), (2, 2), (1, 1), (1, 1, 1, 1)),
+]
+
+
+def channels_last_input(region, channels, image, grid):
+    return region.transpose(region.input(3, *image, channels, dtype=grid), 0, 3, 1, 2)
+
+
+@pytest.mark.parametrize(
+    ("kernel", "kind", "width"), [*ON_WARPGROUPS, ("tma_64x64_split2", "int8", 64)]
+)
+def test_padding_holds_the_zero_point(device, monkeypatch, kernel, kind, width):
+    if device == "cuda" and not _library.device()["has_wgmma"]:
+        pytest.skip("it needs compute capability 9.0")
+    monkeypatch.setenv("CONVPACK_PREFER_KERNEL", kernel)
+    region, name = Region(), kind.replace("uint", "u").replace("int", "i")
+    filters = width + 16 if width == 128 else width - 16
+    for image, channels, size, strides, dilations, pads in WINDOWS[
+        : -1 if "halo" in kernel else None
+    ]:
+        x = channels_last_input(region, channels, image, f"{name}:0.0625:99")
+        window = {"strides": strides, "dilations": dilations, "pads": pads}
+        y = region.integer_conv(x, filters, f"{name}:2:100", size=size, **window)
+        region.output(region.transpose(y, 0, 2, 3, 1))
+    # A region computes in uint8 only if some layer's input has a zero point of 0.
+    x = channels_last_input(region, 64, (9, 9), f"{name}:0.0625:0")
+    y = region.integer_conv(x, filters, f"{name}:2:100", size=(3, 3))
+    region.output(region.transpose(y, 0, 2, 3, 1))
+    assert {launch["kernel"] for launch in region.plan()["launches"]} == {kernel}
+    region.check(device, tolerance=0)
+
+
+@pytest.mark.parametrize("to", ["i8:0.06:-3", "u8:0.09:131", "i8:0.0001:0", "i4:0.9:1"])
+def test_programs_round_as_a_division_does(device, to):
+    """The scales make many quotients ties, which a reciprocal would tip."""
+    region, shape = Region(), (3, 40, 9, 32)
+    a, b = region.input(*shape, dtype="i8:0.03:5"), region.input(*shape, dtype="u8:0.045:120")
+    gate = region.input(3, 40, 1, 1, dtype="u8:0.004:0")
+    for program in (f"copy {a}", f"add {a} {b} | relu %1", f"mul {b} {gate} | add %1 {a}"):
+        y = region.map(program, shape, to)
+        region.output(region.map(f"copy {y}", shape, "f32"))
+    for got, want in zip(region.run(device), region.expected(), strict=True):
+        np.testing.assert_array_equal(got, want)
