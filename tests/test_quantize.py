@@ -9,7 +9,7 @@ from typer.testing import CliRunner
 
 import convpack
 from convpack._cli.convpack import app
-from support.graphs import Graph, random_feeds
+from support.graphs import Graph, default_session, ints, outline, random_feeds, steps
 from support.sessions import library_session, stock_session
 
 
@@ -67,6 +67,7 @@ def test_the_result_runs_on_integer_kernels_and_its_drift_is_true(device):
     assert [node.operator for node in report.fused if "Conv" in node.operator] == [
         "QuantizedConv"
     ] * 3
+    assert outline(rewritten)[1:-1] == ["conv", "conv add", "pool", "conv"]
     assert drift(original, library_session(rewritten, device)) < 0.03
 
 
@@ -110,3 +111,62 @@ def test_a_refusal_writes_nothing(tmp_path, message):
 
 def test_an_input_is_never_overwritten():
     assert "would overwrite" in run(old_network(), "-o", FILES[1]).stderr
+
+
+def split_stage():
+    """As in a detector. Its parts have other ranges, and one has a Clip that saturates."""
+    g = Graph(x=["n", 3, 12, 12])
+
+    def unit(x, channels, filters, factor=1.0):
+        y = g.Mul(g.conv(x, channels, filters), g.constant(np.float32(factor)))
+        return g.Mul(y, g.Sigmoid(y))
+
+    entry = unit("x", 3, 32)
+    first, second = (g.Slice(entry, ints(at), ints(at + 16), ints(1)) for at in (0, 16))
+    bounds = (g.constant(np.float32(bound)) for bound in (0, 2))
+    parts = {
+        "pooled": g.MaxPool(unit(second, 16, 16, 1.5), kernel_shape=[3, 3], pads=[1] * 4),
+        "rectified": g.Relu(g.conv(second, 16, 16)),
+        "clipped": g.Clip(g.conv(second, 16, 16), *bounds),
+        "faint": unit(second, 16, 16, 0.02),
+    }
+    joined = g.Concat(first, second, *parts.values(), axis=1)
+    return g.model(g.conv(joined, 96, 8, 1)), parts
+
+
+def test_a_concatenation_shares_its_grid_with_the_parts_that_can_take_it(device):
+    original, parts = split_stage()
+    assert run(original).exit_code == 0
+    model = onnx.load("net.int8.onnx")
+    onnx.checker.check_model(model, full_check=True)
+    rewritten, _ = convpack.rewrite(model)
+    (concat,) = steps(rewritten, "concat")
+    is_copied = [[each.name for each in part.program] == ["copy"] for part in concat.reads()]
+    assert is_copied == [False, False, *(name != "pooled" for name in parts)]
+    # ONNX Runtime's own integer kernels ignore the scale that a bias states.
+    for session in (default_session(model), library_session(rewritten, device)):
+        assert drift(original, session) < 0.03
+
+
+def test_a_slice_leaves_the_rest_of_its_tensor_unrounded():
+    g = Graph(x=["n", 3, 12, 12])
+    wide = g.Mul("x", g.constant(np.float32([1, 1, 1000]).reshape(3, 1, 1)))
+    near, far = (g.Slice(wide, ints(a), ints(b), ints(1)) for a, b in ((0, 2), (2, 3)))
+    original = g.model(g.conv(near, 2, 8), g.Neg(far))
+    assert run(original).exit_code == 0
+    session = stock_session(onnx.load("net.int8.onnx"))
+    assert drift(original, session) < 0.03
+    np.testing.assert_array_equal(session.run(None, SAMPLES[0])[1], -1000 * SAMPLES[0]["x"][:, 2:])
+
+
+def test_a_gated_image_and_an_average_stay_in_bytes(device):
+    g = Graph(x=["n", 3, 12, 12])
+    y = g.AveragePool(g.conv("x", 3, 16), kernel_shape=[2, 2])
+    y = g.HardSwish(g.conv(g.Concat(y, g.conv(y, 16, 16), axis=1), 32, 16))
+    gate = g.Sigmoid(g.conv(g.GlobalAveragePool(y), 16, 16, 1))
+    original = g.model(g.conv(g.Mul(y, gate), 16, 8, 1))
+    assert run(original).exit_code == 0
+    rewritten, _ = convpack.rewrite(onnx.load("net.int8.onnx"))
+    *inner, _ = steps(rewritten)
+    assert {step.type.dtype.itemsize for step in inner} == {1}
+    assert drift(original, library_session(rewritten, device)) < 0.05

@@ -12,6 +12,8 @@ import onnx_ir.passes.common as passes
 from convpack import _files, _graph, _runtime
 from convpack._errors import ConvpackError, first_line
 from convpack._limits import check_limits
+from convpack._quantize.grids import spare_roundings
+from convpack._quantize.selection import CONVOLUTIONS, chosen_nodes
 from convpack._rewrite import Progress
 from convpack._rewriter.canonical.fold import fold
 from convpack._rewriter.canonical.interface import DeclaredShapes
@@ -22,11 +24,6 @@ from convpack._rewriter.verify.evaluate import CannotRun, Feeds, Runner
 from convpack._rewriter.verify.input_files import read_inputs
 
 _OPSET_WITH_A_SCALE_FOR_EACH_FILTER = 13
-_CONVOLUTIONS = ("Conv", "ConvTranspose")
-
-# These keep a tensor in integers from one convolution to the next. Other nodes compute in fp32
-# inside a kernel, where a rounding of their own would only lose accuracy.
-_QUANTIZED = (*_CONVOLUTIONS, "Relu", "Clip", "Add", "MaxPool", "Concat", "Resize")
 
 
 @dataclass(frozen=True)
@@ -62,7 +59,7 @@ def quantize(
         model = _run_quantizer(folder, samples, skipped, progress)
     # It imports every domain that it knows, at versions that an older runtime refuses.
     passes.RemoveUnusedOpsetsPass()(model)
-    convolutions = [n for n in model.graph.all_nodes() if _graph.is_standard(n, *_CONVOLUTIONS)]
+    convolutions = [n for n in model.graph.all_nodes() if _graph.is_standard(n, *CONVOLUTIONS)]
     if not (count := sum(map(_has_integer_weights, convolutions))):
         raise ConvpackError("the model has no convolution that can be quantized")
 
@@ -118,7 +115,7 @@ def _run_quantizer(
             folder / "source.onnx", folder / "prepared.onnx", skip_symbolic_shape=True
         )
     prepared = _files.load(folder / "prepared.onnx")
-    if not (names := _chosen_nodes(prepared, skipped)):
+    if not (names := chosen_nodes(prepared.graph, skipped)):
         return prepared
     with _quantizer_errors_named():
         quantization.quantize_static(
@@ -131,27 +128,15 @@ def _run_quantizer(
             # After a ReLU their zero point is 0, which the fastest loads can pad with.
             activation_type=quantization.QuantType.QUInt8,
             weight_type=quantization.QuantType.QInt8,
-            # A dead filter would otherwise get a scale that is too small for the kernels.
-            extra_options={"MinimumRealRange": 1e-9},
+            extra_options={
+                # A dead filter would otherwise get a scale that is too small for the kernels.
+                "MinimumRealRange": 1e-9,
+                "ForceQuantizeNoInputCheck": True,  # Or it skips a move that follows floats.
+            },
         )
-    return _files.load(folder / "quantized.onnx")
-
-
-def _chosen_nodes(model: ir.Model, skipped: set[str]) -> list[str]:
-    """The convolutions with fp32 weights, and what only combines their results."""
-    chosen: dict[ir.Node | None, str] = {}
-    for node in model.graph:
-        if node.name in skipped or not node.name or not _graph.is_standard(node, *_QUANTIZED):
-            continue
-        inputs = _graph.present_inputs(node)
-        if node.op_type in _CONVOLUTIONS:
-            is_chosen = _graph.is_constant(inputs[1]) and inputs[1].dtype == ir.DataType.FLOAT
-        else:
-            images = inputs if node.op_type in ("Add", "Concat") else inputs[:1]
-            is_chosen = all(x.producer() in chosen for x in images)
-        if is_chosen:
-            chosen[node] = node.name
-    return list(chosen.values())
+    model = _files.load(folder / "quantized.onnx")
+    spare_roundings(model, prepared.graph)
+    return model
 
 
 @contextlib.contextmanager
