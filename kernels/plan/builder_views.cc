@@ -20,6 +20,17 @@ std::optional<View> joined(const std::vector<View>& parts, int axis, const Shape
   return view;
 }
 
+// For a view whose spans cut across its axes: one whose elements are adjacent, or else the last.
+int axis_of_adjacent(const View& view) {
+  int64_t unit = 1;
+  auto span = view.spans.rbegin();
+  for (; span != view.spans.rend() && span->stride != 1; ++span) unit *= span->size;
+  for (int axis = 0; axis < view.shape.rank && span != view.spans.rend(); ++axis) {
+    if (view.shape.elements(axis + 1) == unit && span->size % view.shape[axis] == 0) return axis;
+  }
+  return view.shape.rank - 1;
+}
+
 }  // namespace
 
 std::optional<int64_t> even_pitch(const View& view, int axis) {
@@ -43,7 +54,7 @@ View Builder::build_view(int step) {
     return own.is<Expand>() ? x.expanded(shape) : x.reshaped(shape);
   };
   const std::optional<View> view = attempt(view_of(own.x));
-  return view ? *view : attempt(dense_copy(view_of(own.x))).value();
+  return view ? *view : attempt(plain(view_of(own.x))).value();
 }
 
 // A slice takes one piece, and a reshape makes each piece a row.
@@ -90,8 +101,7 @@ View Builder::dense_copy(const View& view) {
 // The copy keeps the innermost axis where it can, and then moves whole runs.
 View Builder::plain(const View& view) {
   if (view.plain()) return view;
-  const int inner = view.inner_axis();
-  if (!view.by_axis()) return dense_copy(view);
+  const int inner = view.by_axis() ? view.inner_axis() : axis_of_adjacent(view);
   const View y = placement_.fresh(view.format, view.shape, inner, view.shape[inner]);
   const std::vector<Mapping> found = mappings(copying(), y, {view});
   for (const Mapping& mapping : found) add(mapping);
@@ -100,12 +110,12 @@ View Builder::plain(const View& view) {
 
 View Builder::expanded(const View& view, const Shape& shape) {
   const std::optional<View> wide = view.expanded(shape);
-  return wide ? *wide : dense_copy(view).expanded(shape).value();
+  return wide ? *wide : plain(view).expanded(shape).value();
 }
 
 View Builder::transposed(const View& view, const std::vector<int>& order) {
   const std::optional<View> moved = view.transposed(order);
-  return moved ? *moved : dense_copy(view).transposed(order).value();
+  return moved ? *moved : plain(view).transposed(order).value();
 }
 
 View Builder::arranged(const View& view, int axis, const Format& format, int64_t width,
@@ -120,7 +130,8 @@ View Builder::arranged(const View& view, int axis, const Format& format, int64_t
   const auto [first, end] = arrangements_.equal_range(view.data);
   for (auto entry = first; entry != end; ++entry) {
     const auto& [source, result] = entry->second;
-    if (source.has_elements_of(view) && serves(result)) return result;
+    if (source.has_elements_of(view) && serves(result.reshaped(view.shape)))
+      return result.reshaped(view.shape);
   }
   const View y = placement_.fresh(format, view.shape, axis, width);
   copy(view, y);

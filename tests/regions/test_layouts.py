@@ -141,3 +141,23 @@ def test_a_small_operand_takes_the_layout_of_a_large_result(device):
     own = [each for each in region.plan()["launches"] if each["steps"] == [int(y.name[1:])]]
     assert len(own) == 2
     region.check(device)
+
+
+@pytest.mark.parametrize("channels", [16, 20])
+def test_windows_of_another_size_take_two_copies_of_whole_pixels(device, channels):
+    """As between the blocks and the grids of a MaxViT, whose residual shares the norm's copy."""
+
+    def attend_in_windows(x, size):
+        count = 6 // size
+        x = region.transpose(region.reshape(x, 2, channels, count, size, count, size), *to_windows)
+        x = region.reshape(x, 2, count**2, size**2, channels)
+        y = region.matmul(region.norm(x, (3,)), channels, f"add %0 {x}")
+        y = region.reshape(y, 2, count, count, size, size, channels)
+        return region.reshape(region.transpose(y, 0, 5, 1, 3, 2, 4), 2, channels, 6, 6)
+
+    def twice(x):
+        return attend_in_windows(attend_in_windows(region.conv(x, channels), 2), 3)
+
+    region, to_windows = Region(), (0, 2, 4, 3, 5, 1)
+    assert inner_kinds(region, region.input(2, 8, 6, 6), twice).count("map") == 4
+    region.check(device)
