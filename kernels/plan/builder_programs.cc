@@ -141,8 +141,9 @@ Epilogue Builder::float_epilogue(const Finish& finish, const ChannelOrder& order
 }
 
 Epilogue Builder::integer_epilogue(const Layer& layer, const Filters& filters,
-                                   const Format& format) const {
+                                   const Format& stored) const {
   const Finish& finish = layer.finish;
+  const Format& format = finish.lookup ? finish.lookup->from : stored;
   const int lowest = lowest_of(layer.type);
   const Format residual = finish.residual != kNone ? graph_.format(finish.residual) : Format{};
   Epilogue epilogue;
@@ -174,6 +175,7 @@ Epilogue Builder::integer_epilogue(const Layer& layer, const Filters& filters,
   q.residual_scale = residual.scale / moved, q.y_reciprocal = moved / format.scale;
   q.residual_zero = kRounder + (residual.zero - lowest);
   q.y_zero = kRounder - (format.zero - lowest);
+  if (finish.lookup) q.lookup = packer_.lookup(*finish.lookup);
   q.writes_floats = !is_integer(format.type);
   return epilogue;
 }

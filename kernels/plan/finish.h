@@ -1,6 +1,8 @@
 // The programs that kernels have compiled in: see problem/epilogue.h for their order.
 #pragma once
 
+#include <array>
+
 #include "kernels/plan/graph.h"
 
 namespace convpack::plan {
@@ -15,6 +17,12 @@ struct Affine {
   std::vector<double> scale, bias;
 };
 
+// A function of one byte: the result is rounded to `from`, and then replaced.
+struct Lookup {
+  Format from;
+  std::array<uint8_t, 256> bytes;  // From the lowest value of the type up.
+};
+
 struct Finish {
   Activation compiled() const {
     const Activation own{activation, alpha, beta};
@@ -22,7 +30,7 @@ struct Finish {
   }
 
   // No more than a scale, a bias and an activation.
-  bool is_plain() const { return residual == kNone && !after && !inner; }
+  bool is_plain() const { return residual == kNone && !after && !inner && !lookup; }
   bool is_affine() const {
     return is_plain() && activation == Activation::kIdentity && !float8_scale;
   }
@@ -36,6 +44,7 @@ struct Finish {
   std::optional<float> float8_scale;  // Of a rounding that follows the activation, and ends all.
   std::optional<Affine> after;
   bool after_is_slopes = false;
+  std::optional<Lookup> lookup;
 };
 
 // The step's whole program, applied to `source` after `start`, if it has that form. `source` is a

@@ -52,69 +52,6 @@ const Kind* bare(const Graph& graph, int step) {
   return is_bare && graph.sole_reader(step) != kNone ? graph[step].as<Kind>() : nullptr;
 }
 
-// integer layer -> rounding -> [add] -> [activation] -> rounding
-void requantization(Layers& layers, int step) {
-  const Graph& graph = layers.graph;
-  if (!graph[step].is<steps::Map>() || !is_integer(graph.format(step).type)) return;
-  for (int source : graph[step].reads()) {
-    Layer* layer = layers.before(source);
-    if (!layer || layer->leaves_program || !is_integer(graph.format(source).type)) continue;
-    const int axis = graph.product(layer->step).is_conv() ? 1 : graph[source].rank - 1;
-    const Affine identity(graph.shape(source)[axis]);
-    std::optional<Finish> next = match_finish(graph, step, source, axis, identity);
-    if (!next || next->before.scale != identity.scale || next->before.bias != identity.bias ||
-        !can_write(layer->type, *next, graph.format(step), graph)) {
-      continue;
-    }
-    Finish& finish = layer->finish;
-    // A ReLU between two equal grids commutes with the first rounding.
-    if (next->is_plain() && next->activation == Activation::kRelu &&
-        finish.activation == Activation::kIdentity && graph.format(step) == graph.format(source)) {
-      finish.activation = Activation::kRelu;
-    } else if (finish.is_affine()) {
-      next->before = std::move(finish.before), next->inner = graph.format(source);
-      finish = std::move(*next);
-    } else {
-      continue;
-    }
-    return layers.extend(source, step);
-  }
-}
-
-// integer layer -> rounding -> times its own rounded sigmoid -> rounding
-void rounded_silu(Layers& layers, int step) {
-  const Graph& graph = layers.graph;
-  const auto is_map_of = [&](int map, Op op) {
-    return graph[map].is<steps::Map>() && graph[map].program.size() == 1 &&
-           graph[map].program[0].op == op && is_integer(graph.format(map).type) &&
-           !graph.format(map).is_truth();
-  };
-  const std::vector<int> factors =
-      is_map_of(step, Op::kMul) ? graph[step].reads() : std::vector<int>{};
-  if (factors.size() != 2) return;
-  const auto [source, sigmoid] = std::minmax(factors[0], factors[1]);
-  Layer* layer = layers.at[source].get();
-  if (!layer || layer->leaves_program || !layer->finish.is_affine() ||
-      !is_integer(graph.format(source).type) || graph.readers(source).size() != 2 ||
-      !is_map_of(sigmoid, Op::kSigmoid) || graph.sole_reader(sigmoid) == kNone) {
-    return;
-  }
-  const std::vector<steps::Operand>& operands = graph[sigmoid].program[0].operands;
-  const Format& grid = graph.format(sigmoid);
-  Finish finish = layer->finish;
-  finish.inner = graph.format(source), finish.activation = Activation::kRoundedSilu;
-  finish.alpha = 1 / grid.scale, finish.beta = grid.highest - grid.zero;
-  if (operands[0].kind != steps::Operand::kTensor || operands[0].index != source ||
-      operands[1].kind != steps::Operand::kNumber || operands[1].number != 1 ||
-      grid.zero < grid.lowest || !(finish.alpha > 0 && std::isfinite(finish.alpha)) ||
-      !can_write(layer->type, finish, graph.format(step), graph)) {
-    return;
-  }
-  layer->finish = std::move(finish);
-  layers.absorb(*layer, sigmoid);
-  layers.extend(source, step);
-}
-
 // shift -> [transpose to channels-last] -> 1x1 or product
 void shift_in_loads(Layers& layers, int step) {
   const Graph& graph = layers.graph;
@@ -397,8 +334,8 @@ void projection_shortcut(Layers& layers, int step) {
 
 // In order of preference, where two would take the same step.
 constexpr std::pair<const char*, void (*)(Layers&, int)> kFusions[] = {
-    {"rounded_silu", rounded_silu},
     {"requantization", requantization},
+    {"byte_lookup", byte_lookup},
     {"shift_in_loads", shift_in_loads},
     {"stem_with_pool", stem_with_pool},
     {"picture_in_loads", picture_in_loads},

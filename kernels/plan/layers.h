@@ -101,7 +101,11 @@ bool can_write(DataType type, const Finish& finish, const Format& result, const 
 void fuse(Layers& layers);
 std::vector<std::string> fusion_names();
 
-// The fusions of resampling_fusions.cc.
+// The fusions of integer_fusions.cc.
+void requantization(Layers& layers, int step);
+void byte_lookup(Layers& layers, int step);
+
+// Those of resampling_fusions.cc.
 void upsampling_in_weights(Layers& layers, int step);
 void pixel_shuffle_in_stores(Layers& layers, int step);
 void reflection_in_norm(Layers& layers, int step);

@@ -7,7 +7,7 @@ namespace {
 
 using steps::Product;
 
-enum Purpose { kWeights, kIntegerBias, kEdgeBiases, kTable, kPaddedRows, kPlain };
+enum Purpose { kWeights, kIntegerBias, kEdgeBiases, kTable, kLookup, kPaddedRows, kPlain };
 
 void extend(Constants::Key& key, const Filters& filters) {
   key.insert(key.end(), {filters.step, int(filters.type), filters.groups, filters.has_taps_inside,
@@ -204,6 +204,13 @@ const float* Packer::table(std::initializer_list<const Affine*> rows, const Chan
     return std::vector<char>(reinterpret_cast<const char*>(key.data() + 1),
                              reinterpret_cast<const char*>(key.data() + key.size()));
   }));
+}
+
+const uint8_t* Packer::lookup(const Lookup& lookup) const {
+  Constants::Key key{kLookup};
+  key.insert(key.end(), lookup.bytes.begin(), lookup.bytes.end());
+  return static_cast<const uint8_t*>(graph_.job.constants.get(
+      key, [&] { return std::vector<char>(lookup.bytes.begin(), lookup.bytes.end()); }));
 }
 
 const void* Packer::padded_rows(int step, int64_t length, int64_t width) const {

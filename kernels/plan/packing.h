@@ -36,6 +36,8 @@ class Packer {
   const float* table(std::initializer_list<const Affine*> rows, const ChannelOrder& order,
                      double divisor = 1) const;
 
+  const uint8_t* lookup(const Lookup& lookup) const;
+
   // A constant whose rows of `length` elements get zeros up to `width`.
   const void* padded_rows(int step, int64_t length, int64_t width) const;
 

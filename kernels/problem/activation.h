@@ -24,11 +24,10 @@ class Activation {
     kGeluTanh,
     kMish,
     kElu,
-    kRoundedSilu,  // No instruction: its sigmoid is rounded to steps of 1 / alpha, at most beta.
   };
 
   Activation(Kind kind = kIdentity, float alpha = 0, float beta = 0)
-      : flag_(1 << kind), alpha_(alpha), beta_(beta), step_(kind == kRoundedSilu ? 1 / alpha : 0) {}
+      : flag_(1 << kind), alpha_(alpha), beta_(beta) {}
 
   // The same, and then the instruction float8 with that scale.
   Activation in_float8(float scale) const {
@@ -150,11 +149,6 @@ class Activation {
       return each(values, [=](float x) { return smaller(larger(a * x + b, 0.f), 1.f); });
     if (is(kMish)) return each(values, [](float x) { return mish(x); });
     if (is(kElu)) return each(values, [=](float x) { return x < 0.f ? a * (exp(x) - 1.f) : x; });
-    if (is(kRoundedSilu)) {
-      return each(values, [=, step = step_](float x) {
-        return x * step * fminf(fmaf(sigmoid(x), a, kRounder) - kRounder, b);
-      });
-    }
     if (is(kGeluTanh))
       each(values, [=](float x) { return x * sigmoid(2.f * x * (a + b * x * x)); });
   }
@@ -182,7 +176,7 @@ class Activation {
   }
 
   int flag_;
-  float alpha_, beta_, step_;
+  float alpha_, beta_;
   float grid_ = 1, grid_reciprocal_ = 1;
 };
 

@@ -65,8 +65,25 @@ struct Requantization {
     CONVPACK_UNROLL
     for (int i = 0; i < Count; i += 4) {
       const uint32_t upper = i + 3 < Count ? shifted_in(0, values[i + 2], values[i + 3]) : 0;
-      words[i / 4] = shifted_in(upper, values[i], values[i + (Count > 1)]) ^ 0x01010101u * sign_bit;
+      words[i / 4] = shifted_in(upper, values[i], values[i + (Count > 1)]);
     }
+    if (lookup != nullptr) {
+      CONVPACK_UNROLL
+      for (uint32_t& word : words) word = looked_up(word);
+    } else {
+      CONVPACK_UNROLL
+      for (uint32_t& word : words) word ^= 0x01010101u * sign_bit;
+    }
+  }
+
+  CONVPACK_PORTABLE uint32_t looked_up(uint32_t word) const {
+#ifdef __CUDA_ARCH__
+    const auto at = [&](int i) { return __ldg(lookup + __byte_perm(word, 0, 0x4440 + i)); };
+    return __byte_perm(__byte_perm(at(0), at(1), 0x40), __byte_perm(at(2), at(3), 0x40), 0x5410);
+#else
+    const auto at = [&](int i) { return uint32_t{lookup[word >> 8 * i & 0xff]} << 8 * i; };
+    return at(0) | at(1) | at(2) | at(3);
+#endif
   }
 
   // Rounds and saturates two values, into the low bytes.
@@ -91,6 +108,7 @@ struct Requantization {
   float inner_scale = 0, inner_min = 0, inner_max = 0;
   float residual_scale = 0, y_reciprocal = 1;
   float residual_zero = 0, y_zero = 0;  // kRounder plus, and minus, the zero point made unsigned.
+  const uint8_t* lookup = nullptr;  // If set, what to store for each result, from the lowest up.
   bool writes_floats = false;
   float* peak = nullptr;  // Is raised to the largest magnitude, before the output's scale.
   const int* weight_zeros = nullptr;  // If set, the weights have four bits and these zero points.

@@ -63,3 +63,52 @@ def test_programs_round_as_a_division_does(device, to):
         region.output(region.map(f"copy {y}", shape, "f32"))
     for got, want in zip(region.run(device), region.expected(), strict=True):
         np.testing.assert_array_equal(got, want)
+
+
+# Each maps a rounded result y, through tensors in floats or on grids of their own.
+CHAINS = {
+    "silu": [("silu y 1", "i8:0.031:-110")],
+    "rounded silu": [("sigmoid y 1", "u8:0.0037:0"), ("mul y 0th", "i8:0.031:-110")],
+    "hard swish": [("hard_sigmoid y 0.167 0.5", "f16"), ("mul 0th y | neg %1", "i8:0.05:77")],
+    "two grids": [("leaky_relu y 0.1", "i4:0.7:-6"), ("copy 0th", "u8:0.11:31")],
+}
+
+
+@pytest.mark.parametrize("chain", CHAINS)
+@pytest.mark.parametrize(
+    "kernel", ["", "tma_2x128x64", "halo_16x16x32", "window_64x64", "streamed_by1"]
+)
+@pytest.mark.parametrize("zero", [0, 99])
+def test_maps_of_one_byte_are_a_table(device, monkeypatch, chain, kernel, zero):
+    monkeypatch.setenv("CONVPACK_PREFER_KERNEL", kernel)
+    region = Region()
+    x = channels_last_input(region, 32, (17, 9), f"u8:0.0625:{zero}")
+    results = [region.integer_conv(x, 48, "i8:0.5:9", size=(3, 3), pads=(1,) * 4)]
+    for program, to in CHAINS[chain]:
+        program = program.replace(" y", f" {results[0]}").replace("0th", str(results[-1]))
+        results.append(region.map(program, results[0].shape, to))
+    region.output(region.map(f"copy {results[-1]}", results[0].shape, "f32"))
+    (got,), launches = region.run(device), len(region.kinds())
+    monkeypatch.setenv("CONVPACK_WITHOUT", "byte_lookup")
+    assert len(region.kinds()) == launches + len(CHAINS[chain])
+    assert len(np.unique(got)) > 9
+    np.testing.assert_array_equal(got, region.run("cpu")[0])
+    np.testing.assert_array_equal(got, region.expected()[0])
+
+
+def test_a_result_with_another_reader_has_no_table(device):
+    region = Region()
+    y = region.integer_conv(region.input(2, 16, 5, 5, dtype="i8:0.0625:3"), 16, "i8:0.25:0")
+    gate = region.map(f"clip {y} 0 1", y.shape, "i8:0.0078125:-64")
+    product = region.map(f"mul {y} {gate}", y.shape, "i8:0.25:0")
+    region.output(region.map(f"add {product} {gate}", y.shape, "f32"))
+    region.check(device, tolerance=0)
+
+
+@pytest.mark.parametrize(("grid", "channels"), [("u8:0.5:3", 64), ("i8:2:0", 40), ("i16:1:0", 48)])
+def test_integers_are_resized_bit_for_bit(device, grid, channels):
+    region = Region()
+    x = channels_last_input(region, channels, (7, 19), grid)
+    y = region.resize(x, (14, 38), mode="nearest", to=grid)
+    region.output(region.transpose(y, 0, 2, 3, 1))
+    region.check(device, tolerance=0)

@@ -17,7 +17,7 @@ def requantization(region):
     return region.map(f"add {y} {x} | relu %1", x.shape, "i8:0.25:0")
 
 
-def rounded_silu(region):
+def byte_lookup(region):
     y = region.integer_conv(region.input(2, 16, 6, 6, dtype="i8:0.0625:3"), 16, "i8:0.0625:5")
     gate = region.map(f"sigmoid {y} 1", y.shape, "u8:0.0037:0")
     return region.map(f"mul {y} {gate}", y.shape, "i8:0.031:-110")

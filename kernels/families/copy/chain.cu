@@ -60,7 +60,7 @@ __device__ void store(T* target, const float* values, const ChainArguments& a) {
 }
 
 template <class T, int Width, int Rank>
-__global__ void __launch_bounds__(kThreads, 6)
+__global__ void __launch_bounds__(kThreads, kIsByte<T> ? 5 : 6)
     chain_kernel(const __grid_constant__ ChainArguments a) {
   constexpr int kItems = kItemsOf<T>;
   const Mapping& m = a.mapping;

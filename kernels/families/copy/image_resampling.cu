@@ -90,19 +90,43 @@ void launch_with(const Resampling& r, const Queue& queue) {
                      : launch<image_resampling_kernel<X, Y, 2, IsPlanar>>(shape, queue, a);
 }
 
+// Integers that only move can do so as the bits of floats.
+std::optional<Resampling> as_words(Resampling r) {
+  const int pack = sizeof(float) / size_of(r.x.format.type), run = pack * kChannels;
+  const auto fills = [](const AxisSampler& axis) { return axis.sampling == Sampling::kConstant; };
+  if (r.x.format != r.y.format || r.most_taps() > 1 || std::any_of(r.axes, r.axes + 3, fills) ||
+      (r.channels | r.padded_channels) % run != 0) {
+    return std::nullopt;
+  }
+  r.channels /= pack, r.padded_channels /= pack;
+  for (Strided* tensor : {&r.x, &r.y}) {
+    if (!tensor->has_runs || !is_aligned(tensor->data, sizeof(float) * kChannels))
+      return std::nullopt;
+    tensor->format = {};
+    for (int axis = 1; axis < 5; ++axis) {
+      if (tensor->strides[axis] % run != 0) return std::nullopt;
+      tensor->strides[axis] /= pack;
+    }
+  }
+  return r;
+}
+
 }  // namespace
 
 bool launch_image_resampling(const Resampling& r, const Queue& queue) {
+  if (is_integer(r.x.format.type)) {
+    const std::optional<Resampling> words = as_words(r);
+    return words && launch_image_resampling(*words, queue);
+  }
   const DataType from = r.x.format.type, to = r.y.format.type;
   const bool has_runs = r.x.has_runs && r.y.has_runs && from == to;
   const bool has_pairs =
       r.y.strides[1] == 1 && is_aligned(r.y.data, 2 * size_of(to)) &&
       (r.axes[0].outputs | r.y.step | r.y.strides[2] | r.y.strides[4]) % 2 == 0 &&
       (from == to || to == DataType::kFloat32);
-  if (is_integer(from) || !(has_runs || has_pairs) || r.channels != r.padded_channels ||
-      r.most_taps() > 2 || r.axes[0].taps() != r.axes[1].taps() ||
-      r.axes[2].sampling != Sampling::kSame || r.axes[2].outputs > 1 ||
-      int64_t{r.axes[0].outputs} * r.channels < 32 * kChannels) {
+  if (!(has_runs || has_pairs) || r.channels != r.padded_channels || r.most_taps() > 2 ||
+      r.axes[0].taps() != r.axes[1].taps() || r.axes[2].sampling != Sampling::kSame ||
+      r.axes[2].outputs > 1 || int64_t{r.axes[0].outputs} * r.channels < 32 * kChannels) {
     return false;
   }
   with_float_type(from, [&](auto element) {
