@@ -23,6 +23,7 @@ MODELS = {
     "steps_f16_v1": TOLERANCES["f16"],
     "steps_bf16_v1": TOLERANCES["bf16"],
     "open_sizes_f16_v1": TOLERANCES["f16"],
+    "float8_v1": TOLERANCES["f32"],
     "int4_v1": 2.5 / 255,
     "int8_v1": 2.5 / 255,
     "uint8_v1": 2.5 / 255,
