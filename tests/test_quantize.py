@@ -170,3 +170,11 @@ def test_a_gated_image_and_an_average_stay_in_bytes(device):
     *inner, _ = steps(rewritten)
     assert {step.type.dtype.itemsize for step in inner} == {1}
     assert drift(original, library_session(rewritten, device)) < 0.05
+
+
+def test_an_output_before_a_relu_keeps_its_negative_values():
+    g = Graph(x=["n", 3, 12, 12])
+    features = g.conv("x", 3, 16)
+    original = g.model(features, g.conv(g.Relu(features), 16, 8))
+    assert run(original).exit_code == 0
+    assert drift(original, stock_session(onnx.load("net.int8.onnx"))) < 0.03

@@ -11,6 +11,7 @@ import onnx_ir as ir
 import pytest
 
 import convpack
+from convpack._quantize import quantize
 from convpack._rewriter.verify.compare import allowed_drift, relative_error
 from convpack._rewriter.verify.widen import with_true_rounding
 from support.graphs import Graph, ints, is_one_region, op_counts, random_feeds, sessions_of
@@ -256,6 +257,22 @@ def test_quantized(device, seed):
     original, shapes = random_model(seed, ranks=(1, 2, 2, 2))
     form = [{}, {"activations": "QUInt8"}, {"op_types": ["Conv", "MatMul"]}][seed % 3]
     model = quantized(original, [random_feeds(original, n, x=shapes[0]) for n in range(3)], **form)
+    assert_same_integers(model, shapes, device, seed)
+
+
+@pytest.mark.parametrize("seed", range(400, 424))
+def test_our_own_quantization(device, tmp_path, seed):
+    original, shapes = random_model(seed, ranks=(1, 2, 2, 2))
+    feeds = random_feeds(original, x=shapes[0])
+    np.savez(tmp_path / "sample.npz", **feeds)
+    ours = quantize(ir.from_proto(original), [tmp_path / "sample.npz"], (), lambda step: None)
+    model = ir.to_proto(ours.model)
+    for want, got in zip(exact_result(original, feeds), exact_result(model, feeds), strict=True):
+        assert np.abs(got - want).mean() <= np.abs(want).max() / 30
+    assert_same_integers(model, shapes, device, seed)
+
+
+def assert_same_integers(model, shapes, device, seed):
     result = rewrite(model, seed)
     assert not {"Conv", "ConvTranspose", "MatMul"} & op_counts(result).keys()
     for shape in shapes:

@@ -8,9 +8,9 @@ import onnx_ir as ir
 from convpack import _graph
 
 CONVOLUTIONS = ("Conv", "ConvTranspose")
-MOVES = ("Concat", "Slice", "Split", "MaxPool", "AveragePool", "Resize")
+MOVES = ("Concat", "Slice", "Split", "MaxPool", "Resize")
 
-_FOLLOWERS = ("Relu", "Clip", "Add", "MaxPool", "AveragePool", "Concat", "Resize")
+_FOLLOWERS = ("Add", "MaxPool", "AveragePool", "Concat", "Resize")
 
 
 def images_of(node: ir.Node) -> list[ir.Value]:
@@ -24,10 +24,10 @@ def chosen_nodes(graph: ir.Graph, skipped: set[str]) -> list[str]:
     chosen |= {node for node in nodes if _is_gate(node) and node.outputs[0] in rounded}
     chosen |= _moves_towards(nodes, rounded)
     for node in nodes:
-        follows = _graph.is_standard(node, *_FOLLOWERS)
-        if follows and all(x.producer() in chosen for x in images_of(node)):
+        if _can_follow(node) and all(x.producer() in chosen for x in images_of(node)):
             chosen.add(node)
-    return [node.name or "" for node in nodes if node in chosen]
+    # The quantizer would give an average its input's grid, on which many results are ties.
+    return [node.name or "" for node in nodes if node in chosen and node.op_type != "AveragePool"]
 
 
 def _has_fp32_weights(node: ir.Node) -> bool:
@@ -35,6 +35,13 @@ def _has_fp32_weights(node: ir.Node) -> bool:
         return False
     weights = _graph.present_inputs(node)[1]
     return _graph.is_constant(weights) and weights.dtype == ir.DataType.FLOAT
+
+
+def _can_follow(node: ir.Node) -> bool:
+    # The quantizer would cut the input to the range of the result, even where the model returns it.
+    if _graph.is_standard(node, "Relu", "Clip"):
+        return not _graph.first_input(node).is_graph_output()
+    return _graph.is_standard(node, *_FOLLOWERS)
 
 
 def _is_gate(node: ir.Node) -> bool:
