@@ -12,7 +12,7 @@ from typing import Annotated, Literal
 
 import typer
 
-from benchmark_pool import alone, gpu_pool
+from benchmark_pool import GpuPool, alone
 from benchmark_report import Compiled, Result, chart, table
 from benchmark_sets import CLASSIFIERS, FIELD, UNTUNED, setting_of
 from convpack import _files
@@ -59,9 +59,9 @@ def time_compiled(row: Row) -> Compiled:
 
 
 def measure_all(rows: list[Row], jobs: int, with_compile: bool) -> Iterator[Result]:
-    with gpu_pool(jobs) as pool:
+    with GpuPool(jobs) as pool:
         pairs = [
-            (pool.submit(time_compiled, row) if with_compile else None, pool.submit(time_onnx, row))
+            (pool.start(time_compiled, row) if with_compile else None, pool.start(time_onnx, row))
             for row in rows
         ]
         for row, (peer, own) in zip(rows, pairs, strict=True):

@@ -4,20 +4,33 @@ import contextlib
 import multiprocessing
 import os
 import time
-from collections.abc import Iterator
-from concurrent.futures import ProcessPoolExecutor
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ProcessPoolExecutor, ThreadPoolExecutor
 from contextlib import AbstractContextManager
+from typing import TypeVar
 
 import psutil
+
+Outcome = TypeVar("Outcome")
 
 _DRAIN_SECONDS = 0.05
 _turn: AbstractContextManager[object]
 
 
-def gpu_pool(jobs: int) -> ProcessPoolExecutor:
-    """A process does one task, so that its GPU memory and its settings end with that."""
-    context = multiprocessing.get_context("spawn")
-    return ProcessPoolExecutor(jobs, context, _share, (context.Lock(),), max_tasks_per_child=1)
+class GpuPool(ThreadPoolExecutor):
+    """Each task has a process, so that its GPU memory, its settings and any crash stay its own."""
+
+    def __init__(self, jobs: int) -> None:
+        super().__init__(jobs)
+        self._context = multiprocessing.get_context("spawn")
+        self._turn = self._context.Lock()
+
+    def start(self, task: Callable[..., Outcome], *arguments: object) -> Future[Outcome]:
+        def in_own_process() -> Outcome:
+            with ProcessPoolExecutor(1, self._context, _share, (self._turn,)) as own:
+                return own.submit(task, *arguments).result()
+
+        return self.submit(in_own_process)
 
 
 def _share(turn: AbstractContextManager[object]) -> None:

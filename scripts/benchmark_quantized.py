@@ -11,7 +11,7 @@ import numpy as np
 import typer
 from onnxruntime import quantization
 
-from benchmark_pool import alone, gpu_pool
+from benchmark_pool import GpuPool, alone
 from benchmark_sets import setting_of
 from convpack import _files, _runtime
 from convpack._bench.device_run import GRAPH, DeviceRun
@@ -98,9 +98,9 @@ def main(
     jobs: Annotated[int, typer.Option(min=1, help="Processes that prepare side by side.")] = 1,
 ) -> None:
     folder.mkdir(parents=True, exist_ok=True)
-    with gpu_pool(jobs) as pool:
+    with GpuPool(jobs) as pool:
         rows = {
-            (name, form): pool.submit(measure, name, form, folder, with_stock)
+            (name, form): pool.start(measure, name, form, folder, with_stock)
             for name in models or ["resnet50", "mobilenet_v2", "yolov8s"]
             for form in FORMS
         }
