@@ -235,6 +235,22 @@ def test_other_forms_are_left_with_the_reason(options, reason):
     assert sum(reason in left.reason for left in report.left) == 6
 
 
+@pytest.mark.parametrize(
+    ("mode", "opset", "left"),
+    [("nearest", 17, []), ("linear", 17, ["Resize"]), ("nearest", 12, [])],
+)
+def test_a_detectors_neck_and_head_as_qoperators(device, mode, opset, left):
+    g = Graph(x=[2, 3, 6, 6], opset=opset)
+    roi = np.zeros(0) if opset < 13 else ""
+    y = g.Resize(g.conv("x", 3, 16), roi, np.array([1.0, 1, 2, 2]), mode=mode)
+    original = g.model(g.conv(g.Softmax(g.conv(y, 16, 16), axis=1), 16, 8, 1))
+    feeds = random_feeds(original)
+    model = quantized(original, [feeds], "QOperator", "QUInt8", per_channel=False)
+    result, _ = convpack.rewrite(model)
+    assert [kind for kind in ("Resize", "QLinearSoftmax") if kind in op_counts(result)] == left
+    assert_close(library_session(result, device).run(None, feeds), exact_result(model, feeds), 0.01)
+
+
 def test_a_bias_that_fills_32_bits():
     g = Graph(x=[1, 8, 5, 5])
     weights = g.normal(8, 8, 3, 3) * np.array([1e-9, 1] * 4)[:, None, None, None]

@@ -2,6 +2,7 @@
 floats between a DequantizeLinear and a QuantizeLinear."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -58,6 +59,22 @@ def _is_usable_conv(node: ir.Node) -> bool:
     return bool(np.all((centred >= -128) & (centred < 128)))
 
 
+def _only_selects(node: ir.Node) -> bool:
+    """Whether each result is one of the integers that it reads."""
+    if _graph.is_standard(node, "Resize"):
+        crops = _graph.attribute(node, "coordinate_transformation_mode") == "tf_crop_and_resize"
+        return _graph.attribute(node, "mode", "nearest") == "nearest" and not crops
+    return _graph.is_standard(node, "MaxPool") and len(node.outputs) == 1
+
+
+def _is_plain_softmax(node: ir.Node) -> bool:
+    """ONNX Runtime's kernel drops the fraction of 1 / scale, and in int8 it can wrap around."""
+    scale, zero = (_graph.constant(_graph.input_at(node, index)) for index in (3, 4))
+    if node.op_type != "QLinearSoftmax" or scale is None or zero is None:
+        return False
+    return bool(zero.dtype == np.uint8 and not np.any(1 / scale % 1))
+
+
 class _Expansion:
     def __init__(self, node: ir.Node, editor: _graph.Editor) -> None:
         self._node, self._editor = node, editor
@@ -67,10 +84,11 @@ class _Expansion:
         node, inputs = self._node, (*self._node.inputs, None, None, None)
         attributes = {name: found.value for name, found in node.attributes.items()}
         if _is_usable_conv(node):
+            operands: list[ir.Value | None]
             operands = [self._floats(inputs[:3]), self._floats(inputs[3:6], axis=0)]
             operands += [] if inputs[8] is None else [self._bias(inputs[8], inputs[1], inputs[4])]
             self._replace("Conv", operands, attributes, inputs[6:8])
-        elif _graph.is_standard(node, "MaxPool") and len(node.outputs) == 1:
+        elif _only_selects(node):
             source = inputs[0].producer() if inputs[0] is not None else None
             if (
                 source is not None
@@ -78,9 +96,20 @@ class _Expansion:
                 and _graph.is_per_tensor(source)
             ):
                 grid = source.inputs[1:]
-                self._replace("MaxPool", [self._floats((inputs[0], *grid))], attributes, grid)
+                operands = [self._floats((inputs[0], *grid)), *node.inputs[1:]]
+                self._replace(node.op_type, operands, attributes, grid)
+        elif node.domain == _MICROSOFT and _is_plain_softmax(node):
+            self._expand_softmax(self._floats(inputs[:3]), inputs[3:5])
         elif node.domain == _MICROSOFT and not attributes.pop("channels_last", 0):
             self._expand_microsofts(inputs, attributes)
+
+    def _expand_softmax(self, x: ir.Value, grid: Inputs) -> None:
+        node, floats = self._node, ir.DataType.FLOAT
+        if _graph.attribute(node, "opset", 13) >= 13:
+            return self._replace("Softmax", [x], {"axis": _graph.attribute(node, "axis", -1)}, grid)
+        rows = self._add("Flatten", [x], floats, axis=_graph.attribute(node, "axis", 1))
+        results = self._add("Softmax", [rows], floats), self._add("Shape", [x], ir.DataType.INT64)
+        self._replace("Reshape", results, {}, grid)
 
     def _expand_microsofts(self, inputs: Inputs, attributes: dict[str, object]) -> None:
         kind = self._node.op_type
@@ -110,7 +139,9 @@ class _Expansion:
         self, op_type: str, inputs: Inputs, dtype: ir.DataType | None, **attributes: object
     ) -> ir.Value:
         name = self._editor.name(f"{self._node.outputs[0].name}/{op_type}")
-        present = [value for value in inputs if value is not None]
+        present: list[Any] = list(inputs)
+        while present[-1] is None:
+            present.pop()
         self._new.append(self._editor.node(op_type, present, name, dtype, None, **attributes))
         return self._new[-1].outputs[0]
 
