@@ -10,7 +10,8 @@ NEVER_SAMPLED = (
     "tests/test_released_models.py",
     "tests/test_manual.py",
     "tests/test_old_runtimes.py",
-    "tests/regions/",
+    "tests/regions/test_plans.py",
+    "tests/regions/test_released.py",
 )
 
 
