@@ -37,7 +37,7 @@ FIELD = {
     "r2plus1d_18": Setting("R(2+1)D-18", (3, 16, 112, 112), (1, 8)),
 }
 
-# No kernel, fusion or cost was chosen with these in view. Replace one that gets such attention.
+# Replace one once a kernel, a fusion or a cost has been chosen with it in view.
 UNTUNED = {
     "repvgg_a2": Setting("RepVGG-A2", batches=(16,)),
     "ghostnet_100": Setting("GhostNet", batches=(16,)),

@@ -198,7 +198,14 @@ class Builder::ProductBuilder {
 
   Filters filters_of(const Layer& layer, const ChannelOrder& from, const ChannelOrder& to,
                      int groups) const {
-    return {layer.step, layer.type, from, to, groups, all_taps(graph_.product(layer.step))};
+    return {layer.step,
+            layer.type,
+            from,
+            to,
+            groups,
+            all_taps(graph_.product(layer.step)),
+            /*has_taps_inside=*/false,
+            layer.addends};
   }
 
   InnerLayer inner(const Layer& layer, const ChannelOrder& from, const ChannelOrder& to,
@@ -384,11 +391,13 @@ class Builder::ProductBuilder {
     for (int number = 0; number < 4; ++number) {
       const int down = number / 2, across = number % 2;
       Filters filters = filters_of(layer_, channels_, filters_, 1);
-      filters.taps.assign(4, 0), filters.adds_taps = true;
+      filters.taps = in_order(4, 4);
       // The middle tap meets the same input as the one after it, or in odd places before it.
       const auto source = [](int tap, int phase) { return (tap + 1 - phase) / 2; };
-      for (int tap = 0; tap < 9; ++tap)
-        filters.taps[2 * source(tap / 3, down) + source(tap % 3, across)] |= 1 << tap;
+      for (int tap = 0; tap < 9; ++tap) {
+        Addend& addend = filters.addends.emplace_back(Addend{layer_.step, std::vector(4, kNone)});
+        addend.taps[2 * source(tap / 3, down) + source(tap % 3, across)] = tap;
+      }
       y_ = y.slice(kH, down, x_.sizes[kH]).slice(kW, across, x_.sizes[kW]);
       y_.strides[kH] *= 2, y_.strides[kW] *= 2;
       Convolution conv = described(filters);

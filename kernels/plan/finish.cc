@@ -5,7 +5,6 @@ namespace {
 
 using steps::Instruction;
 using steps::Operand;
-using Row = std::vector<double>;
 
 class Matcher {
  public:
@@ -35,20 +34,7 @@ class Matcher {
   }
 
  private:
-  // Empty unless the operand is a constant that varies only with the channel.
-  Row row_of(const Operand& operand) const {
-    const int channels = shape_[axis_];
-    if (operand.kind == Operand::kNumber) return Row(channels, operand.number);
-    const auto* constant =
-        operand.kind == Operand::kTensor ? graph_[operand.index].as<steps::Constant>() : nullptr;
-    if (constant == nullptr) return {};
-    if (constant->elements == 1) return Row(channels, (*constant)[0]);
-    const int axis = axis_ - shape_.rank + constant->shape.size();
-    if (axis < 0 || constant->shape[axis] != constant->elements) return {};
-    Row row(channels);
-    for (int i = 0; i < channels; ++i) row[i] = (*constant)[i];
-    return row;
-  }
+  Row row_of(const Operand& operand) const { return channel_row(graph_, operand, shape_, axis_); }
 
   bool take_affine(Op op, int position, const std::vector<Operand>& others) {
     if (op == Op::kCopy) return true;
@@ -106,6 +92,20 @@ class Matcher {
 
 }  // namespace
 
+Row channel_row(const Graph& graph, const Operand& operand, const Shape& shape, int axis) {
+  const int channels = shape[axis];
+  if (operand.kind == Operand::kNumber) return Row(channels, operand.number);
+  const auto* constant =
+      operand.kind == Operand::kTensor ? graph[operand.index].as<steps::Constant>() : nullptr;
+  if (constant == nullptr) return {};
+  if (constant->elements == 1) return Row(channels, (*constant)[0]);
+  const int own_axis = axis - shape.rank + constant->shape.size();
+  if (own_axis < 0 || constant->shape[own_axis] != constant->elements) return {};
+  Row row(channels);
+  for (int i = 0; i < channels; ++i) row[i] = (*constant)[i];
+  return row;
+}
+
 void Affine::append(const Affine& outer) {
   for (size_t i = 0; i < scale.size(); ++i)
     scale[i] *= outer.scale[i], bias[i] = bias[i] * outer.scale[i] + outer.bias[i];
@@ -117,17 +117,15 @@ bool Affine::fits_floats() const {
          std::all_of(bias.begin(), bias.end(), fits);
 }
 
-std::optional<Finish> match_finish(const Graph& graph, int step, int source, int axis,
-                                   Affine start) {
+std::optional<Finish> match_finish(const Graph& graph, int step, int source, int axis, Affine start,
+                                   size_t done) {
   const Shape own = source == kNone ? graph.job.shapes.of_core(step) : graph.shape(source);
-  if (own != graph.shape(step)) return std::nullopt;
+  if (done == 0 && own != graph.shape(step)) return std::nullopt;
   Matcher matcher(graph, step, axis, std::move(start));
-  int index = 0;
-  for (const Instruction& instruction : graph[step].program) {
+  for (size_t index = done; index < graph[step].program.size(); ++index) {
     const Operand head = index == 0 && source != kNone ? Operand{Operand::kTensor, source}
-                                                       : Operand{Operand::kResult, index};
-    if (!matcher.take(instruction, head)) return std::nullopt;
-    ++index;
+                                                       : Operand{Operand::kResult, int(index)};
+    if (!matcher.take(graph[step].program[index], head)) return std::nullopt;
   }
   return matcher.result();
 }

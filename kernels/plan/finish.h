@@ -7,6 +7,11 @@
 
 namespace convpack::plan {
 
+using Row = std::vector<double>;  // A number for each channel.
+
+// Empty unless the operand is a constant that varies only along that axis.
+Row channel_row(const Graph& graph, const steps::Operand& operand, const Shape& shape, int axis);
+
 // A scale and a bias for each channel.
 struct Affine {
   explicit Affine(int channels = 0) : scale(channels, 1.0), bias(channels, 0.0) {}
@@ -14,7 +19,7 @@ struct Affine {
   void append(const Affine& outer);
   bool fits_floats() const;
 
-  std::vector<double> scale, bias;
+  Row scale, bias;
 };
 
 // A function of one byte: the result is rounded to `from`, and then replaced.
@@ -48,9 +53,10 @@ struct Finish {
 };
 
 // The step's whole program, applied to `source` after `start`, if it has that form. `source` is a
-// tensor, or kNone for the core's result, and has its channels along `axis`.
-std::optional<Finish> match_finish(const Graph& graph, int step, int source, int axis,
-                                   Affine start);
+// tensor, or kNone for the core's result, and has its channels along `axis`. `start` stands for
+// the first `done` instructions too.
+std::optional<Finish> match_finish(const Graph& graph, int step, int source, int axis, Affine start,
+                                   size_t done = 0);
 
 // The tensor that a map's first instruction works on, if it has the map's shape.
 int source_of_map(const Graph& graph, int step);

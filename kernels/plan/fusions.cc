@@ -126,7 +126,7 @@ void picture_in_loads(Layers& layers, int step) {
   Affine conversion(channels);
   std::vector<int> maps;
   int tensor = stem->x;
-  for (int axis = 1; graph.sole_reader(tensor) != kNone;) {
+  for (int axis = 1; graph.sole_reader(tensor) != kNone && !layers.at[tensor];) {
     if (const auto* transpose = graph[tensor].as<steps::Transpose>()) {
       axis = transpose->order[axis], tensor = graph[tensor].x;
       continue;
@@ -334,6 +334,7 @@ void projection_shortcut(Layers& layers, int step) {
 
 // In order of preference, where two would take the same step.
 constexpr std::pair<const char*, void (*)(Layers&, int)> kFusions[] = {
+    {"parallel_branches", parallel_branches},
     {"requantization", requantization},
     {"byte_lookup", byte_lookup},
     {"shift_in_loads", shift_in_loads},

@@ -5,20 +5,6 @@
 namespace convpack::plan {
 namespace {
 
-Affine core_affine(const Graph& graph, const steps::Product& product, float x_scale) {
-  Affine affine(product.filters);
-  for (auto [number, row] :
-       {std::pair{product.scale, &affine.scale}, {product.bias, &affine.bias}}) {
-    if (number == kNone) continue;
-    const steps::Constant& constant = graph.job.region.constant(number);
-    const auto* values = static_cast<const float*>(constant.data);
-    constant.elements > 1 ? row->assign(values, values + product.filters)
-                          : row->assign(product.filters, *values);
-  }
-  for (double& scale : affine.scale) scale *= x_scale;
-  return affine;
-}
-
 // Bytes with another sign than the result's take a copy, but then have the fast kernels.
 Format stored_like(const Format& x, const Format& result) {
   if (size_of(x.type) > 1 || size_of(result.type) > 1 || x.type == result.type) return x;
@@ -46,6 +32,20 @@ std::unique_ptr<Layer> layer_of(const Graph& graph, int step) {
 }
 
 }  // namespace
+
+Affine core_affine(const Graph& graph, const steps::Product& product, float x_scale) {
+  Affine affine(product.filters);
+  for (auto [number, row] :
+       {std::pair{product.scale, &affine.scale}, {product.bias, &affine.bias}}) {
+    if (number == kNone) continue;
+    const steps::Constant& constant = graph.job.region.constant(number);
+    const auto* values = static_cast<const float*>(constant.data);
+    constant.elements > 1 ? row->assign(values, values + product.filters)
+                          : row->assign(product.filters, *values);
+  }
+  for (double& scale : affine.scale) scale *= x_scale;
+  return affine;
+}
 
 ChannelOrder in_order(int channels, int width) {
   ChannelOrder order(width, kNone);

@@ -35,6 +35,16 @@ struct Blocks {
   int channel_step, pixel_step;  // Between the filters that become adjacent ones.
 };
 
+// One of several sets of float weights that are added up, and then rounded once.
+struct Addend {
+  int step;
+  std::vector<int> taps;     // Its own for each of the sum's, or kNone.
+  Row factors;               // For each filter. Empty for ones.
+  bool is_identity = false;  // Then a weight is 1 from a filter's own channel, and otherwise 0.
+};
+
+Affine core_affine(const Graph& graph, const steps::Product& product, float x_scale);
+
 struct Layer {
   bool is_fused() const {
     return shift != kNone || gate != kNone || norm || conversion || pool != kNone || shortcut ||
@@ -60,6 +70,7 @@ struct Layer {
   std::optional<Affine> norm, conversion;
   std::optional<Blocks> blocks;
   std::unique_ptr<Layer> shortcut, expansion, depthwise, squeeze;
+  std::vector<Addend> addends;    // If the weights are not just the step's.
   ChannelOrder x_order, y_order;  // If they are not the natural ones.
 };
 
@@ -100,6 +111,8 @@ bool can_write(DataType type, const Finish& finish, const Format& result, const 
 
 void fuse(Layers& layers);
 std::vector<std::string> fusion_names();
+
+void parallel_branches(Layers& layers, int step);
 
 // The fusions of integer_fusions.cc.
 void requantization(Layers& layers, int step);

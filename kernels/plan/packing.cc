@@ -10,11 +10,18 @@ using steps::Product;
 enum Purpose { kWeights, kIntegerBias, kEdgeBiases, kTable, kLookup, kPaddedRows, kPlain };
 
 void extend(Constants::Key& key, const Filters& filters) {
-  key.insert(key.end(), {filters.step, int(filters.type), filters.groups, filters.has_taps_inside,
-                         filters.adds_taps});
-  for (const auto* list : {&filters.channels, &filters.filters, &filters.taps}) {
-    key.push_back(list->size());
-    key.insert(key.end(), list->begin(), list->end());
+  const auto append = [&](const std::vector<int>& list) {
+    key.push_back(list.size());
+    key.insert(key.end(), list.begin(), list.end());
+  };
+  append({filters.step, int(filters.type), filters.groups, filters.has_taps_inside,
+          int(filters.addends.size())});
+  append(filters.channels), append(filters.filters), append(filters.taps);
+  for (const Addend& addend : filters.addends) {
+    std::vector<int> factors(addend.factors.size() * sizeof(double) / sizeof(int));
+    std::copy_n(reinterpret_cast<const char*>(addend.factors.data()), factors.size() * sizeof(int),
+                reinterpret_cast<char*>(factors.data()));
+    append({addend.step, addend.is_identity}), append(addend.taps), append(factors);
   }
 }
 
@@ -78,22 +85,28 @@ void put(std::vector<char>& bytes, int64_t index, Value value) {
   std::memcpy(bytes.data() + index * sizeof value, &value, sizeof value);
 }
 
-// Rounds each sum once.
-void put_sums(std::vector<char>& packed, const Graph& graph, const Filters& part, int64_t pitch) {
-  const Product& product = graph.product(part.step);
-  with_float_type(part.type, [&](auto element) {
-    using T = decltype(element);
+template <class T, class Place>
+void put_sums(std::vector<char>& packed, const Graph& graph, const Filters& part,
+              const Place& place) {
+  std::vector<float> sums(packed.size() / sizeof(T));
+  for (const Addend& addend : part.addends) {
+    const Product& product = graph.product(addend.step);
     const T* source = static_cast<const T*>(graph.job.region.constant(product.weights).data);
-    std::vector<float> sums(packed.size() / sizeof(T));
-    for (int tap = 0; tap < product.taps(); ++tap) {
-      Filters one = part;
-      for (int& mask : one.taps) mask = mask >> tap & 1 ? tap : kNone;
-      for_each_weight(product, one, [&](int row, int column, int index) {
-        sums[row * pitch + column] += static_cast<float>(source[index]);
-      });
-    }
-    for (size_t i = 0; i < sums.size(); ++i) put(packed, i, static_cast<T>(sums[i]));
-  });
+    const int channels = product.channels / product.groups;
+    Filters own = part;
+    for (int& tap : own.taps) tap = tap == kNone ? kNone : addend.taps[tap];
+    for_each_weight(product, own, [&](int row, int column, int index) {
+      const int filter = part.filters[row];
+      const float weight = addend.is_identity
+                               ? index / product.taps() % channels == filter % channels
+                               : static_cast<float>(source[index]);
+      sums[place(row, column)] += weight * (addend.factors.empty() ? 1 : addend.factors[filter]);
+    });
+  }
+  // The rest of the rows may hold another part.
+  for (size_t i = 0; i < sums.size(); ++i) {
+    if (sums[i] != 0) put(packed, i, static_cast<T>(sums[i]));
+  }
 }
 
 }  // namespace
@@ -120,7 +133,10 @@ const void* Packer::weights(const Filters& first, const Filters* second) const {
       const auto place = [&](int row, int column) {
         return by_tap ? column * rows + row : row * pitch + start + column;
       };
-      if (part.adds_taps) return put_sums(packed, graph_, part, pitch);
+      if (!part.addends.empty()) {
+        return with_float_type(
+            part.type, [&](auto type) { put_sums<decltype(type)>(packed, graph_, part, place); });
+      }
       if (is_integer(part.type)) {
         return for_each_integer(graph_, part, [&](int row, int column, int weight) {
           element == 1 ? put(packed, place(row, column), int8_t(weight))

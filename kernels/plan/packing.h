@@ -13,7 +13,7 @@ struct Filters {
   int groups = 1;         // Each may join several of the step's own, with zeros between them.
   std::vector<int> taps;  // In the order of the kernel's window. kNone stands for zeros.
   bool has_taps_inside = false;  // Then a row runs over the channels, and in each over the taps.
-  bool adds_taps = false;        // Then each of `taps` is a mask of those whose floats it adds.
+  std::vector<Addend> addends;   // If there are any, they replace the step's own weights.
 };
 
 std::vector<int> all_taps(const steps::Product& product);

@@ -23,6 +23,13 @@ def byte_lookup(region):
     return region.map(f"mul {y} {gate}", y.shape, "i8:0.031:-110")
 
 
+def parallel_branches(region):
+    x = region.input(2, 16, 6, 7)
+    normed = region.map(f"affine {x} {region.constant(16, 1, 1)} 0.5", x.shape)
+    y = region.conv(x, 16, 1, f"add %0 {region.conv(x, 16, 3)} | add %1 {normed}")
+    return region.map(f"relu {y}", y.shape)
+
+
 def upsampling_in_weights(region):
     return region.conv(region.resize(region.input(2, 24, 5, 7), (10, 14)), 16, 3, "relu %0")
 

@@ -63,6 +63,13 @@ class Grower:
             y = region.map(f"mul {y} {gate}", y.shape)
         return region.conv(y, x.shape[1], 1, self.program(x.shape))
 
+    def summed(self, x):
+        region, group = self.region, self.pick(1, x.shape[1])
+        wide = region.conv(x, x.shape[1], self.pick(1, 3, 5), group=group)
+        y = region.conv(x, x.shape[1], 1, f"add %0 {wide}", group=group)
+        y = region.map(self.pick(f"copy {y}", f"sub {y} {x}"), x.shape)
+        return self.pick(lambda: y, lambda: self.map(y))()
+
     def conv_transpose(self, x):
         stride, group = self.pick(1, 2), self.pick(1, 1, x.shape[1])
         filters = x.shape[1] if group > 1 else self.pick(*CHANNELS)
@@ -213,7 +220,7 @@ def random_region(seed, dtype, most_elements=40_000, has_blocks=False):
     kinds += ["conv_transpose", "matmul", "pool", "reduce", "softmax", "resize", "pad"]
     kinds += ["norm", "norm", "attention"]
     if has_blocks:
-        kinds += ["branches", "mixed_kernels", "upscale", "split_attention", "heads"] * 4
+        kinds += ["branches", "mixed_kernels", "upscale", "split_attention", "heads", "summed"] * 4
     for _ in range(grower.pick(2, 5, 9, 14)):
         x = grower.pick(*grower.tensors[-1:] * 5, *grower.tensors[-3:])
         y = getattr(grower, grower.pick(*kinds))(x)
