@@ -70,7 +70,7 @@ def _only_selects(node: ir.Node) -> bool:
 def _is_plain_softmax(node: ir.Node) -> bool:
     """ONNX Runtime's kernel drops the fraction of 1 / scale, and in int8 it can wrap around."""
     scale, zero = (_graph.constant(_graph.input_at(node, index)) for index in (3, 4))
-    if node.op_type != "QLinearSoftmax" or scale is None or zero is None:
+    if scale is None or zero is None:
         return False
     return bool(zero.dtype == np.uint8 and not np.any(1 / scale % 1))
 
@@ -98,7 +98,9 @@ class _Expansion:
                 grid = source.inputs[1:]
                 operands = [self._floats((inputs[0], *grid)), *node.inputs[1:]]
                 self._replace(node.op_type, operands, attributes, grid)
-        elif node.domain == _MICROSOFT and _is_plain_softmax(node):
+        elif (node.domain, node.op_type) == (_MICROSOFT, "QLinearSoftmax") and _is_plain_softmax(
+            node
+        ):
             self._expand_softmax(self._floats(inputs[:3]), inputs[3:5])
         elif node.domain == _MICROSOFT and not attributes.pop("channels_last", 0):
             self._expand_microsofts(inputs, attributes)

@@ -5,23 +5,19 @@ from collections.abc import Callable
 import onnx_ir as ir
 
 from convpack import _graph
-from convpack._graph import attribute, first_input
+from convpack._graph import attribute
+from convpack._rewriter.layers.grids import conversion_of
 
 FLOAT8 = ir.DataType.FLOAT8E4M3FN
 
 
 def float8_scale(node: ir.Node | None, op_type: str) -> float | None:
     """Of a Q or a DQ, as `op_type` asks, that has one scale and saturates."""
-    if node is None or not _graph.is_standard(node, op_type) or not _graph.is_per_tensor(node):
+    found = conversion_of(node, op_type)
+    if node is None or found is None or found.narrow != FLOAT8 or float(found.zero.item()) != 0:
         return None
-    scale, zero = _graph.constant(node.inputs[1]), _graph.operand(node, 2, "", 0)
-    source, result = first_input(node), node.outputs[0]
-    narrow, wide = (result, source) if op_type == "QuantizeLinear" else (source, result)
-    if scale is None or zero is None or narrow.dtype != FLOAT8 or float(zero.item()) != 0:
-        return None
-    is_usable = wide.dtype in _graph.FLOAT_TYPES and 2.0**-40 < float(scale.item()) < 2.0**40
-    is_usable = is_usable and attribute(node, "precision", 0) in (0, ir.DataType.FLOAT)
-    return float(scale.item()) if is_usable and attribute(node, "saturate", 1) else None
+    is_usable = found.wide in _graph.FLOAT_TYPES and attribute(node, "saturate", 1)
+    return float(found.scale.item()) if is_usable else None
 
 
 def rounding_at(

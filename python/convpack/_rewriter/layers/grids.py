@@ -11,20 +11,37 @@ from convpack._rewriter.format.steps import FLOAT, RANGES, Type
 from convpack._rewriter.shifts.movement import data_ports
 
 
-def grid_of(node: ir.Node | None, op_type: str) -> Type | None:
-    """Of a Q or a DQ, as `op_type` asks, that has one fp32 scale."""
+@dataclass(frozen=True)
+class Conversion:
+    """A Q or a DQ with one constant scale and zero point."""
+
+    narrow: ir.DataType | None
+    wide: ir.DataType | None
+    scale: Array
+    zero: Array
+
+
+def conversion_of(node: ir.Node | None, op_type: str) -> Conversion | None:
+    """If the node is of that type, and computes in no precision of its own."""
     if node is None or not _graph.is_standard(node, op_type) or not _graph.is_per_tensor(node):
         return None
     scale, zero = _graph.constant(node.inputs[1]), _graph.operand(node, 2, "", 0)
-    source, result = first_input(node), node.outputs[0]
-    integers, floats = (result, source) if op_type == "QuantizeLinear" else (source, result)
-    if scale is None or zero is None or integers.dtype is None or integers.dtype not in RANGES:
+    if scale is None or zero is None or attribute(node, "precision", 0) not in (0, FLOAT):
         return None
+    source, result = first_input(node).dtype, node.outputs[0].dtype
+    narrow, wide = (result, source) if op_type == "QuantizeLinear" else (source, result)
     # Far from the ends of fp32, so that no product or ratio of scales leaves it.
-    is_usable = scale.dtype == np.float32 and 2.0**-40 < scale.item() < 2.0**40
-    is_usable = is_usable and floats.dtype in (FLOAT, None)
-    is_usable = is_usable and attribute(node, "precision", 0) in (0, FLOAT)
-    return Type(integers.dtype, scale.item(), int(zero.item())) if is_usable else None
+    is_usable = 2.0**-40 < float(scale.item()) < 2.0**40
+    return Conversion(narrow, wide, scale, zero) if is_usable else None
+
+
+def grid_of(node: ir.Node | None, op_type: str) -> Type | None:
+    """Of a Q or a DQ, as `op_type` asks, that has one fp32 scale."""
+    found = conversion_of(node, op_type)
+    if found is None or found.narrow is None or found.narrow not in RANGES:
+        return None
+    is_usable = found.scale.dtype == np.float32 and found.wide in (FLOAT, None)
+    return Type(found.narrow, found.scale.item(), int(found.zero.item())) if is_usable else None
 
 
 def note_grid(node: ir.Node, grids: dict[ir.Value, Type]) -> None:
