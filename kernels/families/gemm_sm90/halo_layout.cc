@@ -41,8 +41,8 @@ HaloLayout::HaloLayout(const WarpgroupHaloTile& tile, const Convolution& conv, c
   blocks = std::min(tiles, even_blocks);
 
   const int slot_bytes = tile.filters * kSliceBytes;
-  const int table_bytes =
-      kTeams * (conv.epilogue.post_affine ? 4 : 2) * tile.filters * sizeof(float);
+  const int table_bytes = kTeams * (conv.epilogue.post_affine || size_of(conv.type) == 1 ? 4 : 2) *
+                          tile.filters * sizeof(float);
   const int barrier_bytes = WarpgroupLayout::kBarrierBytes + 2 * kMaxSlots * 8;
   const auto bytes_of = [](int patches) { return kTeams * 4 * patches * kPatchBytes; };
   const auto room_beside = [&](int patches) {

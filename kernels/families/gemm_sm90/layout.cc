@@ -89,7 +89,8 @@ WarpgroupLayout::WarpgroupLayout(const WarpgroupTile& tile, int splits, const Co
   const int warpgroups = tile.teams * tile.warpgroups;
   const int inbox_bytes = tile.pixels * tile.filters * sizeof(float) / splits * (splits - 1);
   const int table_bytes = warpgroups / table_sharers(tile.filters, tile.warpgroups) *
-                          (conv.epilogue.post_affine ? 4 : 2) * tile.filters * sizeof(float);
+                          (conv.epilogue.post_affine || size_of(conv.type) == 1 ? 4 : 2) *
+                          tile.filters * sizeof(float);
   const int budget = std::min(device.shared_bytes_per_block,
                               device.shared_bytes_per_multiprocessor / tile.resident_blocks - 1024);
   const auto bytes_of = [&](int patches) {

@@ -44,23 +44,25 @@ class WarpEpilogue {
     delivered_.arrive_expecting(bytes + (splits() - 1) * kSumBytes);
   }
 
-  // Whether the products have anything to add to. Sums of bytes start from their integer biases.
+  // Whether the products have anything to add to. The products must wait for these loads, so a
+  // bias that is the same for all pixels comes with the table instead.
   __device__ bool start_sums(Sums& sums) const {
     if constexpr (kIsByte<T>) {
+      const int filters = has_edge_biases() ? place_.filters : 0;
 #pragma unroll
       for (int row = 0; row < 2 * G::kProducts; ++row) {
-        const int* own = epilogue_.bytes.bias;
-        if (epilogue_.bytes.edge_biases != nullptr)
+        const int* own = nullptr;
+        if (has_edge_biases())
           own = a_.gemm.conv.edge_biases_at(output_of(pixel(row / 2 * kAcross), row % 2));
         own += place_.first_filter + lane() % 4 * 2;
 #pragma unroll
         for (int i = 0; i < G::kFilters / 8; ++i) {
           int* two = &sums[row / 2][4 * i + row % 2 * 2];
-          load_pair_if(8 * i < place_.filters, two[0], two[1], own + 8 * i);
+          load_pair_if(8 * i < filters, two[0], two[1], own + 8 * i);
         }
       }
     }
-    return kIsByte<T> && (G::kTeams == 2 || blockIdx.y == 0);
+    return has_edge_biases() && (G::kTeams == 2 || blockIdx.y == 0);
   }
 
   __device__ void finish(Sums& sums) {
@@ -92,6 +94,9 @@ class WarpEpilogue {
 
  private:
   static __device__ int lane() { return threadIdx.x % 32; }
+  __device__ bool has_edge_biases() const {
+    return kIsByte<T> && epilogue_.bytes.edge_biases != nullptr;
+  }
   static __device__ int splits() { return G::kTeams == 1 ? gridDim.y : 1; }
 
   // Where blocks share a tile, each finishes the rows of some of the warps.
@@ -166,8 +171,9 @@ class WarpEpilogue {
     __syncwarp();
   }
 
-  // Two scales and two biases for each pair of filters. Then the same for the post-affine.
-  __device__ int table_halves() const { return 1 + epilogue_.post_affine; }
+  // Two scales and two biases for each pair of filters. Then the same for the post-affine, or the
+  // integer biases in the place of its scales.
+  __device__ int table_halves() const { return 1 + (kIsByte<T> || epilogue_.post_affine); }
 
   __device__ float4* table() const {
     return reinterpret_cast<float4*>(memory_ + a_.layout.table_at) +
@@ -184,9 +190,11 @@ class WarpEpilogue {
     table_filter_ = place_.first_filter;
     for (int i = threadIdx.x % kThreads; i < table_halves() * G::kFilters; i += kThreads) {
       const int row = i / G::kFilters * 2 + i % 2, column = i % G::kFilters / 2 * 2;
-      const float* source = epilogue_.table + row * epilogue_.y.c;
+      const float* source = kIsByte<T> && row >= 2
+                                ? reinterpret_cast<const float*>(epilogue_.bytes.bias)
+                                : epilogue_.table + row * epilogue_.y.c;
       copy_global_to_shared<8>(shared_address(table()) + 8 * i, source + table_filter_ + column,
-                               column < place_.filters);
+                               column < place_.filters && !(row >= 2 && has_edge_biases()));
     }
     commit_copies();
   }
@@ -229,8 +237,16 @@ class WarpEpilogue {
     }
     constexpr int kFirstPair = Part % kAcross * kColumns / 2;
 #pragma unroll
-    for (int i = 0; i < kValues; ++i)
-      values[i] = copy_of(sums[Part / kAcross][Part % kAcross * kValues + i]);
+    for (int i = 0; i < kValues; ++i) {
+      const Sum sum = copy_of(sums[Part / kAcross][Part % kAcross * kValues + i]);
+      if constexpr (kIsByte<T>) {
+        const int2 bias = reinterpret_cast<const int2&>(
+            table()[G::kFilters / 2 + kFirstPair + lane() % 4 + i / 4 * 4]);
+        values[i] = biased(sum, i % 2 ? bias.y : bias.x);
+      } else {
+        values[i] = sum;
+      }
+    }
     with_table(values, kFirstPair,
                [](float x, float scale, float bias) { return x * scale + bias; });
   }
