@@ -39,12 +39,12 @@ FIELD = {
 
 # Replace one once a kernel, a fusion or a cost has been chosen with it in view.
 UNTUNED = {
-    "repvgg_a2": Setting("RepVGG-A2", batches=(16,)),
+    "cspdarknet53": Setting("CSPDarknet-53", (3, 256, 256), (16,)),
     "ghostnet_100": Setting("GhostNet", batches=(16,)),
     "hrnet_w18_small": Setting("HRNet-W18, small", batches=(16,)),
-    "levit_128": Setting("LeViT-128", batches=(16,)),
+    "pit_s_224": Setting("PiT-S", batches=(16,)),
     "edgenext_small": Setting("EdgeNeXt-S", (3, 256, 256), (16,)),
-    "fastvit_t8": Setting("FastViT-T8", (3, 256, 256), (16,)),
+    "tiny_vit_5m_224": Setting("TinyViT-5M", batches=(16,)),
     "xception41": Setting("Xception-41", (3, 299, 299), (16,)),
     "dla34": Setting("DLA-34", batches=(16,)),
     "coat_lite_mini": Setting("CoaT-Lite Mini", batches=(16,)),

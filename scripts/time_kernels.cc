@@ -7,7 +7,6 @@
 
 #include "kernels/device/check.h"
 #include "kernels/device/graph.h"
-#include "kernels/plan/choice/survey.h"
 #include "scripts/problem_text.h"
 
 namespace {
