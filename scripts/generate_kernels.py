@@ -146,20 +146,23 @@ __device__ __forceinline__ void start{"_transposed" * transposed}_product(
 }}"""
 
 
-def product_from_registers(width: int, element: str) -> str:
-    """Adds to the sums. Its right operand is transposed."""
+def product_from_registers(width: int, element: str, transposed: bool) -> str:
+    """Only its right operand can be transposed."""
     count = width // 2
     places, rows = (
         ", ".join(f"%{i}" for i in own) for own in (range(count), range(count, count + 4))
     )
     sums = ", ".join(f'"+f"(sums[{i}])' for i in range(count))
     return f"""
-__device__ __forceinline__ void start_product_from_registers(
-    {element}, float (&sums)[{count}], const uint32_t (&rows)[4], uint64_t columns) {{
-  asm volatile("wgmma.mma_async.sync.aligned.m64n{width}{WGMMA_OPERANDS[element]} "
-               "{{{places}}}, {{{rows}}}, %{count + 4}, 1, 1, 1, 1;"
+__device__ __forceinline__ void start{"_transposed" * transposed}_product(
+    {element}, float (&sums)[{count}], const uint32_t (&rows)[4], uint64_t filters,
+    int accumulate) {{
+  asm volatile("{{ .reg .pred add; setp.ne.b32 add, %{count + 5}, 0;"
+               "wgmma.mma_async.sync.aligned.m64n{width}{WGMMA_OPERANDS[element]} "
+               "{{{places}}}, {{{rows}}}, %{count + 4}, add, 1, 1, {transposed:d}; }}"
                : {sums}
-               : "r"(rows[0]), "r"(rows[1]), "r"(rows[2]), "r"(rows[3]), "l"(columns));
+               : "r"(rows[0]), "r"(rows[1]), "r"(rows[2]), "r"(rows[3]), "l"(filters),
+                 "r"(accumulate));
 }}"""
 
 
@@ -172,7 +175,8 @@ def wgmma(every: list[Instance]) -> str:
         if not transposed or "f16" in WGMMA_OPERANDS[element]
     ]
     halves = [element for element, operands in WGMMA_OPERANDS.items() if "f16" in operands]
-    lines += itertools.starmap(product_from_registers, itertools.product(widths, halves))
+    kinds = itertools.product([*widths, 96], halves, (False, True))  # 96 is for an MLP.
+    lines += itertools.starmap(product_from_registers, kinds)
     return source(["#pragma once", '#include "kernels/problem/portable.h"'], lines)
 
 

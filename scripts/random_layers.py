@@ -17,7 +17,9 @@ _WIDTHS = [16, 24, 32, 40, 48, 56, 64, 64, 64, 80, 96, 112, 128, 128, 128, 144, 
 _WIDTHS += [256, 256, 288, 320, 384, 480, 512, 512, 576, 640, 768, 960, 1024, 1536, 2048, 3072]
 _SIDES = (7, 8, 12, 14, 14, 16, 20, 24, 28, 28, 32, 40, 48, 56, 56, 64, 80, 96, 112, 128, 256, 512)
 _ACTIVATIONS = ("", "relu {}", "relu {}", "silu {} 1", "gelu {} 0.7071")
-_KINDS = {"pointwise": 9, "window": 8, "depthwise": 2, "block": 2, "gated": 1, "normed": 1}
+_KINDS = {"pointwise": 9, "window": 8, "narrow": 3, "depthwise": 3, "block": 5}
+_KINDS |= {"gated": 1, "normed": 1}
+_NARROW_WIDTHS = (8, 16, 16, 24, 24, 32, 32, 32, 40, 48, 64)
 
 Shape = tuple[int, int, int, int]
 
@@ -66,16 +68,22 @@ class _Region:
     def sizes(self, kind: str) -> tuple[Shape, int, int, int]:
         """Of the input, the filters, the window and the stride. Their work is log-uniform."""
         pick = self.random.choice
-        work = 10 ** self.random.uniform(7.3, 10.7) / (30 if kind in ("depthwise", "block") else 1)
+        work = 10 ** self.random.uniform(7.3, 10.7) / {
+            "depthwise": 30,
+            "block": 15,
+            "narrow": 3,
+        }.get(kind, 1)
         while True:
             n, side = pick((1, 1, 1, 2, 4, 8, 16, 32, 64, 64)), pick(_SIDES)
             channels, filters, size, stride = pick(_WIDTHS), pick(_WIDTHS), 1, 1
-            if kind in ("window", "depthwise", "block"):
+            if kind == "narrow" or (kind == "block" and pick((True, False))):
+                channels, filters = pick(_NARROW_WIDTHS), pick((*_NARROW_WIDTHS, 96, 128))
+            if kind in ("window", "narrow", "depthwise", "block"):
                 size, stride = pick((3,) * 6 + (5, 7)), pick((1, 1, 1, 1, 2))
                 filters = pick((filters, filters, channels, pick((8, 32, 64))))
-            if kind != "window" and size > 1:
+            if kind in ("depthwise", "block"):
                 size = pick((3, 5, 7 if kind == "depthwise" else 3))
-                filters = channels * (pick((3, 4, 6)) if kind == "block" else 1)
+                filters = channels * (pick((1, 3, 4, 6, 6)) if kind == "block" else 1)
             depth = {"depthwise": size**2, "block": channels}.get(kind, channels * size**2)
             pixels = n * side**2
             if (
@@ -97,9 +105,10 @@ class _Region:
             scale = self.constant("f32", channels, 1, 1)
             x = self.step(f"map {self.dtype} | affine {x} {scale} {scale} | relu %1")
         if kind in ("depthwise", "block"):
-            x = self.conv(x, channels, filters) if kind == "block" else x
+            x = self.conv(x, channels, filters) if filters > channels else x
             y = self.conv(x, filters, filters, size, stride, groups=filters)
-            y = self.conv(y, filters, channels) if kind == "block" and channels <= 32 else y
+            if kind == "block" and channels <= 32 and self.random.random() < 0.7:
+                y = self.conv(y, filters, channels)
         else:
             adds = stride == 1 and self.random.random() < 0.3
             residual = self.image((n, filters, side, side), POOL // 2) if adds else ""

@@ -3,12 +3,15 @@
 
 #include "kernels/families/depthwise/banded.h"
 #include "kernels/families/depthwise/plain.h"
+#include "kernels/families/depthwise/rolling.h"
 #include "kernels/families/depthwise/tiled.h"
 #include "kernels/families/gemm_sm80/tiles.h"
 #include "kernels/families/grouped/grouped.h"
+#include "kernels/families/hidden/hidden.h"
 #include "kernels/families/int8/depthwise.h"
 #include "kernels/families/int8/streamed.h"
 #include "kernels/families/kernels.h"
+#include "kernels/families/narrow/narrow.h"
 #include "kernels/families/stem/stem.h"
 #include "kernels/plan/choice/tuning.h"
 
@@ -34,6 +37,14 @@ void run_conv_plan(const ConvPlan& plan, const Convolution& conv, const Queue& q
     launch_depthwise_bytes(plan, conv, queue);
   } else if (plan.path == ConvPath::kGrouped) {
     launch_grouped(conv, queue);
+  } else if (plan.path == ConvPath::kHidden) {
+    launch_hidden(conv, queue);
+  } else if (plan.path == ConvPath::kNarrow) {
+    launch_narrow(plan, conv, queue);
+  } else if (plan.path == ConvPath::kDepthwiseRolling) {
+    with_half_type(conv.type, [&](auto element) {
+      launch_rolling_depthwise<decltype(element)>(plan, conv, queue);
+    });
   } else if (plan.path == ConvPath::kDepthwiseBanded) {
     launch_banded_depthwise(conv, queue);
   } else if (plan.path == ConvPath::kDepthwiseTiled && size_of(conv.type) == 1) {

@@ -55,6 +55,8 @@ void Builder::build_step(int step) {
     view = View{nullptr, graph_.format(step), graph_.shape(step)};
   } else if (layers_.fates[step] == Layers::kPassedThrough) {
     view = view_of(source_of_map(graph_, step));
+  } else if (layers_.moving_norms.count(step)) {
+    build_moving_norm(layers_.moving_norms.at(step));
   } else if (layers_.at[step]) {
     view = build_layer(step);
   } else if (own.is<Input>()) {

@@ -88,9 +88,11 @@ class Builder {
 
   // builder_reductions.cc
   View build_reduce(int step);
+  const View& to_average(int step);
 
   // builder_norms.cc
   View build_norm(int step);
+  void build_moving_norm(const MovingNorm& norm);
   View standardized(const steps::Norm& norm, const View& x, int axis, int groups,
                     const Finish& finish, const Format& format, std::optional<View> y,
                     std::array<Reflection, 2> reflections = {});
@@ -116,6 +118,7 @@ class Builder {
   Placement placement_;
   Packer packer_;
   std::vector<std::optional<View>> views_;
+  std::map<int, View> partial_means_;                               // By the step. See Convolution.
   std::multimap<const char*, std::pair<View, View>> arrangements_;  // By the source's address.
   std::vector<int> steps_;                                          // That the next launch is for.
   std::vector<Launch> launches_;

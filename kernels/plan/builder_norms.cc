@@ -86,6 +86,38 @@ View Builder::build_norm(int step) {
   return build_program(step, transposed(y.reshaped(moved.shape), inverse(order)).reshaped(x.shape));
 }
 
+// All of its tensors are dense, so one launch can index them.
+void Builder::build_moving_norm(const MovingNorm& moving) {
+  const Norm& norm = *graph_[moving.step].as<Norm>();
+  const Format& format = graph_.format(moving.step);
+  const Shape& shape = graph_.shape(moving.step);
+  const int channels = shape[shape.rank - 1], count = shape.elements() / channels;
+  const auto rows = [&](const View& view) {
+    return Image{view.data, count, channels, 1, 1, channels, 1};
+  };
+  const auto read = [&](const View& view) {
+    return rows(arranged(view, view.shape.rank - 1, view.format, channels, /*is_dense=*/true));
+  };
+  const auto written = [&](int step) {
+    const Shape& own = graph_.shape(step);
+    return rows(*(views_[step] = placement_.fresh(format, own, own.rank - 1, channels)));
+  };
+  steps_ = moving.moves, steps_.push_back(moving.step);
+  if (moving.sum != kNone) steps_.push_back(moving.sum);
+  std::sort(steps_.begin(), steps_.end());
+
+  const View& x = view_of(moving.x);
+  Standardization s{x.format.type, format.type,
+                    read(x),       float_epilogue(moving.finish, in_order(channels, channels)),
+                    channels,      1,
+                    norm.measure,  norm.epsilon};
+  s.order = moving.order, s.epilogue.y = written(moving.result);
+  if (moving.finish.residual != kNone)
+    s.epilogue.residual = read(expanded(view_of(moving.finish.residual), shape));
+  if (moving.sum != kNone) s.addend = read(view_of(moving.addend)), s.sums = written(moving.sum);
+  add(s);
+}
+
 // The norm's own result is the middle of the pad's.
 View Builder::standardized_and_padded(int step, const View& x, int groups, const Finish& finish) {
   const int pad = layers_.pads[step];

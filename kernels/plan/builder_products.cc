@@ -1,6 +1,7 @@
 // Convolutions and matrix products, with all that is fused into them.
 #include <numeric>
 
+#include "kernels/families/depthwise/rolling.h"
 #include "kernels/families/stem/stem.h"
 #include "kernels/plan/builder.h"
 #include "kernels/plan/tuning_aliases.h"
@@ -117,9 +118,18 @@ class Builder::ProductBuilder {
                      1, width);
   }
 
+  const Layer& depthwise() const { return layer_.depthwise ? *layer_.depthwise : layer_; }
+
+  View rows_as_pixels(const View& x) {
+    const Shape& wide = graph_.shape(graph_[depthwise().step].x);
+    const Shape pixels{wide[0], wide[2], wide[3], x.shape[x.shape.rank - 1]};
+    return builder_.transposed(x.reshaped(pixels), {0, 3, 1, 2});
+  }
+
   ImageBatch images_of_x() {
     if (cuts_patches()) return images_of_patches();
-    View x = builder_.view_of(layer_.x);
+    View x = layer_.squeeze ? builder_.to_average(layer_.x) : builder_.view_of(layer_.x);
+    if (layer_.expansion && !graph_.product(first_.step).is_conv()) x = rows_as_pixels(x);
     const bool is_image = product_.is_conv() || layer_.shift != kNone || layer_.squeeze;
     if (!is_image) x = x.reshaped(folded(x.shape));
     const int axis = is_image ? 1 : x.shape.rank - 1;
@@ -159,7 +169,7 @@ class Builder::ProductBuilder {
     const double products =
         1.0 * shape_.elements() * product_.taps() * product_.channels / product_.groups;
     return groups_ == 1 && !layer_.expansion && !layer_.depthwise && layer_.pool == kNone &&
-           !layer_.squeeze && !layer_.blocks &&
+           !layer_.squeeze && !layer_.hidden && !layer_.blocks &&
            (products < 1 << 26 || (product_.taps() == 1 && product_.filters <= 32));
   }
 
@@ -243,6 +253,7 @@ class Builder::ProductBuilder {
 
   void add_forward() {
     if (layer_.expansion || layer_.depthwise) return add_block();
+    if (layer_.hidden) return add_mlp();
     if (layer_.shortcut) return add_joined();
     if (cuts_patches()) {
       Filters filters =
@@ -296,7 +307,7 @@ class Builder::ProductBuilder {
   }
 
   void add_block() {
-    const Layer& middle = layer_.depthwise ? *layer_.depthwise : layer_;
+    const Layer& middle = depthwise();
     const int count = graph_.product(middle.step).filters, width = padded_width(count);
     const ChannelOrder hidden = in_order(count, width);
     Convolution conv =
@@ -309,6 +320,13 @@ class Builder::ProductBuilder {
     }
     conv.groups = width, conv.window = window_of(middle, x_);
     add(conv, {}, 1, [&](Convolution&, const Volume&) { return block; });
+  }
+
+  void add_mlp() {
+    const ChannelOrder middle = in_order(product_.channels, padded_width(product_.channels));
+    const HiddenLayer hidden{inner(first_, channels_, middle, 1), int(middle.size())};
+    add(described(filters_of(layer_, middle, filters_, 1)), {}, 1,
+        [&](Convolution&, const Volume&) { return hidden; });
   }
 
   void add_joined() {
@@ -447,11 +465,23 @@ class Builder::ProductBuilder {
           const auto owned = variation ? std::make_shared<Variation>(*variation) : nullptr;
           conv.variation = owned.get();
           conv.filter_stride = conv.has<DepthwiseBlock>() ? 0 : conv.padded_depth();
+          conv.wants_partial_means =
+              layer_.is_averaged && layer_.y_order.empty() && conv.x.n == shape_[0];
+          const cuda::ConvPlan kernel = cuda::choose_conv_plan(
+              conv, graph_.job.queue, earlier_texts(graph_, layer_, conv, volume_));
+          if (conv.wants_partial_means && kernel.path == cuda::ConvPath::kDepthwiseRolling)
+            conv.partial_means = place_partial_means({kernel, conv, graph_.job.queue.device});
           Launch& launch = builder_.add(conv);
-          launch.variation = owned;
-          launch.kernel = cuda::choose_conv_plan(conv, graph_.job.queue,
-                                                 earlier_texts(graph_, layer_, conv, volume_));
+          launch.variation = owned, launch.kernel = kernel;
         });
+  }
+
+  Image place_partial_means(const cuda::RollingLayout& layout) {
+    const int width = filters_.size();
+    const View means = builder_.placement_.fresh(
+        format_, {shape_[0], shape_[1], layout.down, layout.across}, 1, width);
+    builder_.partial_means_.emplace(result_, means);
+    return images_of(means, 1, width).narrow();
   }
 
   Builder& builder_;

@@ -58,12 +58,19 @@ Program combining(Reducer reducer, int count) {
 
 }  // namespace
 
+// The smallest images that have the means of that step's.
+const View& Builder::to_average(int step) {
+  const auto found = partial_means_.find(step);
+  return found != partial_means_.end() ? found->second : view_of(step);
+}
+
 View Builder::build_reduce(int step) {
   const steps::Reduce& reduce = *graph_[step].as<steps::Reduce>();
   const auto& [reducer, axes] = reduce;
   const bool is_alone = graph_[step].program.empty();
   const Format format = is_alone ? graph_.format(step) : kFloats;
-  View x = plain(view_of(graph_[step].x));
+  const int source = graph_[step].x;
+  View x = plain(graph_.is_global_average(step) ? to_average(source) : view_of(source));
   if (x.is_empty()) {
     const float nothing[] = {NAN, 0, -INFINITY, INFINITY, 0};
     return build_core(step, format, 0, 0, [&](const View& y) {

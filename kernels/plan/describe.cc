@@ -50,6 +50,7 @@ std::string describe(const Plan& plan, const cuda::Queue& queue, const char* lin
     if (const auto* conv = std::get_if<Convolution>(&launch.problem)) {
       out << ", \"problem\": \"" << cuda::problem_text(*conv, queue) << "\", \"kernel\": \""
           << launch.kernel.name() << '"';
+      if (conv->partial_means.data != nullptr) out << ", \"partial_means\": true";
       if (queue.choice.survey_candidates > 0) write_estimates(out, *conv, queue);
     }
     out << '}';

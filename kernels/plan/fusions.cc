@@ -2,55 +2,12 @@
 // it applies. scripts/fusion_gains.py measures what each gains.
 #include "kernels/families/stem/stem.h"
 #include "kernels/plan/choice/cost.h"
-#include "kernels/plan/layers.h"
+#include "kernels/plan/fusing.h"
 
 namespace convpack::plan {
 namespace {
 
 using steps::Product;
-
-// A layer in floats that has taken over nothing yet, and stores its own result.
-Layer* unfused(Layer* layer) {
-  return layer && !is_integer(layer->type) && !layer->is_fused() && !layer->leaves_program
-             ? layer
-             : nullptr;
-}
-
-// Most fused kernels have only 16 bits.
-Layer* simple(Layer* layer) { return unfused(layer) && is_half(layer->type) ? layer : nullptr; }
-
-Window window_of(const Graph& graph, const Layer& layer) {
-  const SlidingWindow& window = graph.product(layer.step).window;
-  return {window.declared(1), window.declared(2)};
-}
-
-bool is_image_conv(const Graph& graph, const Layer& layer) {
-  const Product& product = graph.product(layer.step);
-  return product.kind == Product::kConv && product.window.rank() == 2;
-}
-
-bool is_strided_pointwise(const Graph& graph, const Layer& layer) {
-  return is_image_conv(graph, layer) && graph.product(layer.step).groups == 1 &&
-         window_of(graph, layer).is_pointwise();
-}
-
-bool is_pointwise(const Graph& graph, const Layer& layer) {
-  const auto [h, w] = window_of(graph, layer);
-  return is_strided_pointwise(graph, layer) && h.stride == 1 && w.stride == 1;
-}
-
-// The unfused layer that feeds `last` alone, with no more than an activation.
-Layer* inner_layer(const Layers& layers, const Layer& last, int tensor) {
-  Layer* layer = unfused(layers.before(tensor));
-  return layer && layer->type == last.type && layer->finish.is_plain() ? layer : nullptr;
-}
-
-// Whether nothing else reads the step, which is of that kind and has no program after a core.
-template <class Kind>
-const Kind* bare(const Graph& graph, int step) {
-  const bool is_bare = graph[step].program.empty() || graph[step].is<steps::Map>();
-  return is_bare && graph.sole_reader(step) != kNone ? graph[step].as<Kind>() : nullptr;
-}
 
 // shift -> [transpose to channels-last] -> 1x1 or product
 void shift_in_loads(Layers& layers, int step) {
@@ -176,11 +133,7 @@ void squeeze_excite(Layers& layers, int step) {
   const Layer* squeeze = middle != kNone ? inner_layer(layers, *last, middle) : nullptr;
   if (!is_dense(squeeze)) return;
   const int mean = source_of(*squeeze);
-  const auto* reduce = bare<steps::Reduce>(graph, mean);
-  if (!reduce || reduce->reducer != Reducer::kMean || reduce->axes.size() != 2 ||
-      graph[mean].rank != 4 || std::min(reduce->axes[0], reduce->axes[1]) != 2) {
-    return;
-  }
+  if (!bare<steps::Reduce>(graph, mean) || !graph.is_global_average(mean)) return;
   const Shape& x = graph.shape(graph[mean].x);
   const int64_t hidden = graph.product(squeeze->step).filters;
   const bool is_few = x[0] <= kFewImages && graph.job.queue.device.largest_cluster >= 8;
@@ -195,54 +148,6 @@ void squeeze_excite(Layers& layers, int step) {
   for (int other : reshapes) layers.absorb(*last, other);
   layers.absorb(*last, mean);
   last->x = graph[mean].x;
-}
-
-bool is_tiled_depthwise(const Graph& graph, const Layer& layer) {
-  const Product& product = graph.product(layer.step);
-  const auto [h, w] = window_of(graph, layer);
-  return is_image_conv(graph, layer) && is_depthwise(product.channels, product.groups) &&
-         product.filters == product.channels && h.size == w.size && (w.size == 3 || w.size == 5) &&
-         h.stride == w.stride && w.stride <= 2 && !product.window.is_dilated();
-}
-
-bool has_expansion(const Layers& layers, const Layer& depthwise) {
-  // A deep product that fills the GPU gains more from a GEMM of its own than it saves in traffic.
-  constexpr int kDeep = 64, kLarge = 2'000'000;
-  const Layer* layer = inner_layer(layers, depthwise, depthwise.x);
-  if (!layer || !is_pointwise(layers.graph, *layer)) return false;
-  const int channels = layers.graph.product(layer->step).channels;
-  return channels <= DepthwiseBlock::kMaxExpandedChannels &&
-         (channels < kDeep || layers.graph.shape(depthwise.x).elements() <= kLarge);
-}
-
-void take_expansion(Layers& layers, Layer& last) {
-  last.expansion = layers.absorb(last, last.x);
-  last.x = last.expansion->x;
-}
-
-// [1x1] -> depthwise -> 1x1
-template <bool Expands>
-void projected_depthwise(Layers& layers, int step) {
-  const Graph& graph = layers.graph;
-  Layer* last = simple(layers.at[step].get());
-  if (!last || !is_pointwise(graph, *last) ||
-      graph.product(last->step).filters > DepthwiseBlock::kMaxProjectedFilters) {
-    return;
-  }
-  const Layer* middle = inner_layer(layers, *last, last->x);
-  if (!middle || !is_tiled_depthwise(graph, *middle) ||
-      (Expands && !has_expansion(layers, *middle)))
-    return;
-  last->depthwise = layers.absorb(*last, last->x);
-  last->x = last->depthwise->x;
-  if (Expands) take_expansion(layers, *last);
-}
-
-// 1x1 -> depthwise
-void expanded_depthwise(Layers& layers, int step) {
-  Layer* last = simple(layers.at[step].get());
-  if (last && is_tiled_depthwise(layers.graph, *last) && has_expansion(layers, *last))
-    take_expansion(layers, *last);
 }
 
 // The 1x1 at that step, if it alone reads a map of its own type.
@@ -341,9 +246,11 @@ constexpr std::pair<const char*, void (*)(Layers&, int)> kFusions[] = {
     {"stem_with_pool", stem_with_pool},
     {"picture_in_loads", picture_in_loads},
     {"squeeze_excite", squeeze_excite},
-    {"inverted_residual", projected_depthwise<true>},
-    {"separable", projected_depthwise<false>},
+    {"inverted_residual", inverted_residual},
+    {"separable", separable},
     {"expanded_depthwise", expanded_depthwise},
+    {"means_in_depthwise", means_in_depthwise},
+    {"narrow_mlp", narrow_mlp},
     {"finish_before_concat", finish_before_concat},
     {"gate_in_loads", gate_in_loads},
     {"norm_in_loads", norm_in_loads},
@@ -355,6 +262,7 @@ constexpr std::pair<const char*, void (*)(Layers&, int)> kFusions[] = {
     {"aligned_slices", align_slices},
     {"aligned_heads", align_heads},
     {"aligned_concat", align_concat},
+    {"moves_in_norm", moves_in_norm},
 };
 
 }  // namespace

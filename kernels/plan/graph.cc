@@ -47,4 +47,10 @@ void Graph::choose_formats() {
   }
 }
 
+bool Graph::is_global_average(int step) const {
+  const auto* reduce = (*this)[step].as<steps::Reduce>();
+  return reduce && reduce->reducer == Reducer::kMean && reduce->axes.size() == 2 &&
+         (*this)[step].core_rank == 4 && std::min(reduce->axes[0], reduce->axes[1]) == 2;
+}
+
 }  // namespace convpack::plan

@@ -32,6 +32,9 @@ class Graph {
   // Whether it gives the elements of its x in their order, as a resize to the same sizes does.
   bool only_reshapes(int step) const;
 
+  // Whether it is the mean of each channel of each of a batch of images.
+  bool is_global_average(int step) const;
+
   bool allows(const char* feature) const {
     return job.queue.choice.without.find(feature) == std::string::npos;
   }

@@ -5,6 +5,7 @@
 
 #include "kernels/plan/finish.h"
 #include "kernels/plan/view.h"
+#include "kernels/problem/row_order.h"
 
 namespace convpack::plan {
 
@@ -48,12 +49,15 @@ Affine core_affine(const Graph& graph, const steps::Product& product, float x_sc
 struct Layer {
   bool is_fused() const {
     return shift != kNone || gate != kNone || norm || conversion || pool != kNone || shortcut ||
-           expansion || depthwise || squeeze || upsamples || blocks;
+           expansion || depthwise || squeeze || hidden || upsamples || blocks;
   }
 
   // The one that reads x.
   const Layer& first() const {
-    return expansion ? *expansion : depthwise ? *depthwise : squeeze ? *squeeze : *this;
+    for (const auto* inner : {&expansion, &depthwise, &squeeze, &hidden}) {
+      if (*inner) return **inner;
+    }
+    return *this;
   }
 
   int step;  // Of the product.
@@ -66,12 +70,22 @@ struct Layer {
 
   // Each of these is the work of one fusion.
   int shift = kNone, gate = kNone, pool = kNone;
-  bool upsamples = false, feeds_shift = false;
+  bool upsamples = false, feeds_shift = false, is_averaged = false;
   std::optional<Affine> norm, conversion;
   std::optional<Blocks> blocks;
-  std::unique_ptr<Layer> shortcut, expansion, depthwise, squeeze;
+  std::unique_ptr<Layer> shortcut, expansion, depthwise, squeeze, hidden;
   std::vector<Addend> addends;    // If the weights are not just the step's.
   ChannelOrder x_order, y_order;  // If they are not the natural ones.
+};
+
+// A layer norm that takes its rows in another order, or adds another tensor to them first.
+struct MovingNorm {
+  int step, x;
+  int result;  // The norm's own step, or the last move after it.
+  Finish finish;
+  RowOrder order;
+  std::vector<int> moves;
+  int sum = kNone, addend = kNone;
 };
 
 struct Layers {
@@ -82,6 +96,12 @@ struct Layers {
   // The layer that computes that tensor for one reader alone.
   Layer* before(int tensor) const {
     return graph.sole_reader(tensor) != kNone ? at[tensor].get() : nullptr;
+  }
+
+  // Whether no fusion has taken it.
+  bool is_free(int step) const {
+    return fates[step] == kOwn && !at[step] && !moving_norms.count(step) && !spacing(step) &&
+           !spacing(graph[step].x);
   }
 
   const Spacing* spacing(int step) const {
@@ -101,6 +121,7 @@ struct Layers {
   std::vector<int> pads;  // For a norm, the pad that it may write too.
   // By the step. Its view then has the padding among its channels.
   std::map<int, Spacing> spacings;
+  std::map<int, MovingNorm> moving_norms;  // By the first step whose result they give.
 };
 
 // Whether there is a layer, and it can write its filters in any order, with zeros among them.
@@ -113,8 +134,16 @@ void fuse(Layers& layers);
 std::vector<std::string> fusion_names();
 
 void parallel_branches(Layers& layers, int step);
+void moves_in_norm(Layers& layers, int step);
 
-// The fusions of integer_fusions.cc.
+// The fusions of inner_fusions.cc.
+void inverted_residual(Layers& layers, int step);
+void separable(Layers& layers, int step);
+void expanded_depthwise(Layers& layers, int step);
+void means_in_depthwise(Layers& layers, int step);
+void narrow_mlp(Layers& layers, int step);
+
+// Those of integer_fusions.cc.
 void requantization(Layers& layers, int step);
 void byte_lookup(Layers& layers, int step);
 

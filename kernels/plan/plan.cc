@@ -16,6 +16,7 @@ void visit_tensors(Epilogue& epilogue, const Visit& visit) {
 
 void visit_tensors(Convolution& conv, const Visit& visit) {
   visit(conv.x.data, false), visit_tensors(conv.epilogue, visit);
+  visit(conv.partial_means.data, true);
 }
 
 void visit_tensors(Normalization& norm, const Visit& visit) {
@@ -24,6 +25,7 @@ void visit_tensors(Normalization& norm, const Visit& visit) {
 
 void visit_tensors(Standardization& s, const Visit& visit) {
   visit(s.x.data, false), visit_tensors(s.epilogue, visit), visit(s.scratch, true);
+  visit(s.addend.data, false), visit(s.sums.data, true);
 }
 
 void visit_tensors(Multiplication& m, const Visit& visit) {

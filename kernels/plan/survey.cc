@@ -19,6 +19,13 @@ std::string nanoseconds(const Launch& launch, const cuda::Queue& queue) {
 // From the lowest estimate up.
 std::string time_candidates(Launch launch, const Convolution& conv, const cuda::Queue& queue) {
   std::vector<cuda::ConvPlan> candidates = cuda::ranked_candidates(conv, queue);
+  if (conv.partial_means.data != nullptr) {
+    // Another family would cost the plan more than its own time. Other pieces need other room.
+    const auto is_other = [&](const auto& own) { return own.path != launch.kernel.path; };
+    candidates.erase(std::remove_if(candidates.begin(), candidates.end(), is_other),
+                     candidates.end());
+    std::get<Convolution>(launch.problem).partial_means = {};
+  }
   candidates.resize(std::min<size_t>(candidates.size(), queue.choice.survey_candidates));
   std::string times;
   for (const cuda::ConvPlan& kernel : candidates) {

@@ -37,11 +37,12 @@ class Activation {
     return rounded;
   }
 
-  // Takes many values so that the branch on the kind is paid once for all of them.
-  template <int Count>
+  // Takes many values so that the branch on the kind is paid once for all of them. `T` is the type
+  // of the results.
+  template <class T = float, int Count>
   CONVPACK_PORTABLE void apply(float (&values)[Count]) const {
     if (is(kIdentity)) return;
-    apply_common(values);
+    apply_common<T>(values);
     if (!(flag_ & ~kCommon)) return;
     // The rarer ones go round in quarters, which halves an epilogue's code and its time to compile.
     constexpr int kPart = Count >= 16 && Count % 4 == 0 ? Count / 4 : Count;
@@ -73,24 +74,46 @@ class Activation {
     if (is(kRelu)) each(values, [](float x) { return larger(x, 0.f); });
   }
 
-  static CONVPACK_PORTABLE float sigmoid(float x) {
+  bool is_common() const { return is(kIdentity) || !(flag_ & ~kCommon); }
+
+  template <class T, int Count>
+  CONVPACK_PORTABLE void apply_common(float (&values)[Count]) const {
+    const float a = alpha_, b = beta_;
+    if (is(kRelu)) return each(values, [](float x) { return larger(x, 0.f); });
+    if (is(kClip)) return each(values, [=](float x) { return smaller(larger(x, a), b); });
+    if (is(kSilu)) return each(values, [=](float x) { return x * sigmoid(x, a); });
+    if (is(kHardSwish)) return each(values, [=](float x) { return x * saturated(a * x + b); });
+    if (is(kLeakyRelu)) return each(values, [=](float x) { return x < 0.f ? a * x : x; });
+    if (is(kGelu)) return each(values, [=](float x) { return x * normal_share<T>(a * x); });
+  }
+
+  static CONVPACK_PORTABLE float sigmoid(float x, float factor = 1) {
 #ifdef __CUDA_ARCH__
     // __expf and __fdividef add steps for subnormal values, which cannot matter beside the 1.
-    float y = -1.44269504f * x;
+    float y = -1.44269504f * factor * x;
     asm("ex2.approx.ftz.f32 %0, %0; add.f32 %0, %0, 1.0; rcp.approx.ftz.f32 %0, %0;" : "+f"(y));
     return y;
 #else
-    return 1.f / (1.f + std::exp(-x));
+    return 1.f / (1.f + std::exp(-(factor * x)));
 #endif
   }
 
   // (1 + erf(x)) / 2, in half of erff's instructions. The polynomial is a minimax fit to the
-  // logarithm of the tail, which it gives within 2.1e-8.
+  // logarithm of the tail, which it gives within 2.1e-8. For a result in 16 bits, a shorter one
+  // gives GELU within 1e-6.
+  template <class T = float>
   static CONVPACK_PORTABLE float normal_share(float x) {
 #ifdef __CUDA_ARCH__
     const float t = fabsf(x);
-    float tail = ((-2.51186175e-5f * t + 2.92125449e-4f) * t - 1.03595352e-3f) * t - 1.44264800e-3f;
-    tail = (((tail * t + 2.87723523e-2f) * t - 0.148687616f) * t - 0.918379426f) * t - 1.62791073f;
+    float tail;
+    if constexpr (kIsHalf<T>) {
+      tail = ((-2.86824168e-3f * t + 2.92662486e-2f) * t - 0.148198414f) * t - 0.918774116f;
+      tail = tail * t - 1.6278408f;
+    } else {
+      tail = ((-2.51186175e-5f * t + 2.92125449e-4f) * t - 1.03595352e-3f) * t - 1.44264800e-3f;
+      tail =
+          (((tail * t + 2.87723523e-2f) * t - 0.148687616f) * t - 0.918379426f) * t - 1.62791073f;
+    }
     tail = tail * t - 1.f;
     asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(tail));
     return x < 0.f ? tail : 1.f - tail;
@@ -131,20 +154,9 @@ class Activation {
   CONVPACK_PORTABLE bool is(Kind other) const { return flag_ & 1 << other; }
 
   template <int Count>
-  CONVPACK_PORTABLE void apply_common(float (&values)[Count]) const {
-    const float a = alpha_, b = beta_;
-    if (is(kRelu)) return each(values, [](float x) { return larger(x, 0.f); });
-    if (is(kClip)) return each(values, [=](float x) { return smaller(larger(x, a), b); });
-    if (is(kSilu)) return each(values, [=](float x) { return x * sigmoid(a * x); });
-    if (is(kHardSwish)) return each(values, [=](float x) { return x * saturated(a * x + b); });
-    if (is(kLeakyRelu)) return each(values, [=](float x) { return x < 0.f ? a * x : x; });
-    if (is(kGelu)) return each(values, [=](float x) { return x * normal_share(a * x); });
-  }
-
-  template <int Count>
   CONVPACK_PORTABLE void apply_rare(float (&values)[Count]) const {
     const float a = alpha_, b = beta_;
-    if (is(kSigmoid)) return each(values, [=](float x) { return sigmoid(a * x); });
+    if (is(kSigmoid)) return each(values, [=](float x) { return sigmoid(x, a); });
     if (is(kHardSigmoid))
       return each(values, [=](float x) { return smaller(larger(a * x + b, 0.f), 1.f); });
     if (is(kMish)) return each(values, [](float x) { return mish(x); });

@@ -26,6 +26,11 @@ struct Convolution {
   const Variation* variation = nullptr;  // In host memory.
   bool has_constant_weights = false;     // No kernel writes them.
 
+  // A few pixels for each image, whose mean is that of y. They spare a global average from reading
+  // y. Only the rolling kernel writes them, and its pieces decide how many there are.
+  bool wants_partial_means = false;
+  Image partial_means;
+
   template <class Part>
   const Part* part() const {
     return std::get_if<Part>(variation);
@@ -34,6 +39,18 @@ struct Convolution {
   template <class Part>
   bool has() const {
     return part<Part>() != nullptr;
+  }
+
+  bool expands() const {
+    return has<DepthwiseBlock>() && part<DepthwiseBlock>()->expansion.weights != nullptr;
+  }
+  bool projects() const {
+    return has<DepthwiseBlock>() && part<DepthwiseBlock>()->projection != nullptr;
+  }
+
+  // With the epilogue's table, if that layer is the last.
+  InnerLayer depthwise_layer() const {
+    return projects() ? part<DepthwiseBlock>()->depthwise : InnerLayer{weights, epilogue.table};
   }
 
   const PoolAfter* pool_after() const {

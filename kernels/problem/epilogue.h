@@ -108,7 +108,7 @@ struct Epilogue {
     scale(values, sums, channel, access);
     if constexpr (kIsShort<T>) bytes.round_inner(values);
     if (residual_place == Residual::kBefore) add(values, addends);
-    activate(values, channel, access);
+    activate<T>(values, channel, access);
     if (residual_place == Residual::kAfter) add(values, addends);
     CONVPACK_UNROLL
     for (int p = 0; p < Pixels; ++p) {
@@ -141,21 +141,20 @@ struct Epilogue {
     };
     if constexpr (kIsByte<T>) bytes.round_inner(values);
     if (residual_place == Residual::kBefore) add_residual();
-    activate(values, channel, VectorAccess<Width>{});
+    activate<T>(values, channel, VectorAccess<Width>{});
     if (residual_place == Residual::kAfter) add_residual();
     T* target = y.at<T>(first, channel);
     CONVPACK_UNROLL
-    for (int p = 0; p < Count / Width; ++p) {
-      if (p < pixels) rounded<T, Width>(values + p * Width).store(target + p * y.stride_w);
-    }
+    for (int p = 0; p < Count / Width; ++p, target += y.stride_w)
+      rounded<T, Width>(values + p * Width).store_if(p < pixels, target);
   }
 
   // The arithmetic alone, where there is no residual.
-  template <class Sum, int Count, class Access>
+  template <class T, class Sum, int Count, class Access>
   CONVPACK_PORTABLE void transform(float (&values)[Count], const Sum (&sums)[Count], int channel,
                                    Access access) const {
     scale(values, sums, channel, access);
-    activate(values, channel, access);
+    activate<T>(values, channel, access);
   }
 
   template <class T, int Width>
@@ -198,9 +197,9 @@ struct Epilogue {
     bytes.round_inner(values);
   }
 
-  template <int Count, class Access>
+  template <class T, int Count, class Access>
   CONVPACK_PORTABLE void activate(float (&values)[Count], int channel, Access access) const {
-    activation.apply(values);
+    activation.apply<T>(values);
     if (!post_affine) return;
     const float* row = table + 2 * y.c + channel;
     const auto scale = access.load(row, 1), bias = access.load(row + y.c, 1);

@@ -109,6 +109,18 @@ struct alignas(sizeof(T) * Width < kVectorBytes ? sizeof(T) * Width : kVectorByt
     *reinterpret_cast<Bits*>(target) = *reinterpret_cast<const Bits*>(this);
   }
 
+  // To global memory. In C++, nvcc would move the address and the rounding behind a branch.
+  CONVPACK_PORTABLE void store_if(bool exists, T* target) const {
+#ifdef __CUDA_ARCH__
+    if constexpr (kBytes == 4) {
+      asm volatile("{.reg .pred p; setp.ne.b32 p, %2, 0; @p st.global.b32 [%0], %1;}" ::"l"(target),
+                   "r"(*reinterpret_cast<const Bits*>(this)), "r"(int{exists}));
+      return;
+    }
+#endif
+    if (exists) store(target);
+  }
+
   static CONVPACK_PORTABLE Run rounded(const float* values) {
     Run run;
     CONVPACK_UNROLL

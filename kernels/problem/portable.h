@@ -68,6 +68,9 @@ constexpr bool kIsByte = sizeof(T) == 1;
 template <class T>
 constexpr bool kIsShort = sizeof(T) == 2 && std::is_integral_v<T>;
 
+template <class T>
+constexpr bool kIsHalf = sizeof(T) == 2 && !std::is_integral_v<T>;
+
 // Beside this, a float has no fraction left: adding it rounds half to even, into the low bits.
 constexpr float kRounder = 3 << 22;
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/problem/epilogue.h"
+#include "kernels/problem/row_order.h"
 
 namespace convpack {
 
@@ -70,6 +71,10 @@ struct Standardization {
   void* scratch = nullptr;  // As much as cuda::NormLayout asks for.
   Divisor columns;          // Of y.
   Reflection down, across;
+
+  // Only for rows. If there is an addend, all have one type, and the norm is that of the sums.
+  RowOrder order;  // Of x alone.
+  Image addend, sums;
 };
 
 }  // namespace convpack

@@ -44,6 +44,13 @@ struct DepthwiseBlock {
   const void* projection = nullptr;
 };
 
+// A 1x1 layer before the convolution, which is 1x1 too. Like a DepthwiseBlock's, its result stays
+// on the chip.
+struct HiddenLayer {
+  InnerLayer layer;
+  int channels;
+};
+
 // A max-pool takes the convolution's result, which has no residual.
 struct PoolAfter {
   static constexpr int kMaxSize = 4;
@@ -64,6 +71,6 @@ struct StemEnds {
   std::optional<PoolAfter> after;
 };
 
-using Variation = std::variant<ShiftMap, Join, Gate, DepthwiseBlock, StemEnds, Planes>;
+using Variation = std::variant<ShiftMap, Join, Gate, DepthwiseBlock, StemEnds, Planes, HiddenLayer>;
 
 }  // namespace convpack

@@ -22,6 +22,9 @@ void run(const Attention&);
 // For a convolution whose variation adds layers to it.
 void convolve_layers(const Convolution& conv);
 
+// With its partial means.
+void convolve_and_average(Convolution conv);
+
 // As families/gradient/plan.h describes it, in one split.
 template <class Sum>
 void weight_gradient(const Convolution& conv, Sum* sums);

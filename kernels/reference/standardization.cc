@@ -5,12 +5,31 @@
 
 namespace convpack::reference {
 
+namespace {
+
+void add_rows(const Standardization& s) {
+  with_float_type(s.type, [&](auto element) {
+    using T = decltype(element);
+    for (int n = 0; n < s.x.n; ++n) {
+      for (int c = 0; c < s.x.c; ++c) {
+        *s.sums.at<T>({n, 0, 0}, c) = float(*s.x.at<T>({s.order.source_of(n), 0, 0}, c)) +
+                                      float(*s.addend.at<T>({n, 0, 0}, c));
+      }
+    }
+  });
+}
+
+}  // namespace
+
 void run(const Standardization& s) {
+  if (s.sums.data != nullptr) add_rows(s);
   const int width = s.channels / s.groups;
   const double count = 1.0 * width * s.x.w;
   for (int n = 0; n < s.x.n; ++n) {
+    const Image& source = s.sums.data != nullptr ? s.sums : s.x;
+    const int row = s.sums.data != nullptr ? n : s.order.source_of(n);
     const auto x = [&](int pixel, int channel) {
-      return load_any<float>(s.x_type, s.x.data, s.x.offset({n, 0, pixel}) + channel);
+      return load_any<float>(s.x_type, source.data, source.offset({row, 0, pixel}) + channel);
     };
     std::vector<Standardization::Factors> factors;
     for (int first = 0; first < s.channels; first += width) {

@@ -59,23 +59,31 @@ void convolve_prepared(const Convolution& conv, int n) {
   run(plain);
 }
 
+void pointwise(DataType type, const Image& x, const void* weights, const Epilogue& epilogue) {
+  run(Convolution{type, x, weights, x.c, Window{}, /*groups=*/1, epilogue});
+}
+
+Epilogue epilogue_of(const InnerLayer& layer, const Image& y) {
+  return Epilogue{y, {}, layer.table, layer.activation};
+}
+
+void convolve_hidden(const HiddenLayer& hidden, const Convolution& conv) {
+  const Scratch middle(1, hidden.channels, conv.x.h, conv.x.w);
+  pointwise(conv.type, conv.x, hidden.layer.weights, epilogue_of(hidden.layer, middle));
+  pointwise(conv.type, middle, conv.weights, conv.epilogue);
+}
+
 void convolve_block(const DepthwiseBlock& block, Convolution conv) {
-  const auto pointwise = [&](const Image& x, const void* weights, const Epilogue& epilogue) {
-    run(Convolution{conv.type, x, weights, x.c, Window{}, /*groups=*/1, epilogue});
-  };
-  const auto epilogue_of = [](const InnerLayer& layer, const Image& y) {
-    return Epilogue{y, {}, layer.table, layer.activation};
-  };
   const Epilogue last = conv.epilogue;
   const Scratch expanded(1, conv.groups, conv.x.h, conv.x.w),
       filtered(1, conv.groups, last.y.h, last.y.w);
   if (block.expansion.weights != nullptr) {
-    pointwise(conv.x, block.expansion.weights, epilogue_of(block.expansion, expanded));
+    pointwise(conv.type, conv.x, block.expansion.weights, epilogue_of(block.expansion, expanded));
     conv.x = expanded;
   }
   if (block.projection != nullptr) conv.epilogue = epilogue_of(block.depthwise, filtered);
   run(conv);
-  if (block.projection != nullptr) pointwise(filtered, block.projection, last);
+  if (block.projection != nullptr) pointwise(conv.type, filtered, block.projection, last);
 }
 
 void convolve_stem(const StemEnds& ends, Convolution conv) {
@@ -120,6 +128,8 @@ void convolve_layers(const Convolution& conv) {
   for (int n = 0; n < conv.epilogue.y.n; ++n) {
     if (conv.has<DepthwiseBlock>()) {
       convolve_block(*conv.part<DepthwiseBlock>(), one_image(conv, n));
+    } else if (conv.has<HiddenLayer>()) {
+      convolve_hidden(*conv.part<HiddenLayer>(), one_image(conv, n));
     } else if (conv.has<StemEnds>()) {
       convolve_stem(*conv.part<StemEnds>(), one_image(conv, n));
     } else {
@@ -127,6 +137,23 @@ void convolve_layers(const Convolution& conv) {
                      [&](auto element) { convolve_prepared<decltype(element)>(conv, n); });
     }
   }
+}
+
+// Any pixels with the right mean will do, so each is that mean.
+void convolve_and_average(Convolution conv) {
+  const Image y = conv.epilogue.y, means = std::exchange(conv.partial_means, {});
+  run(conv);
+  with_half_type(conv.type, [&](auto element) {
+    using T = decltype(element);
+    for (int n = 0; n < y.n; ++n) {
+      for (int c = 0; c < y.c; ++c) {
+        double sum = 0;
+        for (int i = 0; i < y.h * y.w; ++i) sum += float(*y.at<T>({n, i / y.w, i % y.w}, c));
+        for (int i = 0; i < means.h * means.w; ++i)
+          *means.at<T>({n, i / means.w, i % means.w}, c) = float(sum / (y.h * y.w));
+      }
+    }
+  });
 }
 
 void run(const Excitation& e) {

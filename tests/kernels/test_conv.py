@@ -105,6 +105,25 @@ def test_stem(check_kernel, kernel, arithmetic):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("arithmetic", ["fp16", "bf16", "tf32"])
+@pytest.mark.parametrize(
+    ("tile", "most"), [("8x8", 200), ("8x16", 104), ("16x16", 64), ("16x32", 24)]
+)
+def test_few_channels(check_kernel, tile, most, arithmetic):
+    cases = [
+        conv((2, channels, 21, 37), filters, **window)
+        for channels, filters in [(8, 8), (16 if arithmetic == "tf32" else 24, most), (16, 16)]
+        for window in (
+            {"size": 3, **FULL_EPILOGUE},
+            {"size": 3, "stride": 2, "pads": (0, 1, 2, 0)},
+            {"size": (2, 3), "stride": (1, 3), "dilation": (3, 2)},
+        )
+    ]
+    many_tiles = conv((5, 8, 250, 270), 8, 3, activation="relu")
+    check_kernel(f"narrow_{tile}", [*cases, many_tiles, conv((2, 16, 301), 8, 5)], arithmetic)
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("arithmetic", ["fp16", "bf16"])
 def test_narrow_groups(check_kernel, arithmetic):
     cases = [

@@ -1,4 +1,4 @@
-"""Each depthwise kernel by name, and the operators that add 1x1 layers to the tiled one."""
+"""Each depthwise kernel by name, and the operators that add 1x1 layers to it."""
 
 import itertools
 
@@ -76,6 +76,25 @@ def test_chunks_to_a_block_and_blocks_to_a_tile(check_kernel, count):
         ]
         cases += [separable_conv((1, 256, 9, 13), 32, 3)]
     check_kernel(f"depthwise_7x7_warps4_by{count}", cases, "fp16")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("arithmetic", HALF_TYPES)
+@pytest.mark.parametrize("rows", [2, 4, 6, 8, 16])
+@pytest.mark.parametrize(("hidden", "warps"), [(8, 1), (72, 3), (72, 5), (128, 8)])
+def test_rolling(check_kernel, hidden, warps, rows, arithmetic):
+    """The widths give strips of both 7 and 8 pixels."""
+    cases = []
+    for window, width in itertools.product(WINDOWS, (27, 31)):
+        narrow, wide = (3, 24, 25, width), (3, hidden, 25, width)
+        # The others would not fit in shared memory.
+        if rows * hidden <= 4 * 72:
+            cases += [depthwise(wide, **window, **FULL_EPILOGUE)]
+            cases += [separable_conv(wide, 32, **window, **LOPSIDED)]
+        if rows <= 8:
+            cases += [inverted_residual(narrow, hidden, 24, **window, **FULL_EPILOGUE)]
+        cases += [expanded_depthwise(narrow, hidden, **window, **LOPSIDED)]
+    check_kernel(f"depthwise_rolling_{rows}_by{warps}", cases, arithmetic)
 
 
 @pytest.mark.parametrize("arithmetic", HALF_TYPES)

@@ -1,6 +1,8 @@
 import itertools
+import math
 
 import numpy as np
+import onnx_ir as ir
 import pytest
 
 from support.cases import check, conv, depthwise, feeds_of, model_of, norm
@@ -78,3 +80,14 @@ def test_extreme_values(device, name):
     feeds = feeds_of([{"x": x, "table": np.array([[1], [0]], np.float32)}])
     (y,) = library_session(model_of([case.operator]), device).run(None, feeds)
     assert np.isnan(y.ravel()).tolist() == [True, False, False, False, False]
+
+
+def test_gelu_of_every_half(device):
+    """A result in 16 bits takes a shorter polynomial on the GPU."""
+    x = np.arange(2**16, dtype=np.uint16).view(np.float16)
+    x = np.where(np.isfinite(x), x, 0).astype(np.float32).reshape(1, 64, 128, 8)
+    case = norm((1, 8, 64, 128), **activation("gelu"))
+    feeds = feeds_of([{"x": x, "table": np.repeat([[1], [0]], 8, 1).astype(np.float32)}])
+    (y,) = library_session(model_of([case.operator], ir.DataType.FLOAT16), device).run(None, feeds)
+    exact = np.vectorize(lambda value: value * math.erfc(-value * 0.5**0.5) / 2)(x.astype(float))
+    np.testing.assert_allclose(y, exact, rtol=2**-11, atol=2e-6)

@@ -137,6 +137,17 @@ def test_depthwise(check_kernel, kernel, arithmetic):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("tile", ["8x8", "16x16"])
+def test_few_channels(check_kernel, tile, arithmetic):
+    cases = [
+        quantized_conv((2, channels, 21, 19), 48, 3, stride=stride, x_zero_point=zero, **epilogue)
+        for channels, stride in [(16, 1), (32, 2), (32, 1)]
+        for zero, epilogue in [(0, {}), (127, EPILOGUE)]
+    ]
+    check_kernel(f"narrow_{tile}", cases, arithmetic, check_integers)
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("rows", [7, 4])
 def test_depthwise_bytes(check_kernel, rows, arithmetic):
     variants = [

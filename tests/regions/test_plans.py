@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from convpack import _library
+from support.instances import skip_without_wgmma
 from support.regions import Region
 
 GRID = [(c % 9 // 3 - 1, c % 3 - 1) for c in range(72)]
@@ -69,6 +70,21 @@ def inverted_residual(region):
 
 def separable(region):
     return region.conv(region.depthwise(region.input(2, 32, 9, 9), 3, "relu %0"), 16)
+
+
+def means_in_depthwise(region):
+    y = region.depthwise(region.input(16, 64, 56, 56), 3, "silu %0 1")
+    return region.map(f"mul {y} {region.reduce(y, 'mean', (2, 3))}", y.shape)
+
+
+def narrow_mlp(region):
+    skip_without_wgmma()
+    return region.matmul(region.matmul(region.input(3, 6000, 8), 24, "gelu %0 0.7071"), 8)
+
+
+def moves_in_norm(region):
+    windows = region.windows(region.norm(region.input(2, 6, 9, 16), [3]), 3)
+    return region.matmul(windows, 8)
 
 
 def gate_in_loads(region):

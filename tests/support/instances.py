@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from convpack import _library
+from convpack import _library, _runtime
 
 ROOT = Path(__file__).parents[2]
 
@@ -28,6 +28,12 @@ def is_run_by_nodes(instance):
 def skip_without_tf32():
     if _library.device()["code"] < 80:
         pytest.skip("it needs TF32")
+
+
+def skip_without_wgmma():
+    """Without a GPU, the planner plans for one that has it."""
+    if not _runtime.gpu_gap() and not _library.device()["has_wgmma"]:
+        pytest.skip("it needs compute capability 9.0")
 
 
 def skip_unless_usable(instance, splits=1):

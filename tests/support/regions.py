@@ -215,6 +215,20 @@ class Region:
         moved = self.transpose(self.reshape(x, n, *blocks, h, w), *order)
         return self.reshape(moved, n, -1, h * factor, w * factor)
 
+    def windows(self, x, size):
+        """Cuts a channels-last image into squares, each a list of its pixels."""
+        n, h, w, c = x.shape
+        cut = self.reshape(x, n, h // size, size, w // size, size, c)
+        return self.reshape(self.transpose(cut, 0, 1, 3, 2, 4, 5), -1, size * size, c)
+
+    def unwindowed(self, x, n, h, w):
+        size = math.isqrt(x.shape[1])
+        cut = self.reshape(x, n, h // size, w // size, size, size, -1)
+        return self.reshape(self.transpose(cut, 0, 1, 3, 2, 4, 5), n, h, w, -1)
+
+    def roll(self, x, *shifts, program=""):
+        return self.core("roll", x.shape, program, x=x, shifts=shifts)
+
     @property
     def text(self):
         return "".join(self.lines)

@@ -69,8 +69,8 @@ __device__ __forceinline__ void start_results(float (&results)[Count],
   begin_products();
 #pragma unroll
   for (int step = 0; step < Steps; ++step)
-    start_product_from_registers(T{}, results, weights[step],
-                                 operand_at(values, kPanelBytes) + step * kPanelWidth);
+    start_transposed_product(T{}, results, weights[step],
+                             operand_at(values, kPanelBytes) + step * kPanelWidth, true);
   commit_products();
 }
 
@@ -80,13 +80,6 @@ __device__ __forceinline__ void weigh(uint32_t (&weights)[4][4], float (&scores)
   softmax.template update<Scores>(scores, results);
 #pragma unroll
   for (int step = 0; step < Scores / 8; ++step) as_operand<T>(weights[step], scores + 8 * step);
-}
-
-template <int Count>
-__device__ __forceinline__ void pin_operands(float (&results)[Count], uint32_t (&weights)[4][4]) {
-#pragma unroll
-  for (int i = 0; i < 16; ++i) pin(reinterpret_cast<int&>(weights[i / 4][i % 4]));
-  pin_all(results);
 }
 
 template <class T, int Columns, bool Adjusts>
@@ -135,11 +128,11 @@ __global__ void __launch_bounds__(128 * most_warpgroups(Columns), Columns <= 64 
     float bias[32] = {};
     if constexpr (Adjusts && Columns == 32) adjustments.load_bias(bias, keys - left);
     const uint32_t stage = ring.acquire();
-    pin_operands(results, weights);
+    pin_all(weights), pin_all(results);
     if (round > 0) start_results<T, 4>(results, weights, stage + key_bytes);
     start_scores<T>(scores, queries + warp / 4 * key_bytes, stage, a.depth);
     wait_for_products<0>();
-    pin_operands(results, weights), pin_all(scores);
+    pin_all(weights), pin_all(results), pin_all(scores);
     ring.release(warp, round, blocks + 1, load);
     if (own_query >= a.queries) continue;
     // With wider results, no registers are left for an early bias.
@@ -154,7 +147,7 @@ __global__ void __launch_bounds__(128 * most_warpgroups(Columns), Columns <= 64 
     }
   }
   const uint32_t values = ring.acquire() + key_bytes;
-  pin_operands(results, weights);
+  pin_all(weights), pin_all(results);
   keys - (blocks - 1) * kPanelRows <= kShortTail ? start_results<T, 1>(results, weights, values)
                                                  : start_results<T, 4>(results, weights, values);
   wait_for_products<0>();

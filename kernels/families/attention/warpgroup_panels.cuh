@@ -90,12 +90,6 @@ class PanelRing {
   int stage_ = 0, parity_ = 0;
 };
 
-template <int Count>
-__device__ __forceinline__ void pin_all(float (&sums)[Count]) {
-#pragma unroll
-  for (int i = 0; i < Count; ++i) pin(sums[i]);
-}
-
 // Of the rows of two panels. A group of products must have no branch in it.
 template <class T, int Steps, int Count>
 __device__ __forceinline__ void start_by_rows(float (&sums)[Count], uint32_t a, uint32_t b,

@@ -107,7 +107,7 @@ __global__ void __launch_bounds__(kThreads, kIsByte<T> ? 5 : 6)
 #pragma unroll
       for (int i = 0; i < kItems; ++i) runs[1][i] = runs[2][i];
     }
-    link.activation.apply(values);
+    link.activation.apply<T>(values);
   }
 #pragma unroll
   for (int i = 0; i < kItems; ++i) {

@@ -13,7 +13,7 @@ namespace convpack::cuda {
 struct TiledArguments {
   Convolution conv;
   DepthwiseBlock block;
-  InnerLayer depthwise;  // With the epilogue's table, if that layer is the last.
+  InnerLayer depthwise;
   TiledLayout layout;
   PixelIndexer tile_indexer;
   Sweep sweep;
@@ -157,7 +157,7 @@ class Expansion {
       gather_runs(values, sums);
 #pragma unroll
       for (int i = 0; i < 16; ++i) values[i] = values[i] * scale[i % 8] + bias[i % 8];
-      layer.activation.apply(values);
+      layer.activation.apply<T>(values);
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         const int pixel = first + sums.row(0, half);

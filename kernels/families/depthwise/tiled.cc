@@ -12,9 +12,7 @@ bool suits_depthwise_tiles(const Convolution& conv) {
 }
 
 TiledLayout::TiledLayout(const ConvPlan& plan, const Convolution& conv, const Device& device)
-    : expands(conv.has<DepthwiseBlock>() &&
-              conv.part<DepthwiseBlock>()->expansion.weights != nullptr),
-      projects(conv.has<DepthwiseBlock>() && conv.part<DepthwiseBlock>()->projection != nullptr) {
+    : expands(conv.expands()), projects(conv.projects()) {
   const DepthwiseTile& tile = kDepthwiseTiles[plan.tile];
   const Image &x = conv.x, &y = conv.epilogue.y;
   const int size = conv.window.w.size, stride = conv.window.w.stride;

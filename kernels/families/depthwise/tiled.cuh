@@ -46,7 +46,7 @@ __global__ void __launch_bounds__(kMaxTiledThreads, resident_tiled_blocks(Size, 
 
     if constexpr (Projects) {
       filter.for_each_strip(shared, corner, [&](float (&values)[2 * Strip], int strip, Pixel) {
-        a.depthwise.activation.apply(values);
+        a.depthwise.activation.template apply<T>(values);
         auto* pairs = reinterpret_cast<uint32_t*>(results + strip * Strip * kChunkBytes);
 #pragma unroll
         for (int i = 0; i < Strip; ++i) {
@@ -90,8 +90,7 @@ void launch_tiled_depthwise(const ConvPlan& plan, const Convolution& conv, const
   const TiledArguments a{
       conv,
       conv.has<DepthwiseBlock>() ? *conv.part<DepthwiseBlock>() : DepthwiseBlock{},
-      layout.projects ? conv.part<DepthwiseBlock>()->depthwise
-                      : InnerLayer{conv.weights, conv.epilogue.table},
+      conv.depthwise_layer(),
       layout,
       PixelIndexer(layout.tile_rows, layout.tile_columns),
       Sweep::next(tiles),

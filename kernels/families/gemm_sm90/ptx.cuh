@@ -219,6 +219,18 @@ __device__ __forceinline__ void pin(float& value) { asm volatile("" : "+f"(value
 
 __device__ __forceinline__ void pin(int& value) { asm volatile("" : "+r"(value)::"memory"); }
 
+template <int Count>
+__device__ __forceinline__ void pin_all(float (&sums)[Count]) {
+#pragma unroll
+  for (int i = 0; i < Count; ++i) pin(sums[i]);
+}
+
+template <int Steps>
+__device__ __forceinline__ void pin_all(uint32_t (&operands)[Steps][4]) {
+#pragma unroll
+  for (int i = 0; i < 4 * Steps; ++i) pin(reinterpret_cast<int&>(operands[i / 4][i % 4]));
+}
+
 // With no branch. One around a write to the sums would make the compiler wait for each product.
 __device__ __forceinline__ void load_pair_if(bool exists, int& first, int& second,
                                              const int* source) {

@@ -375,7 +375,7 @@ class WarpEpilogue {
 
   __device__ void finish_floats(float (&values)[kValues], int part) const {
     if (epilogue_.residual_place == Residual::kBefore) add_residual(values, part);
-    epilogue_.activation.apply(values);
+    epilogue_.activation.template apply<T>(values);
     if (epilogue_.post_affine) {
       with_table(values, (G::kFilters + part % kAcross * kColumns) / 2,
                  [&](float x, float scale, float bias) { return epilogue_.post(x, scale, bias); });

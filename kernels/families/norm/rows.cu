@@ -14,19 +14,33 @@ struct RowArguments {
 };
 
 // blockDim.x lanes share a row.
-template <class T, int Runs>
+template <class T, int Runs, bool Adds>
 __global__ void __launch_bounds__(kRowThreads)
     row_norm_kernel(const __grid_constant__ RowArguments a) {
   const Standardization& s = a.s;
   const int row = a.sweep(blockIdx.x) * blockDim.y + threadIdx.y, lanes = blockDim.x;
-  const int start = min(row, s.x.n - 1) * s.x.stride_n;
+  const int own = min(row, s.x.n - 1), start = s.order.source_of(own) * s.x.stride_n;
   const auto channel_of = [&](int run) -> int { return (run * lanes + threadIdx.x) * kWidth; };
   if (threadIdx.y == 0) prefetch_to_l2(s.epilogue.table + min(threadIdx.x * 32, 2 * s.x.c - 1));
   wait_for_previous_kernel();
 
+  const auto nearest_channel = [&](int run) { return min(channel_of(run), s.x.c - kWidth); };
+  Run<T, kWidth> addends[Runs];
+#pragma unroll
+  for (int run = 0; Adds && run < Runs; ++run)
+    addends[run] = Run<T, kWidth>::load(s.addend.at<const T>({own, 0, 0}, nearest_channel(run)));
   float values[Runs][kWidth];
-  load_runs(values, s.x_type, s.x.data,
-            [&](int run) { return start + min(channel_of(run), s.x.c - kWidth); });
+  load_runs(values, s.x_type, s.x.data, [&](int run) { return start + nearest_channel(run); });
+#pragma unroll
+  for (int run = 0; Adds && run < Runs; ++run) {
+#pragma unroll
+    for (int i = 0; i < kWidth; ++i) values[run][i] += addends[run][i];
+    const auto sums = Run<T, kWidth>::rounded(values[run]);
+    if (row < s.x.n && channel_of(run) < s.x.c)
+      sums.store(s.sums.at<T>({row, 0, 0}, channel_of(run)));
+#pragma unroll
+    for (int i = 0; i < kWidth; ++i) values[run][i] = sums[i];
+  }
   const auto sum_of = [&](const auto& term) {
     float sum = 0;
 #pragma unroll
@@ -53,8 +67,10 @@ __global__ void __launch_bounds__(kRowThreads)
 template <class T, int Runs>
 void launch_rows(const Standardization& s, int lanes, const Queue& queue) {
   const int rows = kRowThreads / lanes, blocks = ceil_div(s.x.n, rows);
-  launch<row_norm_kernel<T, Runs>>({dim3(blocks), dim3(lanes, rows)}, queue,
-                                   RowArguments{s, Sweep::next(blocks)});
+  const LaunchShape shape{dim3(blocks), dim3(lanes, rows)};
+  const RowArguments a{s, Sweep::next(blocks)};
+  s.sums.data != nullptr ? launch<row_norm_kernel<T, Runs, true>>(shape, queue, a)
+                         : launch<row_norm_kernel<T, Runs, false>>(shape, queue, a);
 }
 
 template <class T>

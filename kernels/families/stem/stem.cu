@@ -219,7 +219,8 @@ __device__ void finish(const StemArguments& a, const SumOf<T> (&sums)[8 * kRows]
                        int filter, T* results) {
   const Epilogue& epilogue = a.conv.epilogue;
   float values[8 * kRows];
-  if constexpr (Mode != Output::kAny) epilogue.transform(values, sums, filter, VectorAccess<8>{});
+  if constexpr (Mode != Output::kAny)
+    epilogue.transform<T>(values, sums, filter, VectorAccess<8>{});
 #pragma unroll
   for (int i = 0; i < kRows; ++i) {
     const auto [down, across] = a.width.divide(index_of(i));

@@ -101,7 +101,14 @@ __device__ __forceinline__ void load_fragments(uint32_t (&fragments)[4], uint32_
                : "r"(row));
 }
 
-// The same, with each matrix of 16-bit elements transposed.
+// The same for two, whose rows the first half of the lanes point at.
+__device__ __forceinline__ void load_fragments(uint32_t (&fragments)[2], uint32_t row) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x2.shared.b16 {%0, %1}, [%2];"
+               : "=r"(fragments[0]), "=r"(fragments[1])
+               : "r"(row));
+}
+
+// Four, with each matrix of 16-bit elements transposed.
 __device__ __forceinline__ void load_transposed_fragments(uint32_t (&fragments)[4], uint32_t row) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(fragments[0]), "=r"(fragments[1]), "=r"(fragments[2]), "=r"(fragments[3])

@@ -5,6 +5,7 @@
 
 #include "generated/registry.h"
 #include "kernels/families/depthwise/banded.h"
+#include "kernels/families/depthwise/rolling.h"
 #include "kernels/families/depthwise/tiled.h"
 #include "kernels/families/gemm_sm80/shift_runs.h"
 #include "kernels/families/gemm_sm90/halo_layout.h"
@@ -12,6 +13,7 @@
 #include "kernels/families/int8/depthwise.h"
 #include "kernels/families/int8/streamed.h"
 #include "kernels/families/kernels.h"
+#include "kernels/families/narrow/narrow.h"
 #include "kernels/families/stem/stem.h"
 #include "kernels/plan/choice/tuning.h"
 #include "kernels/problem/require.h"
@@ -71,6 +73,29 @@ void add_depthwise_tiles(const Convolution& conv, const Device& device,
   }
 }
 
+void add_rolling(const Convolution& conv, const Device& device, std::vector<ConvPlan>& plans) {
+  constexpr int kLeastWarps = 3;
+  const int chunks = ceil_div(conv.groups, RollingLayout::kChunkChannels);
+  for (int tile = 0; tile < int(std::size(kRollingRows)) && suits_rolling(conv); ++tile) {
+    for (int warps = std::min(chunks, kLeastWarps); warps <= RollingLayout::kMaxWarps; ++warps) {
+      const ConvPlan plan{ConvPath::kDepthwiseRolling, tile, warps};
+      // Fewer warps are better, if they need no more rounds.
+      if (warps == ceil_div(chunks, ceil_div(chunks, warps)) &&
+          RollingLayout(plan, conv, device).fits) {
+        plans.push_back(plan);
+      }
+    }
+    if (kRollingRows[tile] >= conv.epilogue.y.h) break;
+  }
+}
+
+void add_narrow(const Convolution& conv, const Device& device, std::vector<ConvPlan>& plans) {
+  for (int tile = 0; tile < int(std::size(kNarrowTiles)); ++tile) {
+    const ConvPlan plan{ConvPath::kNarrow, tile};
+    if (NarrowLayout(plan, conv, device).fits) plans.push_back(plan);
+  }
+}
+
 void add_depthwise(const Convolution& conv, const Device& device, std::vector<ConvPlan>& plans) {
   plans.push_back({ConvPath::kDepthwiseAny});
   if (size_of(conv.type) > 1 && has_depthwise_vectors(conv) && has_unrolled_window(conv.window)) {
@@ -78,6 +103,7 @@ void add_depthwise(const Convolution& conv, const Device& device, std::vector<Co
     if (allows_strips(conv.window)) plans.push_back({ConvPath::kDepthwiseStrip});
   }
   if (suits_depthwise_tiles(conv)) add_depthwise_tiles(conv, device, plans);
+  add_rolling(conv, device, plans);
   if (suits_bands(conv, device)) plans.push_back({ConvPath::kDepthwiseBanded});
   for (int tile = 0; suits_depthwise_bytes(conv) && tile < int(std::size(kByteStripRows)); ++tile)
     plans.push_back({ConvPath::kDepthwiseBytes, tile});
@@ -119,9 +145,9 @@ uint64_t fingerprint(const std::vector<ConvPlan>& plans, const Convolution& conv
   mix(device.id, conv.type, conv.groups, planes.count, conv.epilogue.is_lean(),
       conv.epilogue.activation.weight(), conv.epilogue.residual_place, conv.epilogue.post_affine);
   if (conv.has<Join>()) mix(1, conv.part<Join>()->norm != nullptr);
-  if (conv.has<DepthwiseBlock>())
-    mix(2, conv.part<DepthwiseBlock>()->expansion.weights != nullptr,
-        conv.part<DepthwiseBlock>()->projection != nullptr);
+  mix(conv.expands(), conv.projects(), conv.wants_partial_means);
+  if (const auto* block = conv.part<DepthwiseBlock>())
+    mix(2, block->expansion.activation.weight(), block->depthwise.activation.weight());
   if (conv.pool_after() != nullptr) mix(3, conv.pool_after()->height, conv.pool_after()->width);
   return hash;
 }
@@ -168,7 +194,10 @@ const char* name_of(ConvPath path) {
                                     "streamed",
                                     "depthwise_bytes",
                                     "halo",
-                                    "shorts"};
+                                    "shorts",
+                                    "depthwise_rolling",
+                                    "narrow",
+                                    "hidden"};
   return kPaths[static_cast<int>(path)];
 }
 
@@ -200,6 +229,12 @@ std::string ConvPlan::name() const {
   if (path == ConvPath::kStreamed) return base + "_by" + to_string(splits);
   if (path == ConvPath::kDepthwiseBytes) return base + "_" + to_string(kByteStripRows[tile]);
   if (path == ConvPath::kHalo) return base + "_" + kWarpgroupHaloTiles[tile].name;
+  if (path == ConvPath::kDepthwiseRolling)
+    return base + "_" + to_string(kRollingRows[tile]) + "_by" + to_string(splits);
+  if (path == ConvPath::kNarrow) {
+    const auto [rows, columns] = kNarrowTiles[tile];
+    return base + "_" + to_string(rows) + "x" + to_string(columns);
+  }
   if (instance >= 0) {
     return base + "_" + (uses_warpgroups() ? kWarpgroupTiles[tile].name : kWarpTiles[tile].name) +
            (splits > 1 ? "_split" + to_string(splits) : "");
@@ -217,6 +252,9 @@ std::vector<ConvPlan> conv_candidates(const Convolution& conv, const Queue& queu
   plans.reserve(64);
   if (conv.has<DepthwiseBlock>()) {
     add_depthwise_tiles(conv, queue.device, plans);
+    add_rolling(conv, queue.device, plans);
+  } else if (conv.has<HiddenLayer>()) {
+    plans.push_back({ConvPath::kHidden});
   } else if (conv.has<StemEnds>()) {
     add_stems(conv, queue.device, plans);
   } else if (conv.has<Planes>() || conv.is_wide() || conv.is_mixed()) {
@@ -228,6 +266,7 @@ std::vector<ConvPlan> conv_candidates(const Convolution& conv, const Queue& queu
       add_stems(conv, queue.device, plans);
     if (suits_grouped(conv, queue.device)) plans.push_back({ConvPath::kGrouped});
     if (suits_streams(conv)) add_streams(conv, queue.device, plans);
+    if (suits_narrow(conv, queue)) add_narrow(conv, queue.device, plans);
     add_gemms(conv, queue, plans);
   }
   return plans;

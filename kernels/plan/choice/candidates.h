@@ -45,6 +45,10 @@ enum class ConvPath {
   kHalo,
   // The implicit GEMM on warps again.
   kShorts,
+  // Kernels of their own.
+  kDepthwiseRolling,
+  kNarrow,
+  kHidden,
 };
 
 struct ConvPlan {
@@ -58,7 +62,7 @@ struct ConvPlan {
   ConvPath path;
   int tile = 0;  // Into the path's list of shapes.
   // Blocks of a cluster that share the depth of one tile. For a kDepthwiseTiled with no projection,
-  // chunks to a block. For kStreamed, groups of filters to a block.
+  // chunks to a block. For kStreamed, groups of filters to a block. For kDepthwiseRolling, warps.
   int splits = 1;
   int instance = -1;  // Into kGemmInstances, for an implicit GEMM.
 };

@@ -27,6 +27,19 @@ bool is_like_those_fitted(const Convolution& conv, const Device& device) {
 // From 1 at nothing, through a half at `middle`.
 double below(double value, double middle) { return middle / (value + middle); }
 
+double correction_of(const ConvPlan& plan, const Convolution& conv, const Device& device,
+                     double modelled) {
+  constexpr float kLargest = 0.9;
+  const auto* found =
+      std::find_if(std::begin(kCorrections), std::end(kCorrections),
+                   [&](const auto& own) { return own.kernel == plan.tactic() - plan.splits; });
+  if (found == std::end(kCorrections) || !is_like_those_fitted(conv, device)) return 1;
+  const Traits traits = traits_of(plan, conv, device, modelled);
+  const float exponent =
+      std::inner_product(traits.begin(), traits.end(), found->weights.begin(), 0.f);
+  return std::exp(std::clamp(exponent, -kLargest, kLargest));
+}
+
 }  // namespace
 
 Traits traits_of(const ConvPlan& plan, const Convolution& conv, const Device& device,
@@ -63,16 +76,10 @@ Traits traits_of(const ConvPlan& plan, const Convolution& conv, const Device& de
 }
 
 double estimated_cost(const ConvPlan& plan, const Convolution& conv, const Device& device) {
-  constexpr float kLargest = 0.9;
   const double modelled = modelled_cost(plan, conv, device);
-  const auto* found =
-      std::find_if(std::begin(kCorrections), std::end(kCorrections),
-                   [&](const auto& own) { return own.kernel == plan.tactic() - plan.splits; });
-  if (found == std::end(kCorrections) || !is_like_those_fitted(conv, device)) return modelled;
-  const Traits traits = traits_of(plan, conv, device, modelled);
-  const float exponent =
-      std::inner_product(traits.begin(), traits.end(), found->weights.begin(), 0.f);
-  return modelled * std::exp(std::clamp(exponent, -kLargest, kLargest));
+  const bool is_read_again = conv.wants_partial_means && plan.path != ConvPath::kDepthwiseRolling;
+  return modelled * correction_of(plan, conv, device, modelled) +
+         (is_read_again ? pass_microseconds(conv.epilogue.y, conv.type, device) : 0);
 }
 
 }  // namespace convpack::cuda

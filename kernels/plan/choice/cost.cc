@@ -39,6 +39,11 @@ double grouped_microseconds(const Convolution& conv, const Device& device) {
 
 }  // namespace
 
+double pass_microseconds(const Image& image, DataType type, const Device& device) {
+  return 1.0 * image.pixels() * image.c * size_of(type) /
+         (kBytesPerMultiprocessor * device.multiprocessors);
+}
+
 double memory_microseconds(const Convolution& conv, const Device& device) {
   const Image &x = conv.x, &y = conv.epilogue.y;
   const int output_passes = 1 + (conv.epilogue.residual_place != Residual::kNone);
@@ -48,28 +53,31 @@ double memory_microseconds(const Convolution& conv, const Device& device) {
   return elements * size_of(conv.type) / (kBytesPerMultiprocessor * device.multiprocessors);
 }
 
+double least_cost(const Convolution& conv, const Queue& queue) {
+  return estimated_cost(choose_conv_plan(conv, queue), conv, queue.device);
+}
+
 bool gains_by_adjusting_loads(const Convolution& conv, const Queue& queue) {
   constexpr double kLaunch = 2, kSlowdownBeyondL2 = 1.3;
   const Device& device = queue.device;
-  const auto least = [&](const Convolution& own) {
-    return estimated_cost(choose_conv_plan(own, queue), own, device);
-  };
   Convolution plain = conv;
   plain.variation = nullptr;
   const double bytes = 2.0 * conv.x.pixels() * conv.x.c * size_of(conv.type);
-  const double pass = bytes / (kBytesPerMultiprocessor * device.multiprocessors);
-  return least(conv) <
-         least(plain) + kLaunch + pass * (bytes < device.l2_bytes ? 1 : kSlowdownBeyondL2);
+  const double pass = 2 * pass_microseconds(conv.x, conv.type, device);
+  return least_cost(conv, queue) < least_cost(plain, queue) + kLaunch +
+                                       pass * (bytes < device.l2_bytes ? 1 : kSlowdownBeyondL2);
 }
 
 double modelled_cost(const ConvPlan& plan, const Convolution& conv, const Device& device) {
   if (plan.uses_warpgroups()) return warpgroup_gemm_microseconds(plan, conv, device);
   if (plan.path == ConvPath::kHalo) return halo_microseconds(plan, conv, device);
   if (plan.instance >= 0) return warp_gemm_microseconds(plan, conv, device);
-  if (plan.path == ConvPath::kPlain) return 0;  // It is never among others.
+  // These are never among others.
+  if (plan.path == ConvPath::kPlain || plan.path == ConvPath::kHidden) return 0;
   if (plan.path == ConvPath::kStreamed) return streamed_microseconds(plan, conv, device);
   if (plan.path == ConvPath::kDepthwiseBytes) return byte_strip_microseconds(plan, conv, device);
   if (plan.path == ConvPath::kStem) return stem_rank(plan, conv, device);
+  if (plan.path == ConvPath::kNarrow) return narrow_microseconds(plan, conv, device);
   if (plan.path == ConvPath::kGrouped) return grouped_microseconds(conv, device);
   return depthwise_microseconds(plan, conv, device);
 }

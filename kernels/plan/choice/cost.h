@@ -14,12 +14,18 @@ inline double overlapped(double first, double second) {
   return std::sqrt(std::sqrt(first * first * first * first + second * second * second * second));
 }
 
+// Of the kernel that would be chosen.
+double least_cost(const Convolution& conv, const Queue& queue);
+
 // Whether a 1x1 layer with a Gate or a norm beats an element-wise launch and then a plain layer,
 // which has faster kernels.
 bool gains_by_adjusting_loads(const Convolution& conv, const Queue& queue);
 
 // Before its correction.
 double modelled_cost(const ConvPlan& plan, const Convolution& conv, const Device& device);
+
+// To read it once.
+double pass_microseconds(const Image& image, DataType type, const Device& device);
 
 // To move each operand once.
 double memory_microseconds(const Convolution& conv, const Device& device);
@@ -28,6 +34,7 @@ double warp_gemm_microseconds(const ConvPlan& plan, const Convolution& conv, con
 double warpgroup_gemm_microseconds(const ConvPlan& plan, const Convolution& conv,
                                    const Device& device);
 double halo_microseconds(const ConvPlan& plan, const Convolution& conv, const Device& device);
+double narrow_microseconds(const ConvPlan& plan, const Convolution& conv, const Device& device);
 double streamed_microseconds(const ConvPlan& plan, const Convolution& conv, const Device& device);
 double byte_strip_microseconds(const ConvPlan& plan, const Convolution& conv, const Device& device);
 double depthwise_microseconds(const ConvPlan& plan, const Convolution& conv, const Device& device);

@@ -1,4 +1,5 @@
 #include "kernels/families/depthwise/banded.h"
+#include "kernels/families/depthwise/rolling.h"
 #include "kernels/families/depthwise/tiled.h"
 #include "kernels/plan/choice/cost.h"
 
@@ -75,6 +76,44 @@ double tiled_microseconds(const ConvPlan& plan, const Convolution& conv, const D
          overlapped(blocks * work + waves * latency, memory_microseconds(conv, device));
 }
 
+double rolling_microseconds(const ConvPlan& plan, const Convolution& conv, const Device& device) {
+  constexpr double kRollingLaunch = 0.776;
+  // For each warp.
+  constexpr double kWarpSetup = 0.00584, kFetchTap = 0.00117, kCopy = 0.003, kInputRow = 0.00138;
+  constexpr double kRead = 0.00027, kExpand = 0.000571, kExpandStep = 0.000332, kProduct = 0.00012;
+  constexpr double kOutputRow = 0.0169, kStoreRow = 0.0045, kActivate = 0.000134;
+  constexpr double kProject = 0.0673, kProjectChunk = 0.00474;
+  // For each block.
+  constexpr double kLatency = 0.671, kAlone = 10.3;
+
+  const RollingLayout layout(plan, conv, device);
+  const int warps = plan.splits, taps = conv.window.taps();
+  const double blocks = std::ceil(1.0 * ceil_div(layout.pieces, RollingLayout::kPieces) *
+                                  layout.chunk_groups / device.multiprocessors);
+  const double waves =
+      std::ceil(blocks / std::min(resident_rolling_warps(conv.window.w.size) / warps,
+                                  device.resident_blocks(layout.bytes)));
+  const DepthwiseBlock block =
+      conv.has<DepthwiseBlock>() ? *conv.part<DepthwiseBlock>() : DepthwiseBlock{};
+  const Activation& last = layout.projects ? block.depthwise.activation : conv.epilogue.activation;
+  const double expansion =
+      kExpand + layout.runs / 2 * kExpandStep + block.expansion.activation.weight() * kActivate;
+  const double input_row = kInputRow + layout.columns * (layout.expands ? expansion : kRead);
+  const double output_row = kOutputRow + !layout.projects * kStoreRow +
+                            layout.strip * (taps * kProduct + last.weight() * kActivate);
+  const double chunk = taps * kFetchTap + layout.input_rows * input_row + layout.rows * output_row;
+  const double copies = layout.runs * (layout.input_rows * layout.columns / 8.0 +
+                                       layout.expands * layout.block_chunks);
+  const double projection = layout.projects * ceil_div(layout.rows * layout.strip, 8) *
+                            (kProject + layout.chunks * kProjectChunk);
+  const double shared = warps * kWarpSetup + copies * kCopy + projection;
+  const double work = shared + 1.0 * layout.chunks / layout.chunk_groups * chunk;
+  const double latency =
+      kLatency + kAlone * (shared / warps + ceil_div(layout.block_chunks, warps) * chunk);
+  return kRollingLaunch +
+         overlapped(blocks * work + waves * latency, memory_microseconds(conv, device));
+}
+
 double banded_microseconds(const Convolution& conv, const Device& device) {
   constexpr double kBandedLaunch = 1.59, kBandedSetup = 0.126, kBandStep = 0.00704,
                    kLoadPlane = 0.00263;
@@ -94,6 +133,7 @@ double banded_microseconds(const Convolution& conv, const Device& device) {
 
 double depthwise_microseconds(const ConvPlan& plan, const Convolution& conv, const Device& device) {
   if (plan.path == ConvPath::kDepthwiseTiled) return tiled_microseconds(plan, conv, device);
+  if (plan.path == ConvPath::kDepthwiseRolling) return rolling_microseconds(plan, conv, device);
   if (plan.path == ConvPath::kDepthwiseBanded) return banded_microseconds(conv, device);
   return direct_microseconds(plan.path, conv, device);
 }

@@ -1,6 +1,7 @@
 // A unit tile is 64x64.
 #include "generated/registry.h"
 #include "kernels/families/gemm_sm90/halo_layout.h"
+#include "kernels/families/narrow/narrow.h"
 #include "kernels/plan/choice/cost.h"
 
 namespace convpack::cuda {
@@ -125,6 +126,32 @@ double halo_microseconds(const ConvPlan& plan, const Convolution& conv, const De
       kLoadByte * layout.slices * layout.stage_bytes + filters / (layout.keeps_filters ? tiles : 1);
   const double finish = kFinishPatch * products * tile.filters / 64;
   return overlapped(kStart + tiles * overlapped(multiply, load) + finish,
+                    memory_microseconds(conv, device));
+}
+
+double narrow_microseconds(const ConvPlan& plan, const Convolution& conv, const Device& device) {
+  constexpr double kStart = 1.35, kLoadFilters = 0.0156;
+  // For each warp.
+  constexpr double kStep = 0.012, kFinish = 0.0373, kActivate = 0.00651, kResidual = 0.0556,
+                   kCopy = 0.007;
+  constexpr double kFinishBytes = 0.08, kRoundOperands = 0.003;
+  // For each tile. A warp alone issues instructions more slowly than a multiprocessor does.
+  constexpr double kTileLatency = 0.605, kStepLatency = 0.0544, kAlone = 2.89;
+
+  const NarrowLayout layout(plan, conv, device);
+  const Epilogue& epilogue = conv.epilogue;
+  const int tiles = ceil_div(layout.tiles, device.multiprocessors);
+  const int resident = std::min(tiles, layout.resident_blocks);
+  const double finish = kFinish + epilogue.activation.weight() * kActivate +
+                        (epilogue.residual_place != Residual::kNone) * kResidual +
+                        (size_of(conv.type) == 1) * kFinishBytes;
+  const int copies = layout.patch_height * ceil_div(layout.patch_width * layout.runs, 32);
+  const double step = kStep + (size_of(conv.type) == 4) * kRoundOperands;
+  const double work = layout.warps * (layout.steps * step + finish) + copies * kCopy;
+  const double latency = kTileLatency + layout.steps * kStepLatency +
+                         kAlone * (finish + copies * kCopy / layout.warps);
+  return kStart + resident * layout.filter_groups * layout.steps * kLoadFilters +
+         overlapped(tiles * work + ceil_div(tiles, resident) * latency,
                     memory_microseconds(conv, device));
 }
 

@@ -68,10 +68,9 @@ std::string problem_text(const Convolution& conv, const Queue& queue) {
            {bits_of(conv.type), conv.epilogue.bytes.weight_zeros != nullptr,
             conv.epilogue.bytes.writes_floats});
   if (conv.has<Gate>()) text += " gate";
-  if (conv.has<DepthwiseBlock>() && conv.part<DepthwiseBlock>()->expansion.weights != nullptr)
-    text += " expand";
-  if (conv.has<DepthwiseBlock>() && conv.part<DepthwiseBlock>()->projection != nullptr)
-    text += " project";
+  if (conv.has<HiddenLayer>()) append(text, "hidden", {conv.part<HiddenLayer>()->channels});
+  if (conv.expands()) text += " expand";
+  if (conv.projects()) text += " project";
   if (conv.has<StemEnds>() && conv.part<StemEnds>()->before) text += " converted";
   if (conv.pool_after() != nullptr)
     append(text, "pool", {conv.pool_after()->window.h.size, conv.pool_after()->window.h.stride});

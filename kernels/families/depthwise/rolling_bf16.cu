@@ -1,0 +1,8 @@
+#include "kernels/families/depthwise/rolling.cuh"
+
+namespace convpack::cuda {
+
+template void launch_rolling_depthwise<__nv_bfloat16>(const ConvPlan&, const Convolution&,
+                                                      const Queue&);
+
+}  // namespace convpack::cuda
