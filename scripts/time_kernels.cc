@@ -7,6 +7,7 @@
 
 #include "kernels/device/check.h"
 #include "kernels/device/graph.h"
+#include "kernels/plan/choice/candidates.h"
 #include "scripts/problem_text.h"
 
 namespace {
