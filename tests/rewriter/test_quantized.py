@@ -240,6 +240,8 @@ def test_other_forms_are_left_with_the_reason(options, reason):
     [("nearest", 17, []), ("linear", 17, ["Resize"]), ("nearest", 12, [])],
 )
 def test_a_detectors_neck_and_head_as_qoperators(device, mode, opset, left):
+    if left and device == "cuda":
+        pytest.skip("ONNX Runtime's own linear Resize of bytes cuts its weights to integers there")
     g = Graph(x=[2, 3, 6, 6], opset=opset)
     roi = np.zeros(0) if opset < 13 else ""
     y = g.Resize(g.conv("x", 3, 16), roi, np.array([1.0, 1, 2, 2]), mode=mode)
