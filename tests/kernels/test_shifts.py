@@ -3,8 +3,8 @@ import itertools
 import numpy as np
 import pytest
 
-from convpack import _library
 from support.cases import check, feeds_of, make_operands, model_of, shift, shift_conv
+from support.instances import skip_without_wgmma
 from support.sessions import library_session, stock_session
 
 BORDERS = ["zero", "keep", "wrap", "ring"]
@@ -98,8 +98,7 @@ def test_awkward_sizes_in_every_layout(device, arithmetic, border):
 @pytest.mark.parametrize("border", BORDERS)
 def test_directions_that_fill_whole_slices(check_kernel, border):
     """Up to the copy engine's reach and past it, and at strides that it can and cannot take."""
-    if not _library.device()["has_wgmma"]:
-        pytest.skip("it needs compute capability 9.0")
+    skip_without_wgmma()
     steps = [0, 1, -1, 7, -7, 8, -8]
     variants = [{}, {"strides": (2, 3)}, {"strides": (2, 2), "ceil_mode": 0}, {"strides": (9, 8)}]
     cases = [

@@ -3,8 +3,7 @@
 import numpy as np
 import pytest
 
-from convpack import _library
-from support.instances import generator
+from support.instances import generator, skip_without_wgmma
 from support.regions import Region
 
 ON_WARPGROUPS = [
@@ -32,8 +31,8 @@ def channels_last_input(region, channels, image, grid):
     ("kernel", "kind", "width"), [*ON_WARPGROUPS, ("tma_64x64_split2", "int8", 64)]
 )
 def test_padding_holds_the_zero_point(device, monkeypatch, kernel, kind, width):
-    if device == "cuda" and not _library.device()["has_wgmma"]:
-        pytest.skip("it needs compute capability 9.0")
+    if device == "cuda":
+        skip_without_wgmma()
     monkeypatch.setenv("CONVPACK_PREFER_KERNEL", kernel)
     region, name = Region(), kind.replace("uint", "u").replace("int", "i")
     filters = width + 16 if width == 128 else width - 16

@@ -38,8 +38,8 @@ def skip_without_wgmma():
 
 def skip_unless_usable(instance, splits=1):
     device = _library.device()
-    if instance.family.startswith("warpgroup") and not device["has_wgmma"]:
-        pytest.skip("it needs compute capability 9.0")
+    if instance.family.startswith("warpgroup"):
+        skip_without_wgmma()
     if splits > device["largest_cluster"]:
         pytest.skip("it needs larger clusters")
     if instance.type == "tf32":
