@@ -133,7 +133,7 @@ __device__ __forceinline__ void start_steps(typename G::Sum (&sums)[G::kProducts
   commit_products();
 }
 
-template <class G>
+template <class G, bool HasEdgeBiases>
 __device__ void multiply_halos(const HaloArguments& a, Pipeline pipeline, FilterRing ring,
                                int warp) {
   constexpr int kSteps = kSliceBytes / kStepBytes;
@@ -145,7 +145,7 @@ __device__ void multiply_halos(const HaloArguments& a, Pipeline pipeline, Filter
   const bool speaks = threadIdx.x % 32 == 0;
   const uint64_t first_pixels = operand_at(shared_address(pipeline.memory), 16, 16 * pitch);
   const uint64_t first_filters = operand_at(ring.first);
-  WarpEpilogue<G> epilogue(a, pipeline, warp);
+  WarpEpilogue<G, HasEdgeBiases> epilogue(a, pipeline, warp);
   typename G::Sum sums[G::kProducts][G::kFilters / 2] = {};
   int turn_parity = team ^ 1;
   if (team == 1) pipeline.skip(slices), ring.skip(slices * taps);
@@ -189,7 +189,7 @@ __device__ void multiply_halos(const HaloArguments& a, Pipeline pipeline, Filter
   epilogue.leave();
 }
 
-template <class G>
+template <class G, bool HasEdgeBiases>
 __global__ void __launch_bounds__(G::kThreads, 1)
     halo_gemm_kernel(const __grid_constant__ HaloArguments a) {
   extern __shared__ __align__(1024) char swizzled_memory[];
@@ -207,7 +207,7 @@ __global__ void __launch_bounds__(G::kThreads, 1)
     if (index == 32) load_filters<G>(a, ring);
   } else {
     if constexpr (G::kTradesRegisters) grow_registers<kMultiplyingRegisters>();
-    multiply_halos<G>(a, pipeline, ring, warp - 4);
+    multiply_halos<G, HasEdgeBiases>(a, pipeline, ring, warp - 4);
   }
 }
 
@@ -217,10 +217,12 @@ void launch_halo_gemm(const Convolution& conv, int, const Queue& queue) {
   const HaloLayout layout(G::kTile, conv, queue.device);
   GemmArguments gemm = gemm_arguments<G>(conv, 0, layout.blocks);
   gemm.sweep = gemm.sweep.over(layout.tiles / layout.filter_tiles);
-  launch<halo_gemm_kernel<G>>(
-      {dim3(layout.blocks), dim3(G::kThreads), layout.bytes}, queue,
-      HaloArguments{HaloMaps(G::kTile, conv), layout,
-                    PixelIndexer(layout.tiles_down, layout.tiles_across), gemm});
+  with_edge_biases<typename G::Element>(conv, [&](auto has) {
+    launch<halo_gemm_kernel<G, decltype(has)::value>>(
+        {dim3(layout.blocks), dim3(G::kThreads), layout.bytes}, queue,
+        HaloArguments{HaloMaps(G::kTile, conv), layout,
+                      PixelIndexer(layout.tiles_down, layout.tiles_across), gemm});
+  });
 }
 
 }  // namespace convpack::cuda

@@ -8,7 +8,16 @@
 
 namespace convpack::cuda {
 
-template <class G>
+// Layers with edge biases have kernels of their own, which keeps the others' code short.
+template <class T, class Function>
+void with_edge_biases(const Convolution& conv, const Function& function) {
+  if constexpr (kIsByte<T>) {
+    if (conv.epilogue.bytes.edge_biases != nullptr) return function(std::true_type{});
+  }
+  function(std::false_type{});
+}
+
+template <class G, bool HasEdgeBiases>
 class WarpEpilogue {
   using T = typename G::Element;
   using Sum = typename G::Sum;
@@ -44,25 +53,21 @@ class WarpEpilogue {
     delivered_.arrive_expecting(bytes + (splits() - 1) * kSumBytes);
   }
 
-  // Whether the products have anything to add to. The products must wait for these loads, so a
-  // bias that is the same for all pixels comes with the table instead.
+  // Whether the products have anything to add to. A bias that all pixels share is in the table.
   __device__ bool start_sums(Sums& sums) const {
-    if constexpr (kIsByte<T>) {
-      const int filters = has_edge_biases() ? place_.filters : 0;
+    if constexpr (HasEdgeBiases) {
 #pragma unroll
       for (int row = 0; row < 2 * G::kProducts; ++row) {
-        const int* own = nullptr;
-        if (has_edge_biases())
-          own = a_.gemm.conv.edge_biases_at(output_of(pixel(row / 2 * kAcross), row % 2));
-        own += place_.first_filter + lane() % 4 * 2;
+        const int* own = a_.gemm.conv.edge_biases_at(output_of(pixel(row / 2 * kAcross), row % 2)) +
+                         place_.first_filter + lane() % 4 * 2;
 #pragma unroll
         for (int i = 0; i < G::kFilters / 8; ++i) {
           int* two = &sums[row / 2][4 * i + row % 2 * 2];
-          load_pair_if(8 * i < filters, two[0], two[1], own + 8 * i);
+          load_pair_if(8 * i < place_.filters, two[0], two[1], own + 8 * i);
         }
       }
     }
-    return has_edge_biases() && (G::kTeams == 2 || blockIdx.y == 0);
+    return HasEdgeBiases && (G::kTeams == 2 || blockIdx.y == 0);
   }
 
   __device__ void finish(Sums& sums) {
@@ -94,9 +99,6 @@ class WarpEpilogue {
 
  private:
   static __device__ int lane() { return threadIdx.x % 32; }
-  __device__ bool has_edge_biases() const {
-    return kIsByte<T> && epilogue_.bytes.edge_biases != nullptr;
-  }
   static __device__ int splits() { return G::kTeams == 1 ? gridDim.y : 1; }
 
   // Where blocks share a tile, each finishes the rows of some of the warps.
@@ -194,7 +196,7 @@ class WarpEpilogue {
                                 ? reinterpret_cast<const float*>(epilogue_.bytes.bias)
                                 : epilogue_.table + row * epilogue_.y.c;
       copy_global_to_shared<8>(shared_address(table()) + 8 * i, source + table_filter_ + column,
-                               column < place_.filters && !(row >= 2 && has_edge_biases()));
+                               column < place_.filters);
     }
     commit_copies();
   }
@@ -239,7 +241,7 @@ class WarpEpilogue {
 #pragma unroll
     for (int i = 0; i < kValues; ++i) {
       const Sum sum = copy_of(sums[Part / kAcross][Part % kAcross * kValues + i]);
-      if constexpr (kIsByte<T>) {
+      if constexpr (kIsByte<T> && !HasEdgeBiases) {
         const int2 bias = reinterpret_cast<const int2&>(
             table()[G::kFilters / 2 + kFirstPair + lane() % 4 + i / 4 * 4]);
         values[i] = biased(sum, i % 2 ? bias.y : bias.x);

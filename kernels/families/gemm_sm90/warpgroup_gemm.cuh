@@ -40,7 +40,7 @@ struct WarpgroupGemm {
   static_assert(!kTradesRegisters || (kThreads == 384 && kResidentBlocks == 1));
 };
 
-template <class G>
+template <class G, bool HasEdgeBiases>
 __device__ void multiply_tiles(const typename G::Arguments& a, Pipeline pipeline, int warp) {
   const int team = warp / 4 / G::kWarpgroups,
             first_product = warp / 4 % G::kWarpgroups * G::kProducts;
@@ -50,7 +50,7 @@ __device__ void multiply_tiles(const typename G::Arguments& a, Pipeline pipeline
   const uint64_t pixels =
       operand_at(shared_address(pipeline.memory) + first_product * 64 * kSliceBytes);
   const uint64_t filters = operand_at(shared_address(pipeline.memory) + G::kPixels * kSliceBytes);
-  WarpEpilogue<G> epilogue(a, pipeline, warp);
+  WarpEpilogue<G, HasEdgeBiases> epilogue(a, pipeline, warp);
   typename G::Sum sums[G::kProducts][G::kFilters / 2] = {};
   int turn_parity = team ^ 1;
   if (team == 1) pipeline.skip(slices);
@@ -101,7 +101,7 @@ __device__ void multiply_tiles(const typename G::Arguments& a, Pipeline pipeline
   epilogue.leave();
 }
 
-template <class G>
+template <class G, bool HasEdgeBiases>
 __global__ void __launch_bounds__(G::kThreads, G::kResidentBlocks)
     warpgroup_gemm_kernel(const __grid_constant__ typename G::Arguments a) {
   extern __shared__ __align__(1024) char swizzled_memory[];
@@ -127,7 +127,7 @@ __global__ void __launch_bounds__(G::kThreads, G::kResidentBlocks)
     }
   } else {
     if constexpr (G::kTradesRegisters) grow_registers<kMultiplyingRegisters>();
-    multiply_tiles<G>(a, pipeline, warp - 4);
+    multiply_tiles<G, HasEdgeBiases>(a, pipeline, warp - 4);
   }
 }
 
@@ -147,8 +147,10 @@ void launch_warpgroup_gemm(const Convolution& conv, int splits, const Queue& que
       conv.has<Join>() ? conv.part<Join>()->last_window : Window{},
       shift_loads,
       gemm};
-  launch<warpgroup_gemm_kernel<G>>(
-      {dim3(layout.blocks, splits), dim3(G::kThreads), layout.bytes, splits}, queue, arguments);
+  with_edge_biases<typename G::Element>(conv, [&](auto has) {
+    launch<warpgroup_gemm_kernel<G, decltype(has)::value>>(
+        {dim3(layout.blocks, splits), dim3(G::kThreads), layout.bytes, splits}, queue, arguments);
+  });
 }
 
 }  // namespace convpack::cuda
