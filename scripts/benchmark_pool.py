@@ -13,7 +13,8 @@ import psutil
 
 Outcome = TypeVar("Outcome")
 
-_DRAIN_SECONDS = 0.05
+# Another process's turn on the GPU takes milliseconds.
+_DELAY_SECONDS, _QUIET_SECONDS, _LONGEST_WAIT_SECONDS = 0.001, 0.03, 20
 _turn: AbstractContextManager[object]
 
 
@@ -40,15 +41,29 @@ def _share(turn: AbstractContextManager[object]) -> None:
 
 @contextlib.contextmanager
 def alone() -> Iterator[None]:
-    """Suspends the pool's other processes."""
+    """Suspends the pool's other processes, and waits for the work that they have queued."""
+    import torch
+
+    probe = torch.zeros(1, device="cuda").add_(1)  # Loads its kernel before the turn.
     with _turn, contextlib.ExitStack() as suspended:
         for process in psutil.Process(os.getppid()).children(recursive=True):
             with contextlib.suppress(psutil.NoSuchProcess):
                 if process.pid != os.getpid():
                     process.suspend()
                     suspended.callback(_resume, process)
-        time.sleep(_DRAIN_SECONDS)  # For the work that they have queued.
+        _wait_until_quick(lambda: probe.add_(1).item())
         yield
+
+
+def _wait_until_quick(probe: Callable[[], object]) -> None:
+    start = last_delay = now = time.perf_counter()
+    while now - last_delay < _QUIET_SECONDS:
+        probe()
+        before, now = now, time.perf_counter()
+        if now - before > _DELAY_SECONDS:
+            last_delay = now
+        if now - start > _LONGEST_WAIT_SECONDS:
+            raise TimeoutError("another program is using the GPU")
 
 
 def _resume(process: psutil.Process) -> None:

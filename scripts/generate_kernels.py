@@ -37,6 +37,7 @@ PATHS = {
     "gated": "kGated",
     "tma": "kTma",
     "tmashift": "kTmaShift",
+    "tmaadjusted": "kTmaAdjusted",
     "volume": "kVolume",
     "anyvolume": "kAnyVolume",
     "unpack": "kUnpack",

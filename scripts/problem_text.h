@@ -91,6 +91,7 @@ class ParsedProblem {
     const Image& x = conv.x;
     const InnerLayer layer{memory.constants, conv.epilogue.table, {Activation::kRelu}};
     if (has("shift")) read_shift();
+    if (has("pixel_norm")) vary(PixelNorm{1e-5f});
     if (has("gate")) vary(Gate{memory.constants});
     if (has("expand") || has("project")) {
       vary(DepthwiseBlock{has("expand") ? layer : InnerLayer{}, layer,

@@ -12,6 +12,7 @@
 #include "kernels/families/int8/streamed.h"
 #include "kernels/families/kernels.h"
 #include "kernels/families/narrow/narrow.h"
+#include "kernels/families/stem/pooled.h"
 #include "kernels/families/stem/stem.h"
 #include "kernels/plan/choice/tuning.h"
 
@@ -29,6 +30,8 @@ void run_conv_plan(const ConvPlan& plan, const Convolution& conv, const Queue& q
     gemm_launcher(plan.instance)(conv, plan.splits, queue);
   } else if (plan.path == ConvPath::kStem) {
     launch_stem(plan, conv, queue);
+  } else if (plan.path == ConvPath::kPooledStem) {
+    launch_pooled_stem(conv, queue);
   } else if (plan.path == ConvPath::kPlain) {
     launch_plain(conv, queue);
   } else if (plan.path == ConvPath::kStreamed) {

@@ -54,7 +54,7 @@ void Builder::build_step(int step) {
   if (graph_.shape(step).elements() == 0) {
     view = View{nullptr, graph_.format(step), graph_.shape(step)};
   } else if (layers_.fates[step] == Layers::kPassedThrough) {
-    view = view_of(source_of_map(graph_, step));
+    view = view_of(own.is<Norm>() ? own.x : source_of_map(graph_, step));
   } else if (layers_.moving_norms.count(step)) {
     build_moving_norm(layers_.moving_norms.at(step));
   } else if (layers_.at[step]) {

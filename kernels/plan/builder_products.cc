@@ -72,7 +72,7 @@ class Builder::ProductBuilder {
       groups_ = product_.groups / std::max(groups_to_join(product_), 1);
       x_width = channels, y_width = filters;
     } else if (channels <= cuda::StemLayout::kChannels && product_.groups == 1 && is_stem()) {
-      x_width = size_of(layer_.type) == 1 ? 4 : channels;
+      x_width = size_of(layer_.type) == 1 && !layer_.conversion ? 4 : channels;
     }
     channels_ = layer_.x_order.empty() ? in_order(channels, x_width) : layer_.x_order;
     filters_ = layer_.y_order.empty() ? in_order(filters, y_width) : layer_.y_order;
@@ -144,7 +144,8 @@ class Builder::ProductBuilder {
         channels_.resize(width = std::max<int>(width, channels_.size()), kNone);
       }
     }
-    const bool is_dense = layer_.squeeze || (layer_.shortcut && !reads_shortcut_first());
+    const bool is_dense =
+        layer_.squeeze || layer_.layer_norm || (layer_.shortcut && !reads_shortcut_first());
     return images_of(builder_.arranged(x, axis, layer_.operand, width == 3 ? 4 : width, is_dense),
                      axis, width);
   }
@@ -169,7 +170,7 @@ class Builder::ProductBuilder {
     const double products =
         1.0 * shape_.elements() * product_.taps() * product_.channels / product_.groups;
     return groups_ == 1 && !layer_.expansion && !layer_.depthwise && layer_.pool == kNone &&
-           !layer_.squeeze && !layer_.hidden && !layer_.blocks &&
+           !layer_.squeeze && !layer_.hidden && !layer_.blocks && !layer_.layer_norm &&
            (products < 1 << 26 || (product_.taps() == 1 && product_.filters <= 32));
   }
 
@@ -255,6 +256,7 @@ class Builder::ProductBuilder {
     if (layer_.expansion || layer_.depthwise) return add_block();
     if (layer_.hidden) return add_mlp();
     if (layer_.shortcut) return add_joined();
+    if (layer_.layer_norm) return add_normed();
     if (cuts_patches()) {
       Filters filters =
           filters_of(layer_, in_order(product_.channels, product_.channels), filters_, 1);
@@ -292,12 +294,7 @@ class Builder::ProductBuilder {
   }
 
   StemEnds stem_ends() const {
-    StemEnds ends;
-    if (const auto& affine = layer_.conversion) {
-      ends.before = Conversion{builder_.view_of(layer_.x).format.type};
-      std::copy(affine->scale.begin(), affine->scale.end(), ends.before->scale);
-      std::copy(affine->bias.begin(), affine->bias.end(), ends.before->bias);
-    }
+    StemEnds ends{layer_.conversion};
     if (layer_.pool != kNone) {
       const SlidingWindow& window = graph_[layer_.pool].as<steps::Pool>()->window;
       const Shape& own = graph_.shape(layer_.step);
@@ -327,6 +324,16 @@ class Builder::ProductBuilder {
     const HiddenLayer hidden{inner(first_, channels_, middle, 1), int(middle.size())};
     add(described(filters_of(layer_, middle, filters_, 1)), {}, 1,
         [&](Convolution&, const Volume&) { return hidden; });
+  }
+
+  void add_normed() {
+    Convolution conv{layer_.type};
+    conv.groups = 1, conv.has_constant_weights = true;
+    conv.epilogue = builder_.float_epilogue(finish_, filters_);
+    std::tie(conv.weights, conv.epilogue.table) =
+        packer_.after_norm(filters_of(layer_, channels_, filters_, 1), *layer_.layer_norm, finish_);
+    add(conv, {}, 1,
+        [&](Convolution&, const Volume&) { return PixelNorm{layer_.layer_norm->epsilon}; });
   }
 
   void add_joined() {

@@ -1,7 +1,5 @@
 // Joins steps into one launch. A fusion gets the step of the last result, and changes the layers if
 // it applies. scripts/fusion_gains.py measures what each gains.
-#include "kernels/families/stem/stem.h"
-#include "kernels/plan/choice/cost.h"
 #include "kernels/plan/fusing.h"
 
 namespace convpack::plan {
@@ -35,79 +33,6 @@ void shift_in_loads(Layers& layers, int step) {
   if (is_product) layers.absorb(*layer, layer->x);
   layers.absorb(*layer, source);
   layer->shift = source, layer->x = graph[source].x;
-}
-
-bool fits_stem(const Graph& graph, const Layer& layer, std::optional<PoolAfter> pool, int result) {
-  const Product& product = graph.product(layer.step);
-  const Shape& y = graph.shape(result);
-  if (!is_image_conv(graph, layer) || product.groups > 1 || layer.shift != kNone ||
-      product.channels > cuda::StemLayout::kChannels) {
-    return false;
-  }
-  const Variation ends = StemEnds{std::nullopt, pool};
-  Convolution probe{layer.type};
-  probe.window = window_of(graph, layer), probe.variation = &ends;
-  probe.epilogue.y = {nullptr, 1, product.filters, int(y[2]), int(y[3])};
-  return cuda::StemLayout({cuda::ConvPath::kStem, 1}, probe, graph.job.queue.device).fits;
-}
-
-// first convolution -> max-pool
-void stem_with_pool(Layers& layers, int step) {
-  const Graph& graph = layers.graph;
-  const auto* pool = graph[step].as<steps::Pool>();
-  Layer* stem = pool ? simple(layers.before(graph[step].x)) : nullptr;
-  if (!stem || stem->finish.residual != kNone || !graph[step].program.empty() ||
-      pool->reduction != Reduction::kMax || pool->window.is_dilated() ||
-      graph.format(step).type != stem->type) {
-    return;
-  }
-  const Window window{pool->window.declared(1), pool->window.declared(2)};
-  const bool is_small = std::max({window.h.size, window.w.size, window.h.stride,
-                                  window.w.stride}) <= PoolAfter::kMaxSize;
-  if (!is_small || !fits_stem(graph, *stem, PoolAfter{window}, step)) return;
-  stem->pool = step;
-  layers.extend(graph[step].x, step);
-}
-
-// uint8 or fp32 picture -> [transposes, scales and biases] -> first convolution
-void picture_in_loads(Layers& layers, int step) {
-  const Graph& graph = layers.graph;
-  Layer* stem = layers.at[step].get();
-  if (!stem || is_integer(stem->type) ||
-      graph.job.shapes.of_core(stem->step) != graph.shape(stem->step) ||
-      !(is_half(stem->type) || graph.job.queue.allow_tf32) ||
-      !(stem->pool != kNone || fits_stem(graph, *stem, std::nullopt, step))) {
-    return;
-  }
-  const int channels = graph.product(stem->step).channels;
-  Affine conversion(channels);
-  std::vector<int> maps;
-  int tensor = stem->x;
-  for (int axis = 1; graph.sole_reader(tensor) != kNone && !layers.at[tensor];) {
-    if (const auto* transpose = graph[tensor].as<steps::Transpose>()) {
-      axis = transpose->order[axis], tensor = graph[tensor].x;
-      continue;
-    }
-    const int source = source_of_map(graph, tensor);
-    auto finish = source == kNone || is_integer(graph.format(tensor).type)
-                      ? std::nullopt
-                      : match_finish(graph, tensor, source, axis, Affine(channels));
-    if (!finish || !finish->is_affine()) break;
-    finish->before.append(conversion);
-    conversion = finish->before, maps.push_back(tensor), tensor = source;
-  }
-  const Format& format = graph.format(tensor);
-  if ((format.type != DataType::kUInt8 && format.type != DataType::kFloat32) ||
-      (maps.empty() && format.type == stem->type)) {
-    return;
-  }
-  Affine grid(channels);
-  grid.scale.assign(channels, format.scale),
-      grid.bias.assign(channels, -1.0 * format.zero * format.scale);
-  grid.append(conversion);
-  if (!grid.fits_floats()) return;
-  stem->conversion = grid;
-  for (int map : maps) layers.fates[map] = Layers::kPassedThrough, stem->steps.push_back(map);
 }
 
 // global average -> 1x1 -> 1x1, with any reshapes between them
@@ -148,72 +73,6 @@ void squeeze_excite(Layers& layers, int step) {
   for (int other : reshapes) layers.absorb(*last, other);
   layers.absorb(*last, mean);
   last->x = graph[mean].x;
-}
-
-// The 1x1 at that step, if it alone reads a map of its own type.
-Layer* pointwise_after_map(const Layers& layers, int step) {
-  const Graph& graph = layers.graph;
-  Layer* last = simple(layers.at[step].get());
-  const bool fits = last && is_pointwise(graph, *last) && bare<steps::Map>(graph, last->x) &&
-                    !layers.at[last->x] && layers.fates[last->x] == Layers::kOwn &&
-                    graph.format(last->x).type == last->type;
-  return fits ? last : nullptr;
-}
-
-// `vary` gives the variation for an input. A small layer always gains, by the launch that it saves.
-template <class Vary>
-bool gains_in_loads(const Graph& graph, const Layer& layer, const Vary& vary) {
-  constexpr double kSmall = 1 << 28;
-  const Shape& shape = graph.shape(layer.x);
-  const int channels = padded_width(shape[1]),
-            filters = padded_width(graph.product(layer.step).filters);
-  const int64_t pixels = shape.elements() / shape[1];
-  if (1.0 * pixels * channels * filters < kSmall) return true;
-  const int count = std::min(pixels, kMaxElements / std::max(channels, filters));
-  const auto row_of = [&](int width) { return Image{nullptr, 1, width, 1, count, 0, 1, 0, width}; };
-  const Variation variation = vary(row_of(channels));
-  Convolution probe{layer.type, row_of(channels), nullptr, channels, {}, 1};
-  probe.epilogue.y = probe.epilogue.residual = row_of(filters), probe.variation = &variation;
-  probe.epilogue.activation = layer.finish.compiled();
-  probe.epilogue.residual_place = layer.finish.place;
-  return cuda::gains_by_adjusting_loads(probe, graph.job.queue);
-}
-
-// times a factor for each image and channel -> 1x1
-void gate_in_loads(Layers& layers, int step) {
-  const Graph& graph = layers.graph;
-  Layer* last = pointwise_after_map(layers, step);
-  if (!last || graph[last->x].program.size() != 1 || graph[last->x].program[0].op != Op::kMul)
-    return;
-  const std::vector<int> operands = graph[last->x].reads();
-  const Shape& shape = graph.shape(last->x);
-  for (size_t i = 0; operands.size() == 2 && i < 2; ++i) {
-    const int x = operands[i], gate = operands[1 - i];
-    if (graph.shape(x) == shape && graph.shape(gate) == Shape{shape[0], shape[1], 1, 1} &&
-        graph.format(x).type == last->type && graph.format(gate).type == last->type &&
-        gains_in_loads(graph, *last, [](const Image&) { return Gate{}; })) {
-      layers.absorb(*last, last->x);
-      last->x = x, last->gate = gate;
-      return;
-    }
-  }
-}
-
-// norm and ReLU -> 1x1
-void norm_in_loads(Layers& layers, int step) {
-  const Graph& graph = layers.graph;
-  Layer* last = pointwise_after_map(layers, step);
-  const int source = last ? source_of_map(graph, last->x) : kNone;
-  if (source == kNone || graph.format(source).type != last->type) return;
-  auto finish = match_finish(graph, last->x, source, 1, Affine(graph.shape(source)[1]));
-  if (!finish || !finish->is_plain() || finish->activation != Activation::kRelu ||
-      finish->float8_scale)
-    return;
-  const float some_table = 0;
-  if (!gains_in_loads(graph, *last, [&](const Image& x) { return Join{{x}, {}, &some_table}; }))
-    return;
-  layers.absorb(*last, last->x);
-  last->x = source, last->norm = std::move(finish->before);
 }
 
 // 1x1, plus a 1x1 shortcut: one product over both inputs
@@ -263,6 +122,7 @@ constexpr std::pair<const char*, void (*)(Layers&, int)> kFusions[] = {
     {"aligned_heads", align_heads},
     {"aligned_concat", align_concat},
     {"moves_in_norm", moves_in_norm},
+    {"layer_norm_in_loads", layer_norm_in_loads},
 };
 
 }  // namespace

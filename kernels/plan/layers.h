@@ -44,12 +44,19 @@ struct Addend {
   bool is_identity = false;  // Then a weight is 1 from a filter's own channel, and otherwise 0.
 };
 
+// A layer norm whose scales and biases go into the weights of the layer that reads it.
+struct FoldedNorm {
+  int step;
+  Affine affine;
+  float epsilon;
+};
+
 Affine core_affine(const Graph& graph, const steps::Product& product, float x_scale);
 
 struct Layer {
   bool is_fused() const {
     return shift != kNone || gate != kNone || norm || conversion || pool != kNone || shortcut ||
-           expansion || depthwise || squeeze || hidden || upsamples || blocks;
+           expansion || depthwise || squeeze || hidden || upsamples || blocks || layer_norm;
   }
 
   // The one that reads x.
@@ -71,7 +78,9 @@ struct Layer {
   // Each of these is the work of one fusion.
   int shift = kNone, gate = kNone, pool = kNone;
   bool upsamples = false, feeds_shift = false, is_averaged = false;
-  std::optional<Affine> norm, conversion;
+  std::optional<Affine> norm;
+  std::optional<Conversion> conversion;
+  std::optional<FoldedNorm> layer_norm;
   std::optional<Blocks> blocks;
   std::unique_ptr<Layer> shortcut, expansion, depthwise, squeeze, hidden;
   std::vector<Addend> addends;    // If the weights are not just the step's.
@@ -136,7 +145,16 @@ std::vector<std::string> fusion_names();
 void parallel_branches(Layers& layers, int step);
 void moves_in_norm(Layers& layers, int step);
 
-// The fusions of inner_fusions.cc.
+// The fusions of stem_fusions.cc.
+void stem_with_pool(Layers& layers, int step);
+void picture_in_loads(Layers& layers, int step);
+
+// Those of load_fusions.cc.
+void gate_in_loads(Layers& layers, int step);
+void norm_in_loads(Layers& layers, int step);
+void layer_norm_in_loads(Layers& layers, int step);
+
+// Those of inner_fusions.cc.
 void inverted_residual(Layers& layers, int step);
 void separable(Layers& layers, int step);
 void expanded_depthwise(Layers& layers, int step);

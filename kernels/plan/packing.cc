@@ -1,13 +1,23 @@
 #include "kernels/plan/packing.h"
 
 #include <cstring>
+#include <numeric>
 
 namespace convpack::plan {
 namespace {
 
 using steps::Product;
 
-enum Purpose { kWeights, kIntegerBias, kEdgeBiases, kTable, kLookup, kPaddedRows, kPlain };
+enum Purpose {
+  kWeights,
+  kAfterNorm,
+  kIntegerBias,
+  kEdgeBiases,
+  kTable,
+  kLookup,
+  kPaddedRows,
+  kPlain
+};
 
 void extend(Constants::Key& key, const Filters& filters) {
   const auto append = [&](const std::vector<int>& list) {
@@ -109,6 +119,40 @@ void put_sums(std::vector<char>& packed, const Graph& graph, const Filters& part
   }
 }
 
+// A table is small, and so is part of its key.
+void append_table(Constants::Key& key, std::initializer_list<const Affine*> rows,
+                  const ChannelOrder& order, double divisor) {
+  for (const Affine* affine : rows) {
+    if (affine == nullptr) continue;
+    for (const std::vector<double>* row : {&affine->scale, &affine->bias}) {
+      int* next = &*key.insert(key.end(), order.size(), 0);
+      for (int channel : order) {
+        const float value = channel == kNone ? 0
+                            : divisor == 1   ? (*row)[channel]
+                                             : (*row)[channel] / divisor;
+        std::memcpy(next++, &value, sizeof value);
+      }
+    }
+  }
+}
+
+// Gives the filter the norm's scales, and takes its mean out. A power of two then keeps its weights
+// far from both ends of their type.
+template <class T>
+void fold_norm(T* weights, const Affine& norm, float& scale, float& bias) {
+  Row row(norm.scale.size());
+  std::transform(weights, weights + row.size(), row.begin(),
+                 [](T weight) { return float(weight); });
+  bias += scale * std::inner_product(row.begin(), row.end(), norm.bias.begin(), 0.0);
+  std::transform(row.begin(), row.end(), norm.scale.begin(), row.begin(), std::multiplies());
+  const double mean = std::accumulate(row.begin(), row.end(), 0.0) / row.size();
+  double largest = 0;
+  for (double& weight : row) weight -= mean, largest = std::max(largest, std::abs(weight));
+  const double unit = std::isnormal(largest) ? std::exp2(std::ilogb(largest)) : 1;
+  for (double weight : row) *weights++ = float(weight / unit);
+  scale *= unit;
+}
+
 }  // namespace
 
 std::vector<int> all_taps(const Product& product) {
@@ -156,6 +200,37 @@ const void* Packer::weights(const Filters& first, const Filters* second) const {
   });
 }
 
+std::pair<const void*, const float*> Packer::after_norm(const Filters& filters,
+                                                        const FoldedNorm& norm,
+                                                        const Finish& finish) const {
+  Constants::Key key{kAfterNorm, norm.step};
+  extend(key, filters);
+  const size_t table_start = key.size();
+  append_table(key, {&finish.before, finish.after ? &*finish.after : nullptr}, filters.filters, 1);
+  const int64_t rows = filters.filters.size(), depth = depth_of(filters);
+  require(rows * depth <= kMaxElements, "its padded weights exceed ", kMaxElements, " elements");
+  const int64_t table_at = rows * depth * size_of(filters.type);
+  const auto* both = static_cast<const char*>(graph_.job.constants.get(key, [&] {
+    const size_t table_bytes = (key.size() - table_start) * sizeof(float);
+    std::vector<char> packed(table_at + table_bytes);
+    auto* table =
+        static_cast<float*>(std::memcpy(&packed[table_at], &key[table_start], table_bytes));
+    with_half_type(filters.type, [&](auto element) {
+      using T = decltype(element);
+      const Product& product = graph_.product(filters.step);
+      const T* source = static_cast<const T*>(graph_.job.region.constant(product.weights).data);
+      T* weights = reinterpret_cast<T*>(packed.data());
+      for_each_weight(product, filters, [&](int row, int column, int index) {
+        weights[row * depth + column] = source[index];
+      });
+      for (int64_t row = 0; row < rows; ++row)
+        fold_norm(weights + row * depth, norm.affine, table[row], table[rows + row]);
+    });
+    return packed;
+  }));
+  return {both, reinterpret_cast<const float*>(both + table_at)};
+}
+
 const int* Packer::integer_bias(const Filters& filters, int zero_point) const {
   Constants::Key key{kIntegerBias, zero_point};
   extend(key, filters);
@@ -200,22 +275,10 @@ const int* Packer::edge_biases(const Filters& filters, const Window& window, int
   }));
 }
 
-// A table is small, and so is its own key.
 const float* Packer::table(std::initializer_list<const Affine*> rows, const ChannelOrder& order,
                            double divisor) const {
   Constants::Key key{kTable};
-  for (const Affine* affine : rows) {
-    if (affine == nullptr) continue;
-    for (const std::vector<double>* row : {&affine->scale, &affine->bias}) {
-      int* next = &*key.insert(key.end(), order.size(), 0);
-      for (int channel : order) {
-        const float value = channel == kNone ? 0
-                            : divisor == 1   ? (*row)[channel]
-                                             : (*row)[channel] / divisor;
-        std::memcpy(next++, &value, sizeof value);
-      }
-    }
-  }
+  append_table(key, rows, order, divisor);
   return static_cast<const float*>(graph_.job.constants.get(key, [&] {
     return std::vector<char>(reinterpret_cast<const char*>(key.data() + 1),
                              reinterpret_cast<const char*>(key.data() + key.size()));

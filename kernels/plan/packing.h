@@ -26,6 +26,10 @@ class Packer {
   // with each row padded as Convolution::padded_depth says. A second part continues the rows.
   const void* weights(const Filters& first, const Filters* second = nullptr) const;
 
+  // The weights that a PixelNorm needs, and the table of the finish that goes with them.
+  std::pair<const void*, const float*> after_norm(const Filters& filters, const FoldedNorm& norm,
+                                                  const Finish& finish) const;
+
   // Takes the share of x's zero point out of each sum: int32, or int64 for 16 bits.
   const int* integer_bias(const Filters& filters, int zero_point) const;
 

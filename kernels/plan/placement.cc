@@ -1,23 +1,8 @@
 #include "kernels/plan/placement.h"
 
 namespace convpack::plan {
-namespace {
 
 using namespace steps;
-
-// The axis of `to` whose elements are as far apart in their order as those along `axis` of `from`.
-int same_axis(const Shape& from, int axis, const Shape& to) {
-  int found = kNone;
-  for (int other = to.rank - 1; other >= 0 && from.rank > 0; --other) {
-    if (to.elements(other + 1) == from.elements(axis + 1) && (found == kNone || to[found] == 1) &&
-        (to[other] > 1 || from[axis] == 1)) {
-      found = other;
-    }
-  }
-  return found;
-}
-
-}  // namespace
 
 Placement::Placement(const Layers& layers)
     : graph_(layers.graph),

@@ -32,6 +32,17 @@ bool distribute(const View& view, const Take& take) {
 
 }  // namespace
 
+int same_axis(const Shape& from, int axis, const Shape& to) {
+  int found = -1;
+  for (int other = to.rank - 1; other >= 0 && from.rank > 0; --other) {
+    if (to.elements(other + 1) == from.elements(axis + 1) && (found == -1 || to[found] == 1) &&
+        (to[other] > 1 || from[axis] == 1)) {
+      found = other;
+    }
+  }
+  return found;
+}
+
 std::vector<int> inverse(const std::vector<int>& order) {
   std::vector<int> result(order.size());
   for (size_t axis = 0; axis < order.size(); ++axis) result[order[axis]] = axis;

@@ -25,6 +25,10 @@ inline bool has(const std::vector<int>& axes, int axis) {
 // Of a transposition.
 std::vector<int> inverse(const std::vector<int>& order);
 
+// The axis of `to` whose elements are as far apart in their order as those along `axis` of `from`,
+// or -1.
+int same_axis(const Shape& from, int axis, const Shape& to);
+
 // The spans need not end where the shape's axes do. So a reshape changes only the shape, and after
 // a shuffle one axis may be several spans. What returns nothing needs a copy first.
 struct View {

@@ -74,6 +74,11 @@ class Activation {
     if (is(kRelu)) each(values, [](float x) { return larger(x, 0.f); });
   }
 
+  // Whether a larger value never gives a smaller result.
+  bool keeps_order() const {
+    return is_lean() || flag_ == 1 << kClip || (flag_ == 1 << kLeakyRelu && alpha_ >= 0);
+  }
+
   bool is_common() const { return is(kIdentity) || !(flag_ & ~kCommon); }
 
   template <class T, int Count>

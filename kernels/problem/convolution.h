@@ -41,21 +41,31 @@ struct Convolution {
     return part<Part>() != nullptr;
   }
 
-  bool expands() const {
-    return has<DepthwiseBlock>() && part<DepthwiseBlock>()->expansion.weights != nullptr;
+  // With no layers, if there is none.
+  DepthwiseBlock block() const {
+    return has<DepthwiseBlock>() ? *part<DepthwiseBlock>() : DepthwiseBlock{};
   }
-  bool projects() const {
-    return has<DepthwiseBlock>() && part<DepthwiseBlock>()->projection != nullptr;
-  }
+  bool expands() const { return block().expansion.weights != nullptr; }
+  bool projects() const { return block().projection != nullptr; }
 
   // With the epilogue's table, if that layer is the last.
   InnerLayer depthwise_layer() const {
-    return projects() ? part<DepthwiseBlock>()->depthwise : InnerLayer{weights, epilogue.table};
+    return projects() ? block().depthwise : InnerLayer{weights, epilogue.table};
   }
 
   const PoolAfter* pool_after() const {
     return has<StemEnds>() && part<StemEnds>()->after ? &*part<StemEnds>()->after : nullptr;
   }
+
+  const Conversion* conversion() const {
+    return has<StemEnds>() && part<StemEnds>()->before ? &*part<StemEnds>()->before : nullptr;
+  }
+
+  // The table of a Join that has a norm, or null.
+  const float* norm_before() const { return has<Join>() ? part<Join>()->norm : nullptr; }
+
+  // Whether the pixels change between their loads and their products.
+  bool adjusts_pixels() const { return has<Gate>() || has<PixelNorm>() || norm_before(); }
 
   // Whether the operands are packed or the result changes type, which few kernels can do.
   bool is_mixed() const {
@@ -90,8 +100,8 @@ struct Convolution {
     return epilogue.bytes.x_zero_point == 0 || !window.has_padding() || epilogue.bytes.edge_biases;
   }
 
-  CONVPACK_PORTABLE const int* edge_biases_at(Pixel output) const {
-    return epilogue.bytes.edge_biases + Overhangs(window).at(output, x) * epilogue.y.c;
+  CONVPACK_PORTABLE const int* edge_biases_at(const Overhangs& overhangs, Pixel output) const {
+    return epilogue.bytes.edge_biases + overhangs.at(output, x) * epilogue.y.c;
   }
 
   // What a source outside the image reads.
@@ -108,6 +118,7 @@ struct Convolution {
 template <class T>
 struct DenseOutput {
   Convolution conv;
+  Overhangs overhangs{conv.window};
 
   void operator()(Pixel pixel, int filter) const {
     const int channels = conv.group_channels();
@@ -118,7 +129,8 @@ struct DenseOutput {
     const bool pads = kIsByte<T> && conv.epilogue.bytes.edge_biases == nullptr;
     SumOf<T> sum[1] = {};
     if (kIsByte<T> && !pads)
-      sum[0] = int(uint32_t(conv.edge_biases_at(pixel)[filter]) - conv.epilogue.bytes.bias[filter]);
+      sum[0] = int(uint32_t(conv.edge_biases_at(overhangs, pixel)[filter]) -
+                   conv.epilogue.bytes.bias[filter]);
     for (int r = 0; r < conv.window.h.size; ++r) {
       for (int s = 0; s < conv.window.w.size; ++s, weights += channels) {
         const Pixel source = conv.window.tap(origin, r, s);

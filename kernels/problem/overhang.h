@@ -8,8 +8,11 @@ namespace convpack {
 
 // Numbers the pairs of counts, before and after the image, that can occur along one axis.
 struct AxisOverhangs {
-  CONVPACK_PORTABLE explicit AxisOverhangs(const WindowAxis& window)
-      : axis(window), befores(1 + taps_in(axis.pad_before)), afters(1 + taps_in(axis.pad_after)) {}
+  explicit AxisOverhangs(const WindowAxis& window)
+      : axis(window),
+        dilation(window.dilation),
+        befores(1 + taps_in(axis.pad_before)),
+        afters(1 + taps_in(axis.pad_after)) {}
 
   CONVPACK_PORTABLE int count() const { return befores * afters; }
 
@@ -22,20 +25,20 @@ struct AxisOverhangs {
     return tap < number / afters || tap >= axis.size - number % afters;
   }
 
-  const WindowAxis& axis;
+  WindowAxis axis;
+  Divisor dilation;
   int befores, afters;
 
  private:
   CONVPACK_PORTABLE int taps_in(int margin) const {
-    if (margin <= 0) return 0;
-    const int taps = axis.dilation == 1 ? margin : ceil_div(margin, axis.dilation);
+    const int taps = dilation.divide((margin > 0 ? margin : 0) + axis.dilation - 1).quotient;
     return taps < axis.size ? taps : axis.size;
   }
 };
 
 // Number 0 is a window inside the image.
 struct Overhangs {
-  CONVPACK_PORTABLE explicit Overhangs(const Window& window) : h(window.h), w(window.w) {}
+  explicit Overhangs(const Window& window) : h(window.h), w(window.w) {}
 
   int64_t count() const { return int64_t{h.befores} * h.afters * w.befores * w.afters; }
 

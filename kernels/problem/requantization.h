@@ -10,6 +10,8 @@
 namespace convpack {
 
 struct Requantization {
+  static constexpr int kLookupBytes = 256;
+
   // A model may quantize the convolution's own result before it goes on. Its rounding is kept, and
   // the values then arrive in its steps.
   template <int Count>
@@ -25,7 +27,10 @@ struct Requantization {
   // Of the `index`th of four bytes. Conversions are slow on a GPU, so it goes into a float's low
   // bits.
   CONVPACK_PORTABLE float addend(uint32_t residuals, int index) const {
-    residuals ^= 0x01010101u * sign_bit;
+    return unsigned_addend(residuals ^ 0x01010101u * sign_bit, index);
+  }
+
+  CONVPACK_PORTABLE float unsigned_addend(uint32_t residuals, int index) const {
 #ifdef __CUDA_ARCH__
     const float offset =
         __uint_as_float(__byte_perm(residuals, __float_as_uint(kRounder), 0x7640 + index));
@@ -54,14 +59,19 @@ struct Requantization {
     return static_cast<float>(sum + reinterpret_cast<const int64_t*>(bias)[filter]);
   }
 
+  // Counts them in y's steps, from its lowest value.
+  template <int Count>
+  CONVPACK_PORTABLE void to_steps(float (&values)[Count]) const {
+    if (y_reciprocal == 1 && y_zero == kRounder) return;
+    // The zero point comes after the rounding, or an odd one would turn ties to odd.
+    CONVPACK_UNROLL
+    for (int i = 0; i < Count; ++i) values[i] = fmaf(values[i], y_reciprocal, kRounder) - y_zero;
+  }
+
   // Turns values into the words of their bytes. A last word may hold two.
   template <int Count>
   CONVPACK_PORTABLE void pack(uint32_t (&words)[(Count + 3) / 4], float (&values)[Count]) const {
-    // The zero point comes after the rounding, or an odd one would turn ties to odd.
-    if (y_reciprocal != 1 || y_zero != kRounder) {
-      CONVPACK_UNROLL
-      for (int i = 0; i < Count; ++i) values[i] = fmaf(values[i], y_reciprocal, kRounder) - y_zero;
-    }
+    to_steps(values);
     CONVPACK_UNROLL
     for (int i = 0; i < Count; i += 4) {
       const uint32_t upper = i + 3 < Count ? shifted_in(0, values[i + 2], values[i + 3]) : 0;

@@ -8,6 +8,7 @@
 #include "kernels/problem/activation.h"
 #include "kernels/problem/planes.h"
 #include "kernels/problem/shift_map.h"
+#include "kernels/problem/strided.h"
 
 namespace convpack {
 
@@ -25,6 +26,15 @@ struct Join {
 // A factor for each channel of each image of a 1x1 convolution's input.
 struct Gate {
   const void* factors;
+};
+
+// Each pixel of a 1x1 convolution's dense input is divided by the deviation of its channels. Each
+// filter's weights must add up to zero, so that it does not matter what a kernel subtracts from a
+// pixel.
+struct PixelNorm {
+  static constexpr int kLeastChannels = 32;
+
+  float epsilon;
 };
 
 // A layer whose result stays on the chip. Its epilogue is a scale, a bias and an activation.
@@ -59,10 +69,35 @@ struct PoolAfter {
   int height, width;  // Of the convolution's own result.
 };
 
-// The input is fp32 or uint8, and each channel is scaled and shifted as it is read.
+// From floats to the integers of a grid, as QuantizeLinear gives them.
+class Quantizer {
+ public:
+  static bool suits(const Format& grid) { return grid.scale > 1e-30f && grid.scale < 1e30f; }
+
+  explicit Quantizer(const Format& grid = {})
+      : step_(grid.scale),
+        reciprocal_(1 / grid.scale),
+        lowest_((grid.lowest - grid.zero) * grid.scale),
+        highest_((grid.highest - grid.zero) * grid.scale),
+        zero_(kRounder - grid.zero) {}
+
+  // One correction by the remainder rounds the quotient as a division would (Markstein, 1990).
+  CONVPACK_PORTABLE float operator()(float x) const {
+    x = fminf(fmaxf(x, lowest_), highest_);
+    const float rough = x * reciprocal_;
+    return fmaf(fmaf(-rough, step_, x), reciprocal_, rough) + kRounder - zero_;
+  }
+
+ private:
+  float step_, reciprocal_, lowest_, highest_, zero_;
+};
+
+// The input is fp32 or uint8, and each channel is scaled and shifted as it is read. For a layer on
+// bytes it is fp32, and is quantized.
 struct Conversion {
   DataType type;
   float scale[4], bias[4];
+  Quantizer quantizer{};
 };
 
 // Around a network's first convolution, which has up to four channels.
@@ -71,6 +106,7 @@ struct StemEnds {
   std::optional<PoolAfter> after;
 };
 
-using Variation = std::variant<ShiftMap, Join, Gate, DepthwiseBlock, StemEnds, Planes, HiddenLayer>;
+using Variation =
+    std::variant<ShiftMap, Join, Gate, DepthwiseBlock, StemEnds, Planes, HiddenLayer, PixelNorm>;
 
 }  // namespace convpack

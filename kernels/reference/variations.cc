@@ -25,8 +25,7 @@ Convolution one_image(Convolution conv, int n) {
     image.data = static_cast<char*>(image.data) + int64_t{n} * image.stride_n * size_of(type);
     image.n = 1;
   };
-  const auto before = conv.has<StemEnds>() ? conv.part<StemEnds>()->before : std::nullopt;
-  select(conv.x, before ? before->type : conv.type);
+  select(conv.x, conv.conversion() ? conv.conversion()->type : conv.type);
   select(conv.epilogue.y, conv.type), select(conv.epilogue.residual, conv.type);
   conv.variation = nullptr;
   return conv;
@@ -67,6 +66,22 @@ Epilogue epilogue_of(const InnerLayer& layer, const Image& y) {
   return Epilogue{y, {}, layer.table, layer.activation};
 }
 
+void convolve_standardized(const PixelNorm& norm, const Convolution& conv) {
+  const Scratch x(1, conv.x.c, conv.x.h, conv.x.w);
+  std::vector<float> table(2 * x.c);
+  std::fill_n(table.begin(), x.c, 1.f);
+  const auto rows = [&](void* data) { return Image{data, x.pixels(), x.c, 1, 1, x.c, 1}; };
+  run(Standardization{conv.type,
+                      conv.type,
+                      rows(conv.x.data),
+                      {rows(x.data), {}, table.data()},
+                      x.c,
+                      /*groups=*/1,
+                      Measure::kDeviation,
+                      norm.epsilon});
+  pointwise(conv.type, x, conv.weights, conv.epilogue);
+}
+
 void convolve_hidden(const HiddenLayer& hidden, const Convolution& conv) {
   const Scratch middle(1, hidden.channels, conv.x.h, conv.x.w);
   pointwise(conv.type, conv.x, hidden.layer.weights, epilogue_of(hidden.layer, middle));
@@ -93,8 +108,10 @@ void convolve_stem(const StemEnds& ends, Convolution conv) {
     for_each_output(converted, [&](Pixel pixel, int c) {
       const float value =
           load_any<float>(ends.before->type, x.data, x.offset(pixel) + c * x.stride_c);
-      store_any<float, 1>(conv.type, converted.data, converted.offset(pixel) + c,
-                          {value * ends.before->scale[c] + ends.before->bias[c]});
+      store_any<float, 1>(
+          conv.type, converted.data, converted.offset(pixel) + c,
+          {is_integer(conv.type) ? ends.before->quantizer(value)
+                                 : value * ends.before->scale[c] + ends.before->bias[c]});
     });
     conv.x = converted;
   }
@@ -130,6 +147,8 @@ void convolve_layers(const Convolution& conv) {
       convolve_block(*conv.part<DepthwiseBlock>(), one_image(conv, n));
     } else if (conv.has<HiddenLayer>()) {
       convolve_hidden(*conv.part<HiddenLayer>(), one_image(conv, n));
+    } else if (conv.has<PixelNorm>()) {
+      convolve_standardized(*conv.part<PixelNorm>(), one_image(conv, n));
     } else if (conv.has<StemEnds>()) {
       convolve_stem(*conv.part<StemEnds>(), one_image(conv, n));
     } else {

@@ -98,6 +98,18 @@ def warpgroup_cases(instance, split):
             wide,
             *([] if split else [many, thin]),
         ]
+    if loader == "tmaadjusted":  # tests/regions has the layer norms.
+        many = [
+            norm_conv((images, 31, 33), (72,), filters, **after),
+            gated_conv((images * 31, 72, 1, 33), filters),
+        ]
+        return [
+            norm_conv((3, 9, 7), (456,), filters, **FULL_EPILOGUE),
+            norm_conv((1, 1, 1), (232,), 8),
+            gated_conv((7, 488, 5, 3), filters, **FULL_EPILOGUE),
+            gated_conv((37, 256, 7, 7), 16),
+            *([] if split else many),
+        ]
     joined = concat_conv((3, 9, 7), (128, 72), filters, last_strides=(2, 3))
     cases = [
         conv((3, 456, 9, 11), filters, **FULL_EPILOGUE),

@@ -3,6 +3,7 @@
 import pytest
 
 from support.cases import FULL_EPILOGUE, check, fully_connected
+from support.instances import skip_without_wgmma
 from support.merged_cases import (
     HALF_TYPES,
     concat_conv,
@@ -68,6 +69,17 @@ def test_conv_max_pool(device, arithmetic):
 @pytest.mark.parametrize("kernel", ["stem", "stem_small"])
 def test_conv_max_pool_with_each_tile(check_kernel, kernel):
     check_kernel(kernel, stem_cases(), "fp16")
+
+
+@pytest.mark.gpu
+def test_conv_max_pool_on_warpgroups(check_kernel):
+    skip_without_wgmma()
+    cases = [
+        conv_max_pool((2, 3, 61, 275), 72, 7, stride=2, activation="relu", x_layout="NCHW"),
+        conv_max_pool((1, 4, 33, 35), 16, 7, pool_pads=(0, 2, 1, 2), stride=2, auto_pad="VALID"),
+        conv_max_pool((300, 3, 9, 17), 16, 3, pool_pads=(2, 0, 2, 0), stride=2),
+    ]
+    check_kernel("pooled_stem", cases, "fp16")
 
 
 def test_fully_connected(device, arithmetic):

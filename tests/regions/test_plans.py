@@ -87,6 +87,11 @@ def moves_in_norm(region):
     return region.matmul(windows, 8)
 
 
+def layer_norm_in_loads(region):
+    skip_without_wgmma()
+    return region.matmul(region.norm(region.input(2, 9, 40), [2]), 8)
+
+
 def gate_in_loads(region):
     x, gate = region.input(2, 32, 5, 5), region.input(2, 32, 1, 1)
     return region.conv(region.map(f"mul {gate} {x}", x.shape), 16)

@@ -131,13 +131,14 @@ class Region:
         weights = self._weights((x.shape[-1], filters), filters)
         return self.core("matmul", (*x.shape[:-1], filters), program, x=x, **weights)
 
-    def pool(self, x, reduction="max", kernel=3, stride=1, program=""):
+    def pool(self, x, reduction="max", kernel=3, stride=1, program="", to=None):
         axes, pad = len(x.shape) - 2, (kernel - 1) // 2
         sizes = [(size + 2 * pad - kernel) // stride + 1 for size in x.shape[2:]]
         return self.core(
             "pool",
             (*x.shape[:2], *sizes),
             program,
+            to,
             x=x,
             reduction=reduction,
             kernel=[kernel] * axes,

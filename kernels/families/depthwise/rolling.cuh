@@ -3,6 +3,7 @@
 #pragma once
 
 #include "kernels/families/depthwise/rolling_stages.cuh"
+#include "kernels/families/depthwise/windows.h"
 #include "kernels/families/support/launch.cuh"
 
 namespace convpack::cuda {
@@ -96,24 +97,19 @@ template <class T>
 void launch_rolling_depthwise(const ConvPlan& plan, const Convolution& conv, const Queue& queue) {
   const RollingLayout layout(plan, conv, queue.device);
   const int quads = ceil_div(layout.pieces, RollingLayout::kPieces);
-  const RollingArguments a{
-      conv,
-      conv.has<DepthwiseBlock>() ? *conv.part<DepthwiseBlock>() : DepthwiseBlock{},
-      conv.depthwise_layer(),
-      layout,
-      PixelIndexer(layout.down, layout.across),
-      Sweep::next(quads),
-      Divisor(layout.chunk_groups),
-      Divisor(layout.runs),
-      Divisor(2 * layout.chunks)};
+  const RollingArguments a{conv,
+                           conv.block(),
+                           conv.depthwise_layer(),
+                           layout,
+                           PixelIndexer(layout.down, layout.across),
+                           Sweep::next(quads),
+                           Divisor(layout.chunk_groups),
+                           Divisor(layout.runs),
+                           Divisor(2 * layout.chunks)};
   const LaunchShape shape{dim3(quads * layout.chunk_groups), dim3(32 * plan.splits), layout.bytes};
-  const bool is_small = conv.window.w.size == 3;
-  if (conv.window.w.stride == 1) {
-    return is_small ? launch_rolling_window<T, 3, 1>(shape, a, queue)
-                    : launch_rolling_window<T, 5, 1>(shape, a, queue);
-  }
-  is_small ? launch_rolling_window<T, 3, 2>(shape, a, queue)
-           : launch_rolling_window<T, 5, 2>(shape, a, queue);
+  with_small_window(conv.window, [&](auto size, auto stride) {
+    launch_rolling_window<T, decltype(size)::value, decltype(stride)::value>(shape, a, queue);
+  });
 }
 
 }  // namespace convpack::cuda

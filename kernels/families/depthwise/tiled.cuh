@@ -3,6 +3,7 @@
 #pragma once
 
 #include "kernels/families/depthwise/stages.cuh"
+#include "kernels/families/depthwise/windows.h"
 #include "kernels/families/support/launch.cuh"
 
 namespace convpack::cuda {
@@ -87,30 +88,25 @@ void launch_tiled_depthwise(const ConvPlan& plan, const Convolution& conv, const
   const DepthwiseTile& tile = kDepthwiseTiles[plan.tile];
   const TiledLayout layout(plan, conv, queue.device);
   const int tiles = conv.epilogue.y.n * layout.tile_rows * layout.tile_columns;
-  const TiledArguments a{
-      conv,
-      conv.has<DepthwiseBlock>() ? *conv.part<DepthwiseBlock>() : DepthwiseBlock{},
-      conv.depthwise_layer(),
-      layout,
-      PixelIndexer(layout.tile_rows, layout.tile_columns),
-      Sweep::next(tiles),
-      Divisor(layout.chunk_groups),
-      Divisor(tile.rows),
-      Divisor(layout.patch_width),
-      Divisor(std::max(1, 2 * layout.steps)),
-      tile.rows * tile.strips,
-      tile.width()};
+  const TiledArguments a{conv,
+                         conv.block(),
+                         conv.depthwise_layer(),
+                         layout,
+                         PixelIndexer(layout.tile_rows, layout.tile_columns),
+                         Sweep::next(tiles),
+                         Divisor(layout.chunk_groups),
+                         Divisor(tile.rows),
+                         Divisor(layout.patch_width),
+                         Divisor(std::max(1, 2 * layout.steps)),
+                         tile.rows * tile.strips,
+                         tile.width()};
   const int cluster = layout.projects ? layout.chunk_groups : 1;
   const LaunchShape shape{dim3(tiles * (layout.chunk_groups / cluster), cluster),
                           dim3(tile.threads), layout.bytes, cluster};
-  const int size = conv.window.w.size;
-  if (size == 7) return launch_tiled_window<T, 7, 1>(tile, shape, a, queue);
-  if (conv.window.w.stride == 1) {
-    return size == 3 ? launch_tiled_window<T, 3, 1>(tile, shape, a, queue)
-                     : launch_tiled_window<T, 5, 1>(tile, shape, a, queue);
-  }
-  size == 3 ? launch_tiled_window<T, 3, 2>(tile, shape, a, queue)
-            : launch_tiled_window<T, 5, 2>(tile, shape, a, queue);
+  if (conv.window.w.size == 7) return launch_tiled_window<T, 7, 1>(tile, shape, a, queue);
+  with_small_window(conv.window, [&](auto size, auto stride) {
+    launch_tiled_window<T, decltype(size)::value, decltype(stride)::value>(tile, shape, a, queue);
+  });
 }
 
 }  // namespace convpack::cuda

@@ -16,6 +16,7 @@ struct HaloArguments {
   HaloMaps maps;
   HaloLayout layout;
   PixelIndexer tiles;
+  Overhangs overhangs;
   GemmArguments gemm;
 };
 
@@ -221,7 +222,8 @@ void launch_halo_gemm(const Convolution& conv, int, const Queue& queue) {
     launch<halo_gemm_kernel<G, decltype(has)::value>>(
         {dim3(layout.blocks), dim3(G::kThreads), layout.bytes}, queue,
         HaloArguments{HaloMaps(G::kTile, conv), layout,
-                      PixelIndexer(layout.tiles_down, layout.tiles_across), gemm});
+                      PixelIndexer(layout.tiles_down, layout.tiles_across), Overhangs(conv.window),
+                      gemm});
   });
 }
 

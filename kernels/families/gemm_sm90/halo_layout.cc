@@ -41,12 +41,11 @@ HaloLayout::HaloLayout(const WarpgroupHaloTile& tile, const Convolution& conv, c
   blocks = std::min(tiles, even_blocks);
 
   const int slot_bytes = tile.filters * kSliceBytes;
-  const int table_bytes = kTeams * (conv.epilogue.post_affine || size_of(conv.type) == 1 ? 4 : 2) *
-                          tile.filters * sizeof(float);
+  const int tables = kTeams * table_bytes(tile.filters, conv);
   const int barrier_bytes = WarpgroupLayout::kBarrierBytes + 2 * kMaxSlots * 8;
   const auto bytes_of = [](int patches) { return kTeams * 4 * patches * kPatchBytes; };
   const auto room_beside = [&](int patches) {
-    return device.shared_bytes_per_block - bytes_of(patches) - table_bytes - barrier_bytes;
+    return device.shared_bytes_per_block - bytes_of(patches) - tables - barrier_bytes;
   };
   const auto slots_beside = [&](int patches) {
     return std::min((room_beside(patches) - 2 * stage_bytes) / slot_bytes, kMaxSlots);
@@ -66,7 +65,7 @@ HaloLayout::HaloLayout(const WarpgroupHaloTile& tile, const Convolution& conv, c
   slots_at = stages * stage_bytes;
   patches_at = slots_at + slots * slot_bytes;
   table_at = patches_at + patch_bytes;
-  barriers_at = table_at + table_bytes;
+  barriers_at = table_at + tables;
   bytes = barriers_at + barrier_bytes;
 
   // Only the end of the filters clips a patch.

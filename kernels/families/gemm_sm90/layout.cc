@@ -25,15 +25,21 @@ bool gives_size(const WindowAxis& axis, int input, int output) {
 
 bool suits_input(const Convolution& conv) {
   if (conv.has<ShiftMap>()) return true;  // Threads load it.
+  if (conv.norm_before() != nullptr) {
+    const Join& join = *conv.part<Join>();
+    return join.inputs.size() == 1 && join.inputs[0].pixels() == conv.x.pixels() &&
+           is_matrix(join.inputs[0]) && is_aligned(join.norm, kVectorBytes);
+  }
   if (conv.has<Join>()) {
     const Join& join = *conv.part<Join>();
-    return join.norm == nullptr && join.inputs.size() == 2 &&
-           join.inputs[0].c % slice_channels(conv.type) == 0 && suits_im2col(join.last_window);
+    return join.inputs.size() == 2 && join.inputs[0].c % slice_channels(conv.type) == 0 &&
+           suits_im2col(join.last_window);
   }
+  if (conv.has<Gate>() && !is_aligned(conv.part<Gate>()->factors, kVectorBytes)) return false;
   // The last slice of a narrower group would read into the next one.
   const bool whole_slices =
       conv.groups == 1 || conv.group_channels() % slice_channels(conv.type) == 0;
-  return !conv.has<Gate>() && conv.can_pad_with_zeros() && whole_slices && suits_window_map(conv);
+  return conv.can_pad_with_zeros() && whole_slices && suits_window_map(conv);
 }
 
 }  // namespace
@@ -88,17 +94,17 @@ WarpgroupLayout::WarpgroupLayout(const WarpgroupTile& tile, int splits, const Co
       tiles(filter_tiles * pixel_tiles * conv.groups) {
   const int warpgroups = tile.teams * tile.warpgroups;
   const int inbox_bytes = tile.pixels * tile.filters * sizeof(float) / splits * (splits - 1);
-  const int table_bytes = warpgroups / table_sharers(tile.filters, tile.warpgroups) *
-                          (conv.epilogue.post_affine || size_of(conv.type) == 1 ? 4 : 2) *
-                          tile.filters * sizeof(float);
+  const int tables =
+      warpgroups / table_sharers(tile.filters, tile.warpgroups) * table_bytes(tile.filters, conv);
+  const int factor_bytes = conv.has<Gate>() || conv.norm_before() != nullptr ? kFactorBytes : 0;
   const int budget = std::min(device.shared_bytes_per_block,
                               device.shared_bytes_per_multiprocessor / tile.resident_blocks - 1024);
   const auto bytes_of = [&](int patches) {
     return tile.teams * std::min(tile.pixels, 64 * tile.warpgroups) * patches * kSliceBytes;
   };
   const auto room_beside = [&](int patches) {
-    const int rest = bytes_of(patches) + inbox_bytes + table_bytes + kBarrierBytes;
-    return std::min(tile.stages, (budget - rest) / tile.stage_bytes());
+    const int rest = bytes_of(patches) + inbox_bytes + tables + kBarrierBytes;
+    return std::min(tile.stages, (budget - rest) / (tile.stage_bytes() + factor_bytes));
   };
 
   // Waiting for a patch costs each tile a little, and waiting for a residual more.
@@ -115,10 +121,11 @@ WarpgroupLayout::WarpgroupLayout(const WarpgroupTile& tile, int splits, const Co
   blocks = splits > 1 ? tiles : std::min(tiles, tile.resident_blocks * device.multiprocessors);
   stages = std::min<int64_t>(room, int64_t{slices_per_split} * ceil_div(tiles, blocks));
   loaders_fence = slices == 1 && stages > kHandOverDelay && tiles > blocks * stages;
-  patches_at = stages * tile.stage_bytes();
+  factors_at = stages * tile.stage_bytes();
+  patches_at = factors_at + stages * factor_bytes;
   inbox_at = patches_at + patch_bytes;
   table_at = inbox_at + inbox_bytes;
-  barriers_at = table_at + table_bytes;
+  barriers_at = table_at + tables;
   bytes = barriers_at + kBarrierBytes;
 
   // Only the end of the filters clips a patch, and not the end of a tile or of a group.
@@ -126,9 +133,12 @@ WarpgroupLayout::WarpgroupLayout(const WarpgroupTile& tile, int splits, const Co
                          ? tile.filters % slice_channels(conv.type) == 0 || filter_tiles == 1
                          : tile.filters % slice_channels(conv.type) == 0 &&
                                conv.group_filters() % tile.filters == 0;
-  const bool can_split =
-      tile.teams == 1 && tile.pixels == tile.rows() && (splits - 1) * slices_per_split < slices;
-  fits = room >= 3 && clips && (splits == 1 || can_split);
+  const bool can_split = tile.teams == 1 && tile.pixels == tile.rows() &&
+                         (splits - 1) * slices_per_split < slices && !conv.has<PixelNorm>();
+  const Image& y = conv.epilogue.y;
+  const int images = std::min(y.n, 1 + ceil_div(tile.pixels - 1, y.h * y.w));
+  fits = room >= 3 && clips && (splits == 1 || can_split) &&
+         (!conv.has<Gate>() || images <= kGatedImages);
 }
 
 ShiftLoads ShiftLoads::of(const Convolution& conv, const ShiftRuns& shift,

@@ -16,6 +16,19 @@ constexpr int kReusedPatches = 2;
 // The warpgroups that have one table of scales and biases. The widest tile has no room for two.
 constexpr int table_sharers(int filters, int warpgroups) { return filters > 128 ? warpgroups : 1; }
 
+// Of one such table. For bytes, the lookup follows it.
+CONVPACK_PORTABLE int table_bytes(int filters, bool has_bytes, bool post_affine) {
+  return (has_bytes || post_affine ? 4 : 2) * filters * sizeof(float) +
+         has_bytes * Requantization::kLookupBytes;
+}
+
+inline int table_bytes(int filters, const Convolution& conv) {
+  return table_bytes(filters, size_of(conv.type) == 1, conv.epilogue.post_affine);
+}
+
+// Each stage's factors are the gates of so many images, or else a norm's scales and biases.
+constexpr int kGatedImages = 8, kFactorBytes = kGatedImages * kSliceBytes;
+
 struct WarpgroupLayout {
   static constexpr int kMaxSplits = 4;  // Each block of a cluster must finish some warp's rows.
   static constexpr int kMaxStages = 8, kBarrierBytes = 256;
@@ -29,7 +42,7 @@ struct WarpgroupLayout {
   int slices_per_tap, slices, slices_per_split;
   int filter_tiles, pixel_tiles, tiles, blocks;
   int warp_patches;
-  int stages, patches_at, inbox_at, table_at, barriers_at, bytes;
+  int stages, factors_at, patches_at, inbox_at, table_at, barriers_at, bytes;
 
   // What threads load needs a fence before it is multiplied. In a long run of tiles of one slice,
   // the loaders have time for it and the others have none. They then hand over each stage late.

@@ -7,6 +7,17 @@
 
 namespace convpack::cuda {
 
+// Flags, since a switch costs the GPU a load and an indirect jump.
+struct Adjustment {
+  static Adjustment of(const Convolution& conv) {
+    return {conv.has<Gate>(), conv.norm_before() != nullptr, conv.has<PixelNorm>(),
+            conv.has<PixelNorm>() ? conv.part<PixelNorm>()->epsilon : 0};
+  }
+
+  int gates, rectifies, standardizes;
+  float epsilon;
+};
+
 template <class Common>
 struct WarpgroupArguments {
   TensorMaps maps;
@@ -15,6 +26,8 @@ struct WarpgroupArguments {
   int first_joined_slice;
   Window joined_window;
   ShiftLoads shift_loads;
+  Adjustment adjustment;
+  Overhangs overhangs;
   Common gemm;
 };
 

@@ -1,7 +1,7 @@
 // The warpgroup that fills the pipeline, for one tile after another.
 #pragma once
 
-#include "kernels/families/gemm_sm90/pipeline.cuh"
+#include "kernels/families/gemm_sm90/adjusting.cuh"
 #include "kernels/families/support/launch.cuh"
 
 namespace convpack::cuda {
@@ -16,7 +16,8 @@ __device__ void load_by_tensor_maps(const typename G::Arguments& a, Pipeline pip
     const int end_slice = min(place.first_slice + a.layout.slices_per_split, a.layout.slices);
     const auto start_stage = [&](int index, int slice) {
       const auto [tap, part] = a.slices_per_tap.divide(slice);
-      pipeline.filled[index].arrive_expecting(G::kStageBytes);
+      pipeline.filled[index].arrive_expecting(G::kStageBytes +
+                                              (G::kAdjusts ? factor_bytes(a.adjustment) : 0));
       load_box(shared_address(pipeline.memory) + index * G::kStageBytes + G::kPixels * kSliceBytes,
                a.maps.filters, pipeline.filled[index], part * G::kSliceChannels, tap,
                place.first_filter);
@@ -39,10 +40,10 @@ __device__ void load_by_tensor_maps(const typename G::Arguments& a, Pipeline pip
         pipeline.drained[pipeline.stage].wait(pipeline.parity ^ 1);
         start_stage(pipeline.stage, slice);
       }
-      if (slice >= a.first_joined_slice) {
-        load_taps(stage, a.maps.joined_pixels, filled,
-                  (slice - a.first_joined_slice) * G::kSliceChannels, a.joined_window.origin(pixel),
-                  {});
+      if constexpr (G::kAdjusts) load_factors(a, pipeline, pixel.n, channel);
+      if (!G::kAdjusts && slice >= a.first_joined_slice) {
+        load_taps(stage, a.maps.side, filled, (slice - a.first_joined_slice) * G::kSliceChannels,
+                  a.joined_window.origin(pixel), {});
       } else {
         windows.fetch(stage, filled, channel, step);
       }

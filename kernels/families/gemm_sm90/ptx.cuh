@@ -201,6 +201,11 @@ __device__ __forceinline__ uint64_t operand_at(uint32_t address, uint32_t part_b
          (address & 0x3ffff) / 16;
 }
 
+// Rows of 16 bytes, one after another. The second half of a step lies `half_bytes` on.
+__device__ __forceinline__ uint64_t unswizzled_operand_at(uint32_t address, uint32_t half_bytes) {
+  return uint64_t{8} << 32 | half_bytes / 16 << 16 | (address & 0x3ffff) / 16;
+}
+
 __device__ __forceinline__ void begin_products() {
   asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
 }

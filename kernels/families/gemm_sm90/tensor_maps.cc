@@ -147,9 +147,17 @@ TensorMaps::TensorMaps(const WarpgroupTile& tile, const Convolution& conv)
   if (conv.epilogue.residual_place != Residual::kNone) {
     residual = rows_of(result, conv.epilogue.residual, kPatchRows);
   }
-  if (conv.has<Join>()) {
-    joined_pixels = windows_of(element, conv.part<Join>()->inputs[1],
-                               conv.part<Join>()->last_window, tile.pixels);
+  const auto table = [&](const void* data, int rows) {
+    return Image{const_cast<void*>(data), rows, conv.x.c, 1, 1, conv.x.c, 1};
+  };
+  if (conv.has<Gate>()) {
+    side = rows_of(element, table(conv.part<Gate>()->factors, conv.x.n), kGatedImages);
+  } else if (conv.norm_before() != nullptr) {
+    side =
+        rows_of(Element(DataType::kFloat32, /*is_operand=*/false), table(conv.norm_before(), 2), 2);
+  } else if (conv.has<Join>()) {
+    side = windows_of(element, conv.part<Join>()->inputs[1], conv.part<Join>()->last_window,
+                      tile.pixels);
   }
 }
 

@@ -24,8 +24,9 @@ struct TensorMaps {
   TensorMaps(const WarpgroupTile& tile, const Convolution& conv);
 
   PixelMap pixels;
-  CUtensorMap joined_pixels{}, filters{}, y{}, residual{};
-  bool y_is_rows;  // Or else `y` is in im2col mode, as `joined_pixels` is.
+  CUtensorMap side{};  // The second input of a Join, its norm's table, or a Gate's factors.
+  CUtensorMap filters{}, y{}, residual{};
+  bool y_is_rows;  // Or else `y` is in im2col mode, as a second input is.
 };
 
 // Their boxes are rectangles of an image.

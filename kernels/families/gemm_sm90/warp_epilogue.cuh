@@ -58,7 +58,8 @@ class WarpEpilogue {
     if constexpr (HasEdgeBiases) {
 #pragma unroll
       for (int row = 0; row < 2 * G::kProducts; ++row) {
-        const int* own = a_.gemm.conv.edge_biases_at(output_of(pixel(row / 2 * kAcross), row % 2)) +
+        const int* own = a_.gemm.conv.edge_biases_at(a_.overhangs,
+                                                     output_of(pixel(row / 2 * kAcross), row % 2)) +
                          place_.first_filter + lane() % 4 * 2;
 #pragma unroll
         for (int i = 0; i < G::kFilters / 8; ++i) {
@@ -178,8 +179,13 @@ class WarpEpilogue {
   __device__ int table_halves() const { return 1 + (kIsByte<T> || epilogue_.post_affine); }
 
   __device__ float4* table() const {
-    return reinterpret_cast<float4*>(memory_ + a_.layout.table_at) +
-           warp_ / (4 * kTableSharers) * table_halves() * (G::kFilters / 2);
+    const int bytes = table_bytes(G::kFilters, kIsByte<T>, epilogue_.post_affine);
+    return reinterpret_cast<float4*>(memory_ + a_.layout.table_at +
+                                     warp_ / (4 * kTableSharers) * bytes);
+  }
+
+  __device__ const uint8_t* lookup() const {
+    return reinterpret_cast<const uint8_t*>(table() + G::kFilters);
   }
 
   __device__ void synchronize_table() const {
@@ -197,6 +203,12 @@ class WarpEpilogue {
                                 : epilogue_.table + row * epilogue_.y.c;
       copy_global_to_shared<8>(shared_address(table()) + 8 * i, source + table_filter_ + column,
                                column < place_.filters);
+    }
+    if constexpr (kIsByte<T>) {
+      const int byte = threadIdx.x % kThreads * 8;
+      if (epilogue_.bytes.lookup != nullptr && byte < Requantization::kLookupBytes)
+        copy_global_to_shared<8>(shared_address(lookup()) + byte, epilogue_.bytes.lookup + byte,
+                                 true);
     }
     commit_copies();
   }
@@ -269,12 +281,14 @@ class WarpEpilogue {
     return address(part) + swizzled(lane() % 16, 4 * first + lane() / 16 * 16);
   }
 
-  // Of `values[i]` and the one after it.
+  // Of `values[i]` and the one after it. Written so, many pairs share the arithmetic.
   template <class Pair>
   __device__ Pair& pair_at(int part, int i) const {
-    char* patch = memory_ + (address(part) - shared_address(memory_));
-    const int column = part % kPartsPerPatch * kColumns + i / 4 * 8 + lane() % 4 * 2;
-    return *reinterpret_cast<Pair*>(patch + swizzled(lane() / 4 + i % 4 * 4, column * sizeof(T)));
+    const int column = part % kPartsPerPatch * kColumns + lane() % 4 * 2,
+              byte = i / 4 * 8 * sizeof(T);
+    const uint32_t first = address(part) + swizzled(lane() / 4, column * sizeof(T));
+    char* run = static_cast<char*>(__cvta_shared_to_generic(first ^ byte / 16 * 16));
+    return *reinterpret_cast<Pair*>(run + byte % 16 + i % 4 * 4 * kSliceBytes);
   }
 
   __device__ void add_pair(float* values, float2 pair) const {
@@ -358,21 +372,35 @@ class WarpEpilogue {
   }
 
   __device__ void finish_bytes(float (&values)[kValues], int part) const {
+    constexpr uint32_t kSigns = std::is_signed_v<T> ? 0x8080 : 0;
     const Requantization& bytes = epilogue_.bytes;
     const auto pair = [&](int i) -> uint16_t& { return pair_at<uint16_t>(part, i); };
     bytes.round_inner(values);
     if (has_residual()) {
 #pragma unroll
       for (int i = 0; i < kValues; i += 2) {
-        const uint32_t two = pair(i);
-        values[i] += bytes.addend(two, 0), values[i + 1] += bytes.addend(two, 1);
+        const uint32_t two = pair(i) ^ kSigns;
+        values[i] += bytes.unsigned_addend(two, 0), values[i + 1] += bytes.unsigned_addend(two, 1);
       }
     }
     epilogue_.activation.apply(values);
-    uint32_t words[kValues / 4];
-    bytes.pack(words, values);
+    bytes.to_steps(values);
+    uint32_t twos[kValues / 2];
 #pragma unroll
-    for (int i = 0; i < kValues; i += 2) pair(i) = words[i / 4] >> i % 4 * 8;
+    for (int i = 0; i < kValues; i += 2)
+      twos[i / 2] = Requantization::shifted_in(0, values[i], values[i + 1]);
+    if (bytes.lookup != nullptr) {
+#pragma unroll
+      for (uint32_t& two : twos) two = (looked_up(two, 0) + 256 * looked_up(two, 1)) ^ kSigns;
+    }
+#pragma unroll
+    for (int i = 0; i < kValues; i += 2) pair(i) = twos[i / 2] ^ kSigns;
+  }
+
+  // The lookup is aligned to its size, so a byte replaces the end of its address.
+  __device__ uint32_t looked_up(uint32_t word, int index) const {
+    const uint32_t place = __byte_perm(word, shared_address(lookup()), 0x7650 + index);
+    return *static_cast<const uint8_t*>(__cvta_shared_to_generic(place));
   }
 
   __device__ void finish_floats(float (&values)[kValues], int part) const {

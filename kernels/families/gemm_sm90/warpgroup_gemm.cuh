@@ -17,7 +17,8 @@ struct WarpgroupGemm {
   using Sum = SumOf<Element>;
   using Place = BlockPlace;
   static constexpr int kSliceChannels = kSliceBytes / sizeof(Element);
-  static constexpr bool kShifts = Path == ConvPath::kTmaShift;
+  static constexpr bool kShifts = Path == ConvPath::kTmaShift,
+                        kAdjusts = Path == ConvPath::kTmaAdjusted;
 
   static constexpr WarpgroupTile kTile = kWarpgroupTiles[TileIndex];
   static constexpr int kPixels = kTile.pixels, kFilters = kTile.filters;
@@ -40,6 +41,22 @@ struct WarpgroupGemm {
   static_assert(!kTradesRegisters || (kThreads == 384 && kResidentBlocks == 1));
 };
 
+// `pixels` and `filters` are those of one stage.
+template <class G>
+__device__ __forceinline__ void start_slice(typename G::Sum (&sums)[G::kProducts][G::kFilters / 2],
+                                            uint64_t pixels, uint64_t filters, bool adds) {
+  begin_products();
+#pragma unroll
+  for (int offset = 0; offset < kSliceBytes / 16; offset += kStepBytes / 16) {
+#pragma unroll
+    for (int i = 0; i < G::kProducts; ++i) {
+      start_product(typename G::Element{}, sums[i], pixels + (offset + i * 64 * kSliceBytes / 16),
+                    filters + offset, adds || offset > 0);
+    }
+  }
+  commit_products();
+}
+
 template <class G, bool HasEdgeBiases>
 __device__ void multiply_tiles(const typename G::Arguments& a, Pipeline pipeline, int warp) {
   const int team = warp / 4 / G::kWarpgroups,
@@ -51,6 +68,7 @@ __device__ void multiply_tiles(const typename G::Arguments& a, Pipeline pipeline
       operand_at(shared_address(pipeline.memory) + first_product * 64 * kSliceBytes);
   const uint64_t filters = operand_at(shared_address(pipeline.memory) + G::kPixels * kSliceBytes);
   WarpEpilogue<G, HasEdgeBiases> epilogue(a, pipeline, warp);
+  PixelAdjuster<G> adjuster(a, pipeline, 64 * first_product + warp % 4 * kPatchRows);
   typename G::Sum sums[G::kProducts][G::kFilters / 2] = {};
   int turn_parity = team ^ 1;
   if (team == 1) pipeline.skip(slices);
@@ -58,7 +76,9 @@ __device__ void multiply_tiles(const typename G::Arguments& a, Pipeline pipeline
 
   for (int tile = blockIdx.x + team * gridDim.x; tile < a.layout.tiles;
        tile += G::kTeams * gridDim.x) {
-    epilogue.prepare(tile_place<G>(a.gemm, tile));
+    const BlockPlace place = tile_place<G>(a.gemm, tile);
+    epilogue.prepare(place);
+    if constexpr (G::kAdjusts) adjuster.prepare(place);
     const bool has_start = epilogue.start_sums(sums);
     // A parity cannot tell a stage's next phase from a later one, so the teams keep their order.
     if constexpr (G::kTeams == 2) pipeline.turn[team].wait(turn_parity), turn_parity ^= 1;
@@ -70,21 +90,19 @@ __device__ void multiply_tiles(const typename G::Arguments& a, Pipeline pipeline
       if constexpr (G::kShifts) {
         if (a.shift_loads.unfenced >> (first_slice + slice) & 1) fence_for_engines();
       }
-      begin_products();
-#pragma unroll
-      for (int byte = 0; byte < kSliceBytes; byte += kStepBytes) {
-        const int offset = pipeline.stage * (G::kStageBytes / 16) + byte / 16;
-#pragma unroll
-        for (int i = 0; i < G::kProducts; ++i) {
-          start_product(typename G::Element{}, sums[i],
-                        pixels + (offset + i * 64 * kSliceBytes / 16), filters + offset,
-                        byte > 0 || slice > 0 || has_start);
-        }
+      const int offset = pipeline.stage * (G::kStageBytes / 16);
+      if constexpr (G::kAdjusts) {
+        adjuster.template start_half<0>(sums, pipeline.stage, slice, filters + offset);
+      } else {
+        start_slice<G>(sums, pixels + offset, filters + offset, slice > 0 || has_start);
       }
-      commit_products();
       wait_for_products<1>();
       if (speaks && slice > 0) pipeline.drained[previous].arrive();
       previous = pipeline.stage;
+      if constexpr (G::kAdjusts) {
+        adjuster.template start_half<1>(sums, pipeline.stage, slice, filters + offset);
+        wait_for_products<1>();
+      }
     }
     if constexpr (G::kTeams == 2) {
       if (speaks) pipeline.turn[team ^ 1].arrive();
@@ -96,6 +114,7 @@ __device__ void multiply_tiles(const typename G::Arguments& a, Pipeline pipeline
     for (int i = 0; i < G::kProducts * G::kFilters / 2; ++i) {
       pin(sums[i / (G::kFilters / 2)][i % (G::kFilters / 2)]);
     }
+    if constexpr (G::kAdjusts) adjuster.finish(sums);
     epilogue.finish(sums);
   }
   epilogue.leave();
@@ -112,6 +131,7 @@ __global__ void __launch_bounds__(G::kThreads, G::kResidentBlocks)
     if (!G::kShifts || ~a.shift_loads.by_threads) prefetch_map(a.maps.pixels.map);
     prefetch_map(a.maps.filters);
     prefetch_map(a.maps.y);
+    if (G::kAdjusts && !a.adjustment.standardizes) prefetch_map(a.maps.side);
   }
   if (threadIdx.x == 64) prefetch_constants(a.gemm);
   pipeline.initialize(G::kShifts ? 1 + 128 : 1, 4 * G::kWarpgroups);
@@ -146,6 +166,8 @@ void launch_warpgroup_gemm(const Convolution& conv, int splits, const Queue& que
       conv.has<Join>() ? conv.part<Join>()->inputs[0].c / G::kSliceChannels : layout.slices,
       conv.has<Join>() ? conv.part<Join>()->last_window : Window{},
       shift_loads,
+      Adjustment::of(conv),
+      Overhangs(conv.window),
       gemm};
   with_edge_biases<typename G::Element>(conv, [&](auto has) {
     launch<warpgroup_gemm_kernel<G, decltype(has)::value>>(

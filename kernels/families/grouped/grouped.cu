@@ -37,8 +37,8 @@ __device__ void list_offsets(const GroupedArguments& a, int* offsets) {
 }
 
 template <class T>
-__device__ void load_operands(const GroupedArguments& a, uint32_t shared, Pixel origin,
-                              int first_channel, int first_filter) {
+__device__ void load_patch(const GroupedArguments& a, uint32_t shared, Pixel origin,
+                           int first_channel) {
   const GroupedLayout& layout = a.layout;
   const Image& x = a.conv.x;
 #pragma unroll 2
@@ -52,6 +52,12 @@ __device__ void load_operands(const GroupedArguments& a, uint32_t shared, Pixel 
             run * kVectorBytes,
         x.at<const T>(source, channel), channel < x.c && x.contains(source.h, source.w));
   }
+  commit_copies();
+}
+
+template <class T>
+__device__ void load_filters(const GroupedArguments& a, uint32_t shared, int first_filter) {
+  const GroupedLayout& layout = a.layout;
 #pragma unroll 2
   for (int i = threadIdx.x; i < kFilters * 2 * layout.steps; i += kThreads) {
     const auto [row, run] = a.filter_runs.divide(i);
@@ -61,7 +67,6 @@ __device__ void load_operands(const GroupedArguments& a, uint32_t shared, Pixel 
         static_cast<const T*>(a.conv.weights) + filter * a.conv.filter_stride + 8 * run,
         filter < a.conv.epilogue.y.c && run < a.depth_runs);
   }
-  commit_copies();
 }
 
 template <class T>
@@ -95,9 +100,11 @@ __global__ void __launch_bounds__(kThreads, 5)
   }
   int* offsets = reinterpret_cast<int*>(shared + layout.offsets_at);
   list_offsets(a, offsets);
+  wait_for_weights(a.conv.has_constant_weights);
+  load_filters<T>(a, shared_address(shared), first_filter);
   wait_for_previous_kernel();
-  load_operands<T>(a, shared_address(shared), window.origin(corner),
-                   first_group * a.group_runs.value() * 8, first_filter);
+  load_patch<T>(a, shared_address(shared), window.origin(corner),
+                first_group * a.group_runs.value() * 8);
   wait_for_copies<0>();
   __syncthreads();
 

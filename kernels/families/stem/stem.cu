@@ -4,6 +4,7 @@
 // The weights stay in shared memory while the block works through its tiles.
 #include "kernels/families/stem/stem.h"
 
+#include "kernels/families/stem/picture.cuh"
 #include "kernels/families/support/filter_order.cuh"
 #include "kernels/families/support/launch.cuh"
 #include "kernels/families/support/pairs.cuh"
@@ -29,9 +30,7 @@ struct StemArguments {
   int loading_rows;  // Of the patch, that the block loads at once.
   int tiles;
   int result_height, result_width;  // Of the whole convolution.
-  bool converts;
-  Conversion conversion;
-  int source_bytes;
+  Picture picture;
 };
 
 // For each word of each step.
@@ -79,66 +78,33 @@ __device__ void load_filters(const StemArguments& a, char* target, int first_fil
 }
 
 // A thread keeps to one column, and so has little to work out for each pixel.
-template <class T, class Source, bool Converts>
-__device__ void load_patch_from(const StemArguments& a, char* patch, Pixel origin) {
-  constexpr int kInFlight = Converts ? 4 : 6;
-  const Image& x = a.conv.x;
+template <class T>
+__device__ void load_patch(const StemArguments& a, char* patch, Pixel origin) {
+  constexpr int kInFlight = 5;
   const int height = a.layout.patch_height, width = a.layout.patch_width, step = a.loading_rows;
   const auto [first_row, first_column] = a.loading_columns.divide(threadIdx.x);
   if (first_row >= step) return;
+#pragma unroll 1
   for (int column = first_column; column < width; column += blockDim.x) {
-    const int rows = in_range(origin.w + column, x.w) ? min(x.h, origin.h + height) : 0;
+#pragma unroll 1
     for (int first = first_row; first < height; first += kInFlight * step) {
-      const Source* source = x.at<const Source>({origin.n, origin.h + first, origin.w + column}, 0);
-      Run<T, kChannels> pixels[kInFlight];
-#pragma unroll
-      for (int j = 0; j < kInFlight; ++j) {
-        const bool inside = in_range(origin.h + first + j * step, max(rows, 0));
-#pragma unroll
-        for (int c = 0; c < kChannels; ++c) {
-          const Source* element = source + (j * step * x.stride_h + c * x.stride_c);
-          if constexpr (Converts) {
-            const float value = inside && c < x.c ? *element : 0;
-            pixels[j].element[c] =
-                inside ? value * a.conversion.scale[c] + a.conversion.bias[c] : 0.f;
-          } else {
-            pixels[j].element[c] = inside && c < x.c ? *element : a.conv.padding<T>();
-          }
-        }
-      }
-#pragma unroll
-      for (int j = 0; j < kInFlight; ++j) {
-        const int row = first + j * step;
-        if (row < height)
-          pixels[j].store(reinterpret_cast<T*>(patch) + kChannels * (row * width + column));
-      }
+      PictureColumn<T, kInFlight> pixels;
+      pixels.fetch(a.picture, {origin.n, origin.h + first, origin.w + column}, step,
+                   origin.h + height);
+      T* target = reinterpret_cast<T*>(patch) + kChannels * (first * width + column);
+      pixels.template hand_over<T>(a.picture, [&](int i, const auto& pixel) {
+        if (first + i * step < height) pixel.store(target + i * kChannels * step * width);
+      });
     }
   }
 }
 
-template <class T>
-__device__ void load_patch(const StemArguments& a, char* patch, Pixel origin) {
-  if constexpr (!kIsByte<T>) {
-    if (a.converts) {
-      return a.conversion.type == DataType::kUInt8
-                 ? load_patch_from<T, uint8_t, true>(a, patch, origin)
-                 : load_patch_from<T, float, true>(a, patch, origin);
-    }
-  }
-  load_patch_from<T, T, false>(a, patch, origin);
-}
-
-// The ends of each row of each channel, which bring the middle of a short row with them.
+// The threads of a row of the patch share the rows that they would load.
 __device__ void prefetch_patch(const StemArguments& a, Pixel origin) {
-  const Image& x = a.conv.x;
-  const int row = threadIdx.x / 8, channel = threadIdx.x / 2 % kChannels;
-  const int column =
-      min(max(origin.w + int(threadIdx.x % 2) * (a.layout.patch_width - 1), 0), x.w - 1);
-  for (int down = row; down < a.layout.patch_height && channel < x.c; down += blockDim.x / 8) {
-    if (!in_range(origin.h + down, x.h)) continue;
-    const int offset = x.offset({origin.n, origin.h + down, column}) + channel * x.stride_c;
-    prefetch_to_l2(static_cast<const char*>(x.data) + int64_t{offset} * a.source_bytes);
-  }
+  const auto [row, column] = a.loading_columns.divide(threadIdx.x);
+  const int down = row + column % 8 * a.loading_rows;
+  if (down < a.layout.patch_height)
+    a.picture.prefetch({origin.n, origin.h + down, origin.w + column});
 }
 
 template <class T, class Sums>
@@ -307,8 +273,6 @@ void launch_stem(const ConvPlan& plan, const Convolution& conv, const Queue& que
   const int tiles = y.n * down * across, threads = kStemThreads[plan.tile];
   const int loading_columns = std::min(layout.patch_width, threads);
   const bool pools = conv.pool_after() != nullptr;
-  const auto before = conv.has<StemEnds>() ? conv.part<StemEnds>()->before : std::nullopt;
-  const Conversion conversion = before.value_or(Conversion{conv.type});
   const StemArguments a{conv,
                         layout,
                         PixelIndexer(down, across),
@@ -321,9 +285,7 @@ void launch_stem(const ConvPlan& plan, const Convolution& conv, const Queue& que
                         tiles,
                         pools ? conv.pool_after()->height : y.h,
                         pools ? conv.pool_after()->width : y.w,
-                        before.has_value(),
-                        conversion,
-                        size_of(conversion.type)};
+                        Picture(conv)};
   const int resident = std::min(queue.device.resident_blocks(layout.bytes),
                                 resident_blocks(layout.filters) * kMaxThreads / threads);
   const LaunchShape shape{

@@ -14,6 +14,7 @@
 #include "kernels/families/int8/streamed.h"
 #include "kernels/families/kernels.h"
 #include "kernels/families/narrow/narrow.h"
+#include "kernels/families/stem/pooled.h"
 #include "kernels/families/stem/stem.h"
 #include "kernels/plan/choice/tuning.h"
 #include "kernels/problem/require.h"
@@ -24,7 +25,9 @@ namespace {
 void add_gemms(const Convolution& conv, const Queue& queue, std::vector<ConvPlan>& plans) {
   const Arithmetic arithmetic = arithmetic_of(conv, queue);
   const ConvPath on_warps = warp_path(conv, queue);
-  const ConvPath on_warpgroups = conv.has<ShiftMap>() ? ConvPath::kTmaShift : ConvPath::kTma;
+  const ConvPath on_warpgroups = conv.has<ShiftMap>()    ? ConvPath::kTmaShift
+                                 : conv.adjusts_pixels() ? ConvPath::kTmaAdjusted
+                                                         : ConvPath::kTma;
   const bool allows_warpgroups =
       queue.device.has_wgmma && on_warps != ConvPath::kAnyShift && suits_tensor_maps(conv);
   const bool allows_halo = queue.device.has_wgmma && suits_halo(conv);
@@ -34,7 +37,7 @@ void add_gemms(const Convolution& conv, const Queue& queue, std::vector<ConvPlan
   for (int index = 0; index < int(std::size(kGemmInstances)); ++index) {
     const auto [kind, path, tile] = kGemmInstances[index];
     if (kind != arithmetic) continue;
-    if (path == on_warps) {
+    if (path == on_warps && !conv.has<PixelNorm>()) {
       if (kWarpTiles[tile].shared_bytes(depth_slices(conv), queue.device) >
           queue.device.shared_bytes_per_block) {
         continue;
@@ -56,6 +59,8 @@ void add_gemms(const Convolution& conv, const Queue& queue, std::vector<ConvPlan
 }
 
 void add_stems(const Convolution& conv, const Device& device, std::vector<ConvPlan>& plans) {
+  if (suits_pooled_stem(conv, device)) plans.push_back({ConvPath::kPooledStem});
+  if (conv.pool_after() != nullptr && !is_half(conv.type)) return;
   for (int tile = 0; tile < int(std::size(kStemThreads)); ++tile) {
     const ConvPlan plan{ConvPath::kStem, tile};
     if (StemLayout(plan, conv, device).fits) plans.push_back(plan);
@@ -75,8 +80,9 @@ void add_depthwise_tiles(const Convolution& conv, const Device& device,
 
 void add_rolling(const Convolution& conv, const Device& device, std::vector<ConvPlan>& plans) {
   constexpr int kLeastWarps = 3;
+  if (!suits_rolling(conv)) return;
   const int chunks = ceil_div(conv.groups, RollingLayout::kChunkChannels);
-  for (int tile = 0; tile < int(std::size(kRollingRows)) && suits_rolling(conv); ++tile) {
+  for (int tile = 0; tile < int(std::size(kRollingRows)); ++tile) {
     for (int warps = std::min(chunks, kLeastWarps); warps <= RollingLayout::kMaxWarps; ++warps) {
       const ConvPlan plan{ConvPath::kDepthwiseRolling, tile, warps};
       // Fewer warps are better, if they need no more rounds.
@@ -144,7 +150,7 @@ uint64_t fingerprint(const std::vector<ConvPlan>& plans, const Convolution& conv
     mix(axis.size, axis.stride, axis.dilation, axis.pad_before, axis.pad_after);
   mix(device.id, conv.type, conv.groups, planes.count, conv.epilogue.is_lean(),
       conv.epilogue.activation.weight(), conv.epilogue.residual_place, conv.epilogue.post_affine);
-  if (conv.has<Join>()) mix(1, conv.part<Join>()->norm != nullptr);
+  mix(conv.has<Join>(), conv.norm_before() != nullptr, conv.has<PixelNorm>());
   mix(conv.expands(), conv.projects(), conv.wants_partial_means);
   if (const auto* block = conv.part<DepthwiseBlock>())
     mix(2, block->expansion.activation.weight(), block->depthwise.activation.weight());
@@ -197,7 +203,9 @@ const char* name_of(ConvPath path) {
                                     "shorts",
                                     "depthwise_rolling",
                                     "narrow",
-                                    "hidden"};
+                                    "hidden",
+                                    "pooled_stem",
+                                    "tmaadjusted"};
   return kPaths[static_cast<int>(path)];
 }
 

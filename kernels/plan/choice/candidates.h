@@ -49,6 +49,9 @@ enum class ConvPath {
   kDepthwiseRolling,
   kNarrow,
   kHidden,
+  kPooledStem,
+  // The implicit GEMM on warpgroups again.
+  kTmaAdjusted,
 };
 
 struct ConvPlan {
@@ -57,7 +60,9 @@ struct ConvPlan {
 
   int tactic() const { return 1000 * (1 + static_cast<int>(path)) + 10 * tile + splits; }
 
-  bool uses_warpgroups() const { return path == ConvPath::kTma || path == ConvPath::kTmaShift; }
+  bool uses_warpgroups() const {
+    return path == ConvPath::kTma || path == ConvPath::kTmaShift || path == ConvPath::kTmaAdjusted;
+  }
 
   ConvPath path;
   int tile = 0;  // Into the path's list of shapes.

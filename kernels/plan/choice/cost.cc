@@ -57,23 +57,27 @@ double least_cost(const Convolution& conv, const Queue& queue) {
   return estimated_cost(choose_conv_plan(conv, queue), conv, queue.device);
 }
 
-bool gains_by_adjusting_loads(const Convolution& conv, const Queue& queue) {
-  constexpr double kLaunch = 2, kSlowdownBeyondL2 = 1.3;
-  const Device& device = queue.device;
+double cost_of_adjusting_loads(const Convolution& conv, const Queue& queue) {
   Convolution plain = conv;
   plain.variation = nullptr;
-  const double bytes = 2.0 * conv.x.pixels() * conv.x.c * size_of(conv.type);
-  const double pass = 2 * pass_microseconds(conv.x, conv.type, device);
-  return least_cost(conv, queue) < least_cost(plain, queue) + kLaunch +
-                                       pass * (bytes < device.l2_bytes ? 1 : kSlowdownBeyondL2);
+  return least_cost(conv, queue) - least_cost(plain, queue);
+}
+
+double map_microseconds(const Image& image, DataType type, const Device& device) {
+  constexpr double kLaunch = 2, kSlowdownBeyondL2 = 1.3;
+  const double bytes = 2.0 * image.pixels() * image.c * size_of(type);
+  return kLaunch + 2 * pass_microseconds(image, type, device) *
+                       (bytes < device.l2_bytes ? 1 : kSlowdownBeyondL2);
 }
 
 double modelled_cost(const ConvPlan& plan, const Convolution& conv, const Device& device) {
   if (plan.uses_warpgroups()) return warpgroup_gemm_microseconds(plan, conv, device);
   if (plan.path == ConvPath::kHalo) return halo_microseconds(plan, conv, device);
   if (plan.instance >= 0) return warp_gemm_microseconds(plan, conv, device);
-  // These are never among others.
-  if (plan.path == ConvPath::kPlain || plan.path == ConvPath::kHidden) return 0;
+  // These have no rivals.
+  if (plan.path == ConvPath::kPlain || plan.path == ConvPath::kHidden ||
+      plan.path == ConvPath::kPooledStem)
+    return 0;
   if (plan.path == ConvPath::kStreamed) return streamed_microseconds(plan, conv, device);
   if (plan.path == ConvPath::kDepthwiseBytes) return byte_strip_microseconds(plan, conv, device);
   if (plan.path == ConvPath::kStem) return stem_rank(plan, conv, device);

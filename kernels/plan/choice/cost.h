@@ -17,9 +17,11 @@ inline double overlapped(double first, double second) {
 // Of the kernel that would be chosen.
 double least_cost(const Convolution& conv, const Queue& queue);
 
-// Whether a 1x1 layer with a Gate or a norm beats an element-wise launch and then a plain layer,
-// which has faster kernels.
-bool gains_by_adjusting_loads(const Convolution& conv, const Queue& queue);
+// What a Gate or a norm adds to a 1x1 layer.
+double cost_of_adjusting_loads(const Convolution& conv, const Queue& queue);
+
+// Of a launch that reads it and writes as much.
+double map_microseconds(const Image& image, DataType type, const Device& device);
 
 // Before its correction.
 double modelled_cost(const ConvPlan& plan, const Convolution& conv, const Device& device);

@@ -93,8 +93,7 @@ double rolling_microseconds(const ConvPlan& plan, const Convolution& conv, const
   const double waves =
       std::ceil(blocks / std::min(resident_rolling_warps(conv.window.w.size) / warps,
                                   device.resident_blocks(layout.bytes)));
-  const DepthwiseBlock block =
-      conv.has<DepthwiseBlock>() ? *conv.part<DepthwiseBlock>() : DepthwiseBlock{};
+  const DepthwiseBlock block = conv.block();
   const Activation& last = layout.projects ? block.depthwise.activation : conv.epilogue.activation;
   const double expansion =
       kExpand + layout.runs / 2 * kExpandStep + block.expansion.activation.weight() * kActivate;

@@ -33,7 +33,7 @@ double warp_gemm_microseconds(const ConvPlan& plan, const Convolution& conv, con
   const double area = tile.pixels * tile.filters / (64.0 * 64.0);
   const bool by_element = plan.path == ConvPath::kGather || plan.path == ConvPath::kAnyShift ||
                           plan.path == ConvPath::kAnyVolume;
-  const bool adjusts = conv.has<Gate>() || (conv.has<Join>() && conv.part<Join>()->norm != nullptr);
+  const bool adjusts = conv.adjusts_pixels();
   const double per_pixels =
       by_element * kLoadElements + (plan.path == ConvPath::kWindowWords) * kLoadWords +
       (plan.path != ConvPath::kPointwise) * kIndexPixels + adjusts * kAdjustPixels;
@@ -70,6 +70,8 @@ double warpgroup_gemm_microseconds(const ConvPlan& plan, const Convolution& conv
   // else to do while it waits for those of its first tile.
   constexpr double kColdShift = 0.6;
   constexpr double kTmaShiftRefetch = 0.0245;
+  // For each slice of 64 pixels.
+  constexpr double kGate = 0.01, kNorm = 0.03;
 
   const WarpgroupTile& tile = kWarpgroupTiles[plan.tile];
   const WarpgroupLayout layout(tile, plan.splits, conv, device);
@@ -90,8 +92,10 @@ double warpgroup_gemm_microseconds(const ConvPlan& plan, const Convolution& conv
       layout.slices_per_split * ceil_div(layout.tiles, layout.blocks) > layout.stages;
   const double round_trip =
       refills * kRoundTrip / layout.stages / std::min(tiles, tile.resident_blocks);
+  const double adjust = !conv.adjusts_pixels() ? 0 : conv.has<Gate>() ? kGate : kNorm;
   const double products =
-      layout.slices_per_split * overlapped(overlapped(kMultiply * area, load), round_trip);
+      layout.slices_per_split *
+      (overlapped(overlapped(kMultiply * area, load), round_trip) + adjust * tile.rows() / 64);
   const bool has_residual = conv.epilogue.residual_place != Residual::kNone;
   const double patches = 1.0 * tile.rows() / (64 * tile.warpgroups) *
                          std::min(tile.filters, conv.group_filters()) / 64;

@@ -55,7 +55,7 @@ std::string problem_text(const Convolution& conv, const Queue& queue) {
     append(text, "shift",
            {conv.part<ShiftMap>()->frames.value(), conv.part<ShiftMap>()->common_run});
   if (conv.has<Join>()) {
-    append(text, conv.part<Join>()->norm != nullptr ? "norm" : "join",
+    append(text, conv.norm_before() != nullptr ? "norm" : "join",
            {int(conv.part<Join>()->inputs.size()), conv.part<Join>()->inputs[0].c});
   }
   if (conv.has<Planes>()) {
@@ -68,10 +68,11 @@ std::string problem_text(const Convolution& conv, const Queue& queue) {
            {bits_of(conv.type), conv.epilogue.bytes.weight_zeros != nullptr,
             conv.epilogue.bytes.writes_floats});
   if (conv.has<Gate>()) text += " gate";
+  if (conv.has<PixelNorm>()) text += " pixel_norm";
   if (conv.has<HiddenLayer>()) append(text, "hidden", {conv.part<HiddenLayer>()->channels});
   if (conv.expands()) text += " expand";
   if (conv.projects()) text += " project";
-  if (conv.has<StemEnds>() && conv.part<StemEnds>()->before) text += " converted";
+  if (conv.conversion() != nullptr) text += " converted";
   if (conv.pool_after() != nullptr)
     append(text, "pool", {conv.pool_after()->window.h.size, conv.pool_after()->window.h.stride});
   return text;

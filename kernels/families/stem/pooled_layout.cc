@@ -1,0 +1,40 @@
+#include "kernels/families/stem/pooled.h"
+
+namespace convpack::cuda {
+
+bool suits_pooled_stem(const Convolution& conv, const Device& device) {
+  const auto is_square = [](const Window& window, int size) {
+    const auto suits = [&](const WindowAxis& axis) {
+      return axis.size == size && axis.stride == 2 && axis.dilation == 1;
+    };
+    return suits(window.h) && suits(window.w);
+  };
+  // It pools the sums, which needs an epilogue that keeps their order.
+  const Epilogue& epilogue = conv.epilogue;
+  return device.has_wgmma && conv.pool_after() != nullptr &&
+         is_square(conv.pool_after()->window, 3) &&
+         (is_square(conv.window, 3) || is_square(conv.window, 7)) &&
+         epilogue.activation.keeps_order() && !epilogue.post_affine &&
+         epilogue.bytes.lookup == nullptr && is_aligned(conv.weights, kVectorBytes);
+}
+
+PooledLayout::PooledLayout(const Convolution& conv, const Device& device)
+    : across(ceil_div(conv.epilogue.y.w, kMostColumns)),
+      columns(ceil_div(conv.epilogue.y.w, across)) {
+  // In the time that a row takes on the tensor cores. A block alone leaves them idle in between.
+  constexpr double kFirstRow = 1, kStart = 4, kRowAlone = 2.5;
+  constexpr int kMostPieces = 64;
+  const Image& y = conv.epilogue.y;
+  double least = INFINITY;
+  for (int pieces = 1; pieces <= std::min(y.h, kMostPieces); ++pieces) {
+    const int height = ceil_div(y.h, pieces), count = ceil_div(y.h, height);
+    const int64_t blocks = ceil_div<int64_t>(
+        int64_t{y.n} * across * count * ceil_div(y.c, kFilters), device.multiprocessors);
+    const double time =
+        std::max(blocks * (kFirstRow + height) + kStart,
+                 ceil_div<int64_t>(blocks, kResidentBlocks) * (kStart + kRowAlone * height));
+    if (time < least) least = time, down = count, rows = height;
+  }
+}
+
+}  // namespace convpack::cuda
