@@ -18,7 +18,7 @@ _WIDTHS += [256, 256, 288, 320, 384, 480, 512, 512, 576, 640, 768, 960, 1024, 15
 _SIDES = (7, 8, 12, 14, 14, 16, 20, 24, 28, 28, 32, 40, 48, 56, 56, 64, 80, 96, 112, 128, 256, 512)
 _ACTIVATIONS = ("", "relu {}", "relu {}", "silu {} 1", "gelu {} 0.7071")
 _KINDS = {"pointwise": 9, "window": 8, "narrow": 3, "depthwise": 3, "block": 5}
-_KINDS |= {"gated": 1, "normed": 1}
+_KINDS |= {"gated": 2, "normed": 2, "standardized": 2}
 _NARROW_WIDTHS = (8, 16, 16, 24, 24, 32, 32, 32, 40, 48, 64)
 
 Shape = tuple[int, int, int, int]
@@ -104,13 +104,15 @@ class _Region:
         if kind == "normed":
             scale = self.constant("f32", channels, 1, 1)
             x = self.step(f"map {self.dtype} | affine {x} {scale} {scale} | relu %1")
+        if kind == "standardized":
+            x = self.step(f"norm {self.dtype} x={x} axes=1 measure=deviation epsilon=1e-5")
         if kind in ("depthwise", "block"):
             x = self.conv(x, channels, filters) if filters > channels else x
             y = self.conv(x, filters, filters, size, stride, groups=filters)
             if kind == "block" and channels <= 32 and self.random.random() < 0.7:
                 y = self.conv(y, filters, channels)
         else:
-            adds = stride == 1 and self.random.random() < 0.3
+            adds = stride == 1 and kind != "standardized" and self.random.random() < 0.3
             residual = self.image((n, filters, side, side), POOL // 2) if adds else ""
             y = self.conv(x, channels, filters, size, stride, residual=residual)
         self.step(f"output x={self.step(f'transpose x={y} perm=0,2,3,1')}")

@@ -103,6 +103,7 @@ class Builder {
   View build_attention(int step);
   View with_rows(const View& view, const Format& format);
   View bias_of(int tensor, const Format& operands, int64_t keys);
+  View scores_of(const Attention& a, Shape shape, const std::optional<View>& bias);
   View room_like(int step, const View& like, const Format& format);
   View finished(int step, const View& core);
 

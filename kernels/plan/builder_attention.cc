@@ -105,6 +105,22 @@ View Builder::bias_of(int tensor, const Format& operands, int64_t keys) {
   return with_rows(expanded(view_of(tensor), shape), format);
 }
 
+// In fp32, with their scale and any bias. `shape` is that of the attention's result.
+View Builder::scores_of(const Attention& a, Shape shape, const std::optional<View>& bias) {
+  using Operand = Program::Operand;
+  const int last = shape.rank - 1;
+  shape[last] = a.keys;
+  const auto room = [&] { return placement_.fresh(Format{}, shape, last, round_up(a.keys, 8)); };
+  const View products = room(), scores = room();
+  add(Multiplication{a.type, DataType::kFloat32, a.stack, a.q, a.k, matrices_of(products),
+                     a.queries, a.keys, a.depth});
+  Program program{bias ? 2 : 1};
+  program.instructions[0] = {Op::kMul, false, {{Operand::kTensor}, {Operand::kNumber, 0, a.scale}}};
+  program.instructions[1] = {Op::kAdd, false, {{Operand::kResult}, {Operand::kTensor, 1}}};
+  map(program, scores, bias ? std::vector{products, *bias} : std::vector{products});
+  return scores;
+}
+
 View Builder::build_attention(int step) {
   const steps::Attention& own = *graph_[step].as<steps::Attention>();
   const Format format = graph_.format(graph_[step].x);
@@ -121,10 +137,13 @@ View Builder::build_attention(int step) {
   a.depth = columns_of(q.shape), a.columns = columns_of(shape);
   a.scale = own.scale, a.fill = own.fill;
   a.is_causal = own.is_causal, a.turns_nan_to_zero = own.turns_nan_to_zero;
-  if (own.bias != kNone) {
-    const View bias = bias_of(own.bias, format, a.keys);
-    a.bias = matrices_of(bias), a.bias_type = bias.format.type;
-  }
+  std::optional<View> bias;
+  if (own.bias != kNone) bias = bias_of(own.bias, format, a.keys);
+  // In attention across channels, each block of columns would compute all scores again.
+  constexpr int kDeep = 512;
+  if (std::min(a.depth, a.columns) >= kDeep && 2 * a.keys <= a.depth)
+    bias = scores_of(a, shape, bias), a.depth = 0;
+  if (bias) a.bias = matrices_of(*bias), a.bias_type = bias->format.type;
   if (own.mask != kNone) {
     View mask = plain(view_of(own.mask));
     if (std::abs(1.0 * matrices_of(mask).column_stride) * a.keys > kMaxElements)

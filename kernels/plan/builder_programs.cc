@@ -156,8 +156,8 @@ Epilogue Builder::integer_epilogue(const Layer& layer, const Filters& filters,
       packer_.table({&finish.before}, filters.filters, finish.inner ? finish.inner->scale : moved);
   epilogue.activation = finish.compiled();
   // The stores saturate.
-  if (finish.activation == Activation::kRelu && is_integer(format.type) &&
-      format.zero == format.lowest)
+  if (finish.activation == Activation::kRelu && finish.place != Residual::kAfter &&
+      is_integer(format.type) && format.zero == format.lowest)
     epilogue.activation = {};
   if (!format.fills_type()) {
     float low = (format.lowest - format.zero) * (format.scale / moved);

@@ -37,9 +37,8 @@ void shift_in_loads(Layers& layers, int step) {
 
 // global average -> 1x1 -> 1x1, with any reshapes between them
 void squeeze_excite(Layers& layers, int step) {
-  // Each image reads all of the weights again. With more, two matrix products are faster. A few
-  // images have a whole cluster each, which loads them while the kernel before it runs.
-  constexpr int kMostWeightBytes = 1 << 18, kFewImages = 8;
+  // With more, two matrix products are faster. A few images have a whole cluster each.
+  constexpr int kMostWeightBytes = 1 << 19, kFewImages = 8;
   const Graph& graph = layers.graph;
   std::vector<int> reshapes;
   const auto source_of = [&](const Layer& layer) {
@@ -65,7 +64,7 @@ void squeeze_excite(Layers& layers, int step) {
   if (graph.product(squeeze->step).channels != x[1] || graph.product(last->step).filters != x[1] ||
       graph.product(last->step).channels != hidden || x.elements() == 0 ||
       graph.format(graph[mean].x).type != last->type || is_integer(graph.format(mean).type) ||
-      2 * x[1] * hidden * size_of(last->type) > kMostWeightBytes * (is_few ? 4 : 1) ||
+      2 * x[1] * hidden * size_of(last->type) > kMostWeightBytes * (is_few ? 2 : 1) ||
       std::max(x[1], hidden) > Excitation::kMaxChannels) {
     return;
   }

@@ -64,11 +64,12 @@ bool can_write(DataType type, const Finish& finish, const Format& result, const 
     return false;
   }
   if (!is_integer(type)) return result.type == type;
-  if (finish.after || finish.float8_scale || finish.place == Residual::kAfter) return false;
-  if (result.type == DataType::kFloat32) return true;
+  if (finish.after || finish.float8_scale) return false;
+  const bool ends_in_sum = finish.place == Residual::kAfter;
+  if (result.type == DataType::kFloat32) return !ends_in_sum;
   // A narrower range takes the activation's place, as a clip.
   return result.type == type && !result.is_truth() &&
-         (result.fills_type() || finish.activation <= Activation::kClip);
+         (result.fills_type() || (finish.activation <= Activation::kClip && !ends_in_sum));
 }
 
 bool can_reorder_filters(const Graph& graph, const Layer* layer) {

@@ -15,8 +15,7 @@ Layer* pointwise_after_map(const Layers& layers, int step) {
   return fits ? last : nullptr;
 }
 
-// Against a launch of its own for `tensor`. `vary` gives the variation for an input. Small layers
-// always gain, by the launch that they save.
+// Against a launch of its own for `tensor`. `vary` gives the variation for an input.
 template <class Vary>
 bool gains_in_loads(const Graph& graph, int tensor, const std::vector<Layer*>& readers,
                     const Vary& vary) {
@@ -28,15 +27,19 @@ bool gains_in_loads(const Graph& graph, int tensor, const std::vector<Layer*>& r
   for (const Layer* layer : readers)
     all_filters += padded_width(graph.product(layer->step).filters);
   const int64_t pixels = shape.elements() / own_channels;
-  if (1.0 * pixels * channels * all_filters < kSmall) return true;
-
   const int count = std::min(pixels, kMaxElements / std::max(channels, all_filters));
   const int each = std::min<int64_t>(count, std::max<int64_t>(pixels / shape[0], 1));
   const auto images_of = [&](int width) {
     return Image{nullptr, count / each, width, 1, each, each * width, 1, 0, width};
   };
   const Variation variation = vary(images_of(channels));
-  double cost = 0;
+  // A small layer always gains by the launch that it saves, if it can still split its depth.
+  const bool can_split = !std::holds_alternative<PixelNorm>(variation);
+  if (can_split && 1.0 * pixels * channels * all_filters < kSmall) return true;
+
+  // A launch before a layer also gives its weights time to arrive.
+  const cuda::Device& device = graph.job.queue.device;
+  double cost = cuda::pass_microseconds({nullptr, all_filters, channels}, readers[0]->type, device);
   for (const Layer* layer : readers) {
     Convolution probe{layer->type, images_of(channels), nullptr, channels, {}, 1};
     probe.epilogue.y = probe.epilogue.residual =
@@ -46,8 +49,7 @@ bool gains_in_loads(const Graph& graph, int tensor, const std::vector<Layer*>& r
     probe.variation = &variation;
     cost += cuda::cost_of_adjusting_loads(probe, graph.job.queue);
   }
-  return cost <
-         cuda::map_microseconds(images_of(channels), readers[0]->type, graph.job.queue.device);
+  return cost < cuda::map_microseconds(images_of(channels), readers[0]->type, device);
 }
 
 // Whether only unfused 1x1 layers and products read the tensor, or views of it, and all have their

@@ -76,7 +76,7 @@ def test_conv_max_pool_on_warpgroups(check_kernel):
     skip_without_wgmma()
     cases = [
         conv_max_pool((2, 3, 61, 275), 72, 7, stride=2, activation="relu", x_layout="NCHW"),
-        conv_max_pool((1, 4, 33, 35), 16, 7, pool_pads=(0, 2, 1, 2), stride=2, auto_pad="VALID"),
+        conv_max_pool((1, 4, 33, 35), 16, 7, pool_pads=(0, 2, 1, 2), stride=2, pads=0),
         conv_max_pool((300, 3, 9, 17), 16, 3, pool_pads=(2, 0, 2, 0), stride=2),
     ]
     check_kernel("pooled_stem", cases, "fp16")

@@ -10,8 +10,9 @@ INSTANCES = [each for each in generator.instances() if each.path == "tmaadjusted
 
 
 @pytest.fixture(autouse=True)
-def _needs_wgmma():
+def _whatever_it_costs(monkeypatch):
     skip_without_wgmma()
+    monkeypatch.setenv("CONVPACK_PREFER_KERNEL", "tmaadjusted_64x64")
 
 
 def layer_norm(region, x, axis=-1):
@@ -37,6 +38,17 @@ def test_each_kernel(device, monkeypatch, instance):
         region.output(region.matmul(layer_norm(region, x), count, "gelu %0 0.70710677"))
     assert normed_kernels(region) == [instance.kernel] * 4
     region.check(device)
+
+
+@pytest.mark.parametrize(
+    ("tokens", "channels", "filters", "fuses"),
+    [(3136, 128, 384, True), (49, 2048, 64, False), (12608, 768, 3072, False)],
+)
+def test_deep_and_large_layers_leave_the_norm_alone(monkeypatch, tokens, channels, filters, fuses):
+    monkeypatch.delenv("CONVPACK_PREFER_KERNEL")
+    region = Region()
+    region.output(region.matmul(layer_norm(region, region.input(tokens, channels)), filters))
+    assert len(normed_kernels(region)) == fuses
 
 
 def test_several_readers_and_views(device):

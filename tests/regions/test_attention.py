@@ -85,6 +85,19 @@ def test_masks_with_rows_that_are_wholly_masked(device, dtype, fill, nan_to_zero
 
 
 @dtypes
+@pytest.mark.parametrize("keys", [19, 70])
+def test_deep_heads_compute_their_scores_once(device, dtype, keys):
+    region = Region(dtype)
+    tensors, arrays = operands(region, (2, 3), 21, keys, 531, 600)
+    bias, array = region.known(3, 1, keys)
+    region.output(region.attention(*tensors), region.attention(*tensors, bias=bias, causal=1))
+    hidden = np.where(np.tri(21, keys), array, -np.inf)
+    expected = [attended(*arrays), attended(*arrays, lambda scores: scores + hidden)]
+    assert region.kinds().count("product") == 2
+    region.assert_close(region.run(device), expected=expected)
+
+
+@dtypes
 def test_queries_share_their_keys(device, dtype):
     region = Region(dtype)
     q, array = region.known(2, 2, 3, 11, 16)

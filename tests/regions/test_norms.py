@@ -58,10 +58,14 @@ def test_many_short_rows(length):
         ((2, 320, 11), 32),
         ((2, 8, 3, 4, 5), 1),
         ((5, 48), 4),
+        ((3, 330, 13, 14), 1),
+        ((2, 2040, 3, 1), 1),
+        ((2, 61, 56, 55), 1),
         # Too large for one launch.
         ((2, 32, 130, 131), 8),
         ((1, 30, 97, 101), 10),
         ((2, 330, 3, 7), 2),
+        ((1, 40, 130, 131), 1),
     ],
 )
 def test_groups_with_an_activation_and_a_residual(device, dtype, shape, groups):
@@ -88,9 +92,10 @@ def test_any_axes_in_any_layout(device, dtype, measure):
 
 
 @pytest.mark.parametrize("axes", [[1], [2, 3], [1, 2, 3]])
-def test_a_large_mean_costs_no_digits(device, axes):
+@pytest.mark.parametrize("height", [9, 90])
+def test_a_large_mean_costs_no_digits(device, axes, height):
     region = Region("f16")
-    x, array = channels_last(region, 2, 64, 90, 100, mean=3000, dtype="f32")
+    x, array = channels_last(region, 2, 64, height, 100, mean=3000, dtype="f32")
     region.output(region.norm(x, axes))
     region.assert_close(region.run(device), expected=[normalized(array, axes)])
 
@@ -99,5 +104,5 @@ def test_a_norm_between_layers_copies_nothing():
     region = Region()
     x = region.conv(region.input(2, 3, 12, 12), 32, 3)
     x = region.conv(region.norm(x, [2, 3], "silu %0 1", groups=8), 32, 3)
-    x = region.matmul(region.norm(region.transpose(x, 0, 2, 3, 1), [3]), 16)
+    x = region.matmul(region.norm(region.transpose(x, 0, 2, 3, 1), [3], measure="rms"), 16)
     assert region.output(x).kinds() == ["convolution", "standardize"] * 2 + ["convolution"]

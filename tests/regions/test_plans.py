@@ -177,6 +177,13 @@ def test_a_session_obeys_a_fusion_that_is_turned_off(device, monkeypatch):
     assert not np.array_equal(region.run(device), rounded_twice)
 
 
+def test_only_the_named_fusion_is_turned_off(monkeypatch):
+    region = Region()
+    plan = region.output(norm_in_loads(region)).plan()
+    monkeypatch.setenv("CONVPACK_WITHOUT", "layer_norm_in_loads")
+    assert region.plan()["launches"] == plan["launches"]
+
+
 def test_weights_whose_sums_would_overflow_stay_apart(device):
     region = Region()
     x = region.input(1, 8, 3, 3, values=np.full(72, 2.0**-10))
@@ -202,7 +209,11 @@ def test_a_chain_of_reflected_norms(device, dtype, shape):
 
 @pytest.mark.parametrize("dtype", ["f32", "f16"])
 @pytest.mark.parametrize(
-    ("shape", "hidden"), [((1, 960, 3, 3), 120), ((3, 72, 40, 41), 19), ((70, 520, 2, 2), 60)]
+    ("shape", "hidden"),
+    [
+        *(((1, 960, 3, 3), 120), ((3, 72, 40, 41), 19), ((70, 520, 2, 2), 60)),
+        *(((37, 264, 14, 13), 11), ((2, 8, 150, 151), 3), ((301, 24, 3, 3), 6)),
+    ],
 )
 def test_a_gate_is_one_launch(device, dtype, shape, hidden):
     region = Region(dtype)

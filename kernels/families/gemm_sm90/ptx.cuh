@@ -175,6 +175,14 @@ __device__ __forceinline__ uint32_t in_block(int rank, uint32_t address) {
   return address;
 }
 
+__device__ __forceinline__ void send_one(uint32_t target, float value, uint32_t barrier) {
+  asm volatile(
+      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.f32 [%0], %2, [%1];" ::"r"(
+          target),
+      "r"(barrier), "f"(value)
+      : "memory");
+}
+
 // One for each type: a cast of the sums' registers would make ptxas wait for every product.
 __device__ __forceinline__ void send_four(uint32_t target, const float* values, uint32_t barrier) {
   asm volatile(

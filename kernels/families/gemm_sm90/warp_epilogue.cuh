@@ -152,7 +152,7 @@ class WarpEpilogue {
 
   // For as many parts from `first` on as there is room for. Gives their bytes.
   __device__ int load_residuals(int first) const {
-    const int end = reuses_patches() ? first + kReusedPatches : kParts;
+    const int end = reuses_patches() ? min(first + kReusedPatches, kParts) : kParts;
     int bytes = 0;
     wait_for_stores();
 #pragma unroll 1
@@ -375,15 +375,17 @@ class WarpEpilogue {
     constexpr uint32_t kSigns = std::is_signed_v<T> ? 0x8080 : 0;
     const Requantization& bytes = epilogue_.bytes;
     const auto pair = [&](int i) -> uint16_t& { return pair_at<uint16_t>(part, i); };
-    bytes.round_inner(values);
-    if (has_residual()) {
+    const auto add_bytes = [&] {
 #pragma unroll
       for (int i = 0; i < kValues; i += 2) {
         const uint32_t two = pair(i) ^ kSigns;
         values[i] += bytes.unsigned_addend(two, 0), values[i + 1] += bytes.unsigned_addend(two, 1);
       }
-    }
+    };
+    bytes.round_inner(values);
+    if (epilogue_.residual_place == Residual::kBefore) add_bytes();
     epilogue_.activation.apply(values);
+    if (epilogue_.residual_place == Residual::kAfter) add_bytes();
     bytes.to_steps(values);
     uint32_t twos[kValues / 2];
 #pragma unroll

@@ -63,7 +63,8 @@ inline bool suits_streams(const Convolution& conv) {
   const Epilogue& epilogue = conv.epilogue;
   const bool suits_residual =
       epilogue.residual_place == Residual::kNone ||
-      (epilogue.residual.pixels() == epilogue.y.pixels() && is_matrix(epilogue.residual));
+      (epilogue.residual_place == Residual::kBefore &&
+       epilogue.residual.pixels() == epilogue.y.pixels() && is_matrix(epilogue.residual));
   const bool is_shallow =
       conv.depth() <= StreamLayout::kMaxSteps * kStepBytes &&
       (streams_taps(conv) || (conv.window.is_pointwise() && conv.x.has_runs_of(8, conv.type)));

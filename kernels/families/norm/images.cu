@@ -68,6 +68,12 @@ struct ClusterMemory : SumMemory {
   Affine affines[NormLayout::kMostChannels];
 };
 
+// Likewise, where the one group is all channels.
+struct alignas(16) WholeMemory {
+  float2 sums[kThreads];
+  Moments of_parts[kMaxSplits];
+};
+
 static_assert(sizeof(ClusterMemory) <= NormLayout::kClusterBytes);
 
 template <bool IsStaged>
@@ -143,13 +149,43 @@ class Part {
     return Tally{pivots[min(thread, channels - 1)], total.x, total.y}.moments(end_ - first_);
   }
 
-  // `affines` starts at the strip's first channel.
-  template <class T>
-  __device__ void write(const Affine* affines) const {
+  // The whole block calls it. Its first warp gets those of all channels together.
+  __device__ Moments whole_moments(float2* of_threads) const {
+    float pivot[1][kWidth];
+    load_runs(pivot, s_.x_type, s_.x.data, [&](int) { return offset_of(first_) - channel_; });
+    wait_for_copies<0>();
+    float2 sums[kWidth] = {};
+    for_each_pass([&](int pixel, const float (&values)[kPixels][kWidth]) {
+#pragma unroll
+      for (int i = 0; i < kPixels * kWidth; ++i) {
+        const float distance =
+            pixel + i / kWidth < end_ ? values[i / kWidth][i % kWidth] - pivot[0][0] : 0;
+        sums[i % kWidth].x += distance, sums[i % kWidth].y += distance * distance;
+      }
+    });
+    float2 total{};
+#pragma unroll
+    for (int i = 0; i < kWidth; ++i) {
+      if (channel_ + i < s_.channels) total.x += sums[i].x, total.y += sums[i].y;
+    }
+    of_threads[thread] = total, total = {};
+    __syncthreads();
+    if (thread >= 32) return {};
+#pragma unroll
+    for (int i = thread; i < thread + kThreads; i += 32) {
+      if (i < threads()) total.x += of_threads[i].x, total.y += of_threads[i].y;
+    }
+    return Tally{pivot[0][0], sum_over_lanes(total.x, 32), sum_over_lanes(total.y, 32)}.moments(
+        float(s_.channels) * (end_ - first_));
+  }
+
+  // `affine_of` takes the index of one of this thread's channels.
+  template <class T, class AffineOf>
+  __device__ void write(const AffineOf& affine_of) const {
     if (channel_ >= s_.x.c) return;
     Affine own[kWidth];
 #pragma unroll
-    for (int i = 0; i < kWidth; ++i) own[i] = affines[threadIdx.x * kWidth + i];
+    for (int i = 0; i < kWidth; ++i) own[i] = affine_of(i);
     for_each_pass([&](int pixel, const float (&values)[kPixels][kWidth]) {
       float results[kPixels * kWidth];
 #pragma unroll
@@ -197,6 +233,51 @@ class Part {
   const int channel_, first_, end_, start_;
 };
 
+// A block's memory exists only once it has started.
+__device__ void announce_block() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("barrier.cluster.arrive.relaxed;");
+#endif
+}
+
+// All threads call it. Those that have moments put them at that place in every block.
+__device__ void share_with_cluster(Moments moments, Moments* place, bool has_moments) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("barrier.cluster.wait;" ::: "memory");
+  const auto cluster = cooperative_groups::this_cluster();
+  for (int rank = 0; rank < gridDim.y && has_moments; ++rank)
+    *cluster.map_shared_rank(place, rank) = moments;
+  cluster.sync();
+#else
+  if (has_moments) *place = moments;
+  __syncthreads();
+#endif
+}
+
+template <class T>
+__global__ void __launch_bounds__(kThreads, 2)
+    whole_norm_kernel(const __grid_constant__ ImageArguments a) {
+  WholeMemory& memory = *reinterpret_cast<WholeMemory*>(norm_memory);
+  const Standardization& s = a.s;
+  Part<true> part(a, a.sweep(blockIdx.x), 0, blockIdx.y);
+  Affine affines[kWidth];
+#pragma unroll
+  for (int i = 0; i < kWidth; ++i) affines[i] = Affine::of_channel(s, threadIdx.x * kWidth + i);
+  announce_block();
+  wait_for_previous_kernel();
+  part.stage(norm_memory + sizeof memory);
+  share_with_cluster(part.whole_moments(memory.sums), &memory.of_parts[blockIdx.y],
+                     part.thread == 0);
+  Tally tally{memory.of_parts[0].mean};
+  for (int rank = 0; rank < gridDim.y; ++rank)
+    tally.add(memory.of_parts[rank], float(s.channels) * pixels_of_part(a, rank));
+  const float count = float(s.channels) * s.x.w;
+  const auto factors = s.factors_of(tally.moments(count), count);
+  part.write<T>([&](int i) {
+    return threadIdx.x * kWidth + i < s.channels ? affines[i].after(factors) : Affine{};
+  });
+}
+
 template <class T>
 __global__ void __launch_bounds__(kThreads, 3)
     cluster_norm_kernel(const __grid_constant__ ImageArguments a) {
@@ -209,23 +290,10 @@ __global__ void __launch_bounds__(kThreads, 3)
   const int own = part.thread, width = s.channels / s.groups;
   const bool has_channel = own < a.layout.channels;
   const Affine affine = Affine::of_channel(s, part.first_channel + min(own, a.layout.channels - 1));
-#if __CUDA_ARCH__ >= 900
-  // A block's memory exists only once it has started.
-  asm volatile("barrier.cluster.arrive.relaxed;");
-#endif
+  announce_block();
   wait_for_previous_kernel();
   part.stage(norm_memory + sizeof memory);
-  const Moments moments = part.moments();
-#if __CUDA_ARCH__ >= 900
-  asm volatile("barrier.cluster.wait;" ::: "memory");
-  const auto cluster = cooperative_groups::this_cluster();
-  for (int rank = 0; rank < gridDim.y && has_channel; ++rank)
-    *cluster.map_shared_rank(&of_parts[blockIdx.y][own], rank) = moments;
-  cluster.sync();
-#else
-  if (has_channel) of_parts[0][own] = moments;
-  __syncthreads();
-#endif
+  share_with_cluster(part.moments(), &of_parts[blockIdx.y][own], has_channel);
   if (has_channel) {
     Tally tally{of_parts[0][own].mean};
     for (int rank = 0; rank < gridDim.y; ++rank)
@@ -244,7 +312,7 @@ __global__ void __launch_bounds__(kThreads, 3)
                        : Affine{};
   }
   __syncthreads();
-  part.write<T>(affines);
+  part.write<T>([&](int i) { return affines[threadIdx.x * kWidth + i]; });
 }
 
 __device__ Affine* affines_at(const Standardization& s, int image) {
@@ -306,7 +374,8 @@ __global__ void __launch_bounds__(kThreads, 3)
     image_norm_kernel(const __grid_constant__ ImageArguments a) {
   const auto part = Part<false>::of_block(a);
   wait_for_previous_kernel();
-  part.write<T>(affines_at(a.s, part.image) + part.first_channel);
+  const Affine* affines = affines_at(a.s, part.image) + part.first_channel;
+  part.write<T>([&](int i) { return affines[threadIdx.x * kWidth + i]; });
 }
 
 template <auto Kernel>
@@ -325,6 +394,9 @@ void normalize_images(const Standardization& s, const Queue& queue) {
   NormLayout layout(s, queue.device);
   with_float_type(s.type, [&](auto element) {
     using T = decltype(element);
+    if (layout.is_whole)
+      return launch_parts<whole_norm_kernel<T>>(s, layout,
+                                                sizeof(WholeMemory) + layout.staged_bytes, queue);
     if (layout.is_one_launch)
       return launch_parts<cluster_norm_kernel<T>>(
           s, layout, sizeof(ClusterMemory) + layout.staged_bytes, queue);

@@ -1,54 +1,41 @@
-// A cluster of blocks takes one image. They divide its pixels, and then each layer's filters, and
-// pass their results through each other's shared memory. Before sm_90 a cluster is one block.
-#include <cooperative_groups.h>
-
+// The blocks of a cluster divide the channels and the pixels of a few images. The first layer is
+// linear, so each applies it to its own sums, and they exchange only the hidden layer's. Then they
+// divide the second layer's filters. Before sm_90 a cluster is one block.
+#include "kernels/families/gemm_sm90/ptx.cuh"
 #include "kernels/families/kernels.h"
+#include "kernels/families/pool/excite_layout.h"
 #include "kernels/families/support/launch.cuh"
-#include "kernels/families/support/ptx.cuh"
 #include "kernels/families/support/sizes.h"
-#include "kernels/problem/convolution.h"
 
 namespace convpack::cuda {
 namespace {
 
-constexpr int kMaxThreads = 1024, kWidth = 8, kInFlight = 4;
-constexpr int kPixelBytesInFlight = 128;  // Of a thread.
-static_assert(Excitation::kMaxChannels <= kMaxThreads / 2 * kWidth);
+constexpr int kThreads = ExciteLayout::kThreads, kWidth = ExciteLayout::kWidth;
 
 struct ExciteArguments {
   Excitation e;
-  Divisor runs;
-  int sharers;    // Threads that sum the same channels.
-  int staged_at;  // Of a block's weights in shared memory, or 0 if it has no room for them.
+  ExciteLayout layout;
+  float pixel_share;
 };
 
-__device__ void synchronize_image() {
-#if __CUDA_ARCH__ >= 900
-  cooperative_groups::this_cluster().sync();
-#else
-  __syncthreads();
-#endif
-}
-
-__device__ float* of_block(int rank, float* own) {
-#if __CUDA_ARCH__ >= 900
-  return cooperative_groups::this_cluster().map_shared_rank(own, rank);
-#else
-  return own;
-#endif
-}
-
-// Leaves the sums of this block's pixels in the first row of `partial`.
+// Leaves the sums of this block's pixels in the first row of `partial`, image after image.
 template <class T>
 __device__ void sum_pixels(const ExciteArguments& a, float* partial) {
-  constexpr int kPixels = kPixelBytesInFlight / sizeof(Run<T, kWidth>);
+  constexpr int kPixels = ExciteLayout::kPixelBytesInFlight / sizeof(Run<T, kWidth>), kFold = 32;
+  const ExciteLayout& layout = a.layout;
   const Image& x = a.e.x;
-  const auto [sharer, run] = a.runs.divide(threadIdx.x);
-  const int pixels = x.h * x.w, step = a.sharers * gridDim.y;
-  if (sharer < a.sharers) {
-    const T* start = x.at<const T>({int(blockIdx.x), 0, 0}, run * kWidth);
+  const auto [part, slice] = layout.slices.divide(blockIdx.y);
+  const auto [sharer, column] = layout.columns.divide(threadIdx.x);
+  const auto [image, run] = layout.slice_runs.divide(column);
+  const int pixels = x.h * x.w,
+            step = layout.sharers * layout.slices.divide(layout.cluster).quotient;
+  if (sharer < layout.sharers) {
+    const T* start =
+        x.at<const T>({min(int(blockIdx.x) * layout.images + image, x.n - 1), 0, 0},
+                      min((slice * layout.slice_runs.value() + run) * kWidth, x.c - kWidth));
     Run<float, kWidth> sums{};
-    for (int first = blockIdx.y * a.sharers + sharer; first < pixels; first += kPixels * step) {
+#pragma unroll 1
+    for (int first = part * layout.sharers + sharer; first < pixels; first += kPixels * step) {
       Run<T, kWidth> runs[kPixels];
 #pragma unroll
       for (int i = 0; i < kPixels; ++i) {
@@ -62,171 +49,199 @@ __device__ void sum_pixels(const ExciteArguments& a, float* partial) {
     }
     sums.store(partial + threadIdx.x * kWidth);
   }
-  // Eight rows become one in each round.
-  for (int rows = a.sharers; rows > 1; rows = ceil_div(rows, 8)) {
+  const int width = layout.columns.value() * kWidth;
+#pragma unroll 1
+  for (int rows = layout.sharers; rows > 1; rows = ceil_div(rows, kFold)) {
     __syncthreads();
-    const int left = ceil_div(rows, 8) * x.c;
-    for (int i = threadIdx.x; i < left; i += blockDim.x) {
+    const int left = ceil_div(rows, kFold) * width, end = rows * width;
+#pragma unroll 1
+    for (int i = threadIdx.x; i < left; i += kThreads) {
       float sum = 0;
+#pragma unroll 1
+      for (int first = i; first < end; first += 8 * left) {
 #pragma unroll
-      for (int j = 0; j < 8; ++j) sum += i + j * left < rows * x.c ? partial[i + j * left] : 0.f;
+        for (int j = 0; j < 8; ++j) sum += first + j * left < end ? partial[first + j * left] : 0.f;
+      }
       partial[i] = sum;
     }
   }
 }
 
-// This block's share of a layer's filters.
+// What this block has of one layer. It may end before its LayerShare does.
 template <class T>
-struct Share {
-  // When they are staged.
-  static int bytes(int filters, int inputs, int blocks) {
-    return round_up<int>(
-        ceil_div(filters, blocks) * (round_up(inputs, kWidth) * sizeof(T) + 2 * sizeof(float)),
-        kVectorBytes);
-  }
+struct LayerPart {
+  __device__ LayerPart(const InnerLayer& layer, const LayerShare& share, int all_filters,
+                       int all_runs, int first_filter, int first_run)
+      : share(share),
+        filters(min(share.filters.value(), all_filters - first_filter)),
+        runs(min(share.runs, all_runs - first_run)),
+        pitch(all_runs * kWidth),
+        weights(static_cast<const T*>(layer.weights) + first_filter * pitch + first_run * kWidth),
+        scales(layer.table + first_filter),
+        biases(scales + all_filters) {}
 
-  __device__ Share(const InnerLayer& layer, int filters, int inputs)
-      : runs(ceil_div(inputs, kWidth)) {
-    const int each = ceil_div<int>(filters, gridDim.y);
-    first = min(filters, int(blockIdx.y) * each), count = min(filters - first, each);
-    weights = static_cast<const T*>(layer.weights) + first * runs * kWidth;
-    scales = layer.table + first, biases = scales + filters;
-  }
-
-  __device__ int weight_bytes() const { return count * runs * kWidth * sizeof(T); }
-
-  __device__ void prefetch() const {
-    if (count == 0) return;
-    prefetch_range_to_l2(weights, weight_bytes());
-    prefetch_to_l2(scales), prefetch_to_l2(biases);
-  }
-
-  // Starts to copy them, and gives where they end.
-  __device__ char* stage(char* target) {
-    for (int byte = threadIdx.x * kVectorBytes; byte < weight_bytes();
-         byte += blockDim.x * kVectorBytes) {
-      copy_global_to_shared<kVectorBytes>(shared_address(target + byte), weights + byte / sizeof(T),
-                                          true);
+  // Starts to copy it.
+  __device__ void stage(char* shared, float* table) {
+    const int lanes = 1 << share.lane_bits, own_pitch = (share.runs | 1) * kWidth;
+    T* target = reinterpret_cast<T*>(shared + share.staged_at);
+    // Two lanes at least, which share a sector.
+    const int bits = max(share.lane_bits, 1), sharers = max(lanes, 2);
+#pragma unroll 1
+    for (int filter = threadIdx.x >> bits; filter < filters; filter += kThreads >> bits) {
+#pragma unroll 1
+      for (int i = (threadIdx.x & (sharers - 1)) * kVectorWidth<T>; i < runs * kWidth;
+           i += sharers * kVectorWidth<T>)
+        copy_global_to_shared<kVectorBytes>(shared_address(target + filter * own_pitch + i),
+                                            weights + filter * pitch + i, true);
     }
-    float* table = reinterpret_cast<float*>(target + weight_bytes());
-    for (int i = threadIdx.x; i < count; i += blockDim.x) {
+#pragma unroll 1
+    for (int i = threadIdx.x; i < filters; i += kThreads) {
       copy_global_to_shared<4>(shared_address(table + i), scales + i, true);
-      copy_global_to_shared<4>(shared_address(table + count + i), biases + i, true);
+      copy_global_to_shared<4>(shared_address(table + filters + i), biases + i, true);
     }
-    commit_copies();
-    weights = reinterpret_cast<T*>(target), scales = table, biases = table + count;
-    return reinterpret_cast<char*>(table + round_up(2 * count, 4));
+    weights = target, pitch = own_pitch, scales = table, biases = table + filters;
   }
 
-  int runs, first, count;
+  // Calls `take(image, filter, lane, sum)` in each lane that shares the filter.
+  template <class Take>
+  __device__ void multiply(const float* inputs, int images, const Take& take) const {
+    const int lanes = 1 << share.lane_bits, lane = threadIdx.x & (lanes - 1);
+    const int count = images * share.filters.value();
+#pragma unroll 1
+    for (int first = 0; first + (threadIdx.x / 32 * 32 >> share.lane_bits) < count;
+         first += kThreads >> share.lane_bits) {
+      const auto [image, filter] = share.filters.divide(first + (threadIdx.x >> share.lane_bits));
+      const bool exists = image < images && filter < filters;
+      float sums[2] = {};
+#pragma unroll 2
+      for (int run = lane; run < (exists ? runs : 0); run += lanes) {
+        const auto w = Run<T, kWidth>::load(weights + filter * pitch + run * kWidth);
+        const auto x = Run<float, kWidth>::load(inputs + (image * share.runs + run) * kWidth);
+#pragma unroll
+        for (int i = 0; i < kWidth; ++i) sums[i % 2] += x[i] * w[i];
+      }
+      float sum = sums[0] + sums[1];
+#pragma unroll 1
+      for (int distance = lanes / 2; distance > 0; distance /= 2)
+        sum += __shfl_xor_sync(~0u, sum, distance);
+      if (exists) take(image, filter, lane, sum);
+    }
+  }
+
+  __device__ float finished(const Activation& activation, int filter, float sum) const {
+    float value[] = {sum * scales[filter] + biases[filter]};
+    activation.apply(value);
+    return value[0];
+  }
+
+  const LayerShare& share;
+  int filters, runs, pitch;
   const T* weights;
   const float *scales, *biases;
 };
 
-// Calls `take(filter, result)`. A few adjacent lanes share each filter.
-template <class T, class Take>
-__device__ void apply_layer(const InnerLayer& layer, const Share<T>& share, const float* input,
-                            const Take& take) {
-  constexpr int kRuns = kInFlight * 2 / sizeof(T);
-  // As many as can be busy in one round, and at least enough to load a filter at once.
-  int lane_bits = 0;
-  const auto is_useful = [&](int lanes) {
-    return kRuns * lanes < share.runs ||
-           (lanes < share.runs && 2 * lanes * share.count <= blockDim.x);
-  };
-  while (lane_bits < 5 && is_useful(1 << lane_bits)) ++lane_bits;
-  const int lanes = 1 << lane_bits, lane = threadIdx.x & (lanes - 1);
-  for (int first = 0; first < share.count; first += blockDim.x >> lane_bits) {
-    if (first + (threadIdx.x / 32 * 32 >> lane_bits) >= share.count) break;
-    const int wanted = first + (threadIdx.x >> lane_bits), filter = min(wanted, share.count - 1);
-    const T* weights = share.weights + filter * share.runs * kWidth;
-    const float scale = share.scales[filter], bias = share.biases[filter];
-    float sum[1] = {};
-    for (int run = lane; run < share.runs && wanted == filter; run += kRuns * lanes) {
-      Run<T, kWidth> runs[kRuns];
-#pragma unroll
-      for (int i = 0; i < kRuns; ++i) {
-        runs[i] = Run<T, kWidth>::load_or_zero(weights + (run + i * lanes) * kWidth,
-                                               run + i * lanes < share.runs);
-      }
-#pragma unroll
-      for (int i = 0; i < kRuns; ++i) {
-        if (run + i * lanes >= share.runs) continue;
-        const auto x = Run<float, kWidth>::load(input + (run + i * lanes) * kWidth);
-#pragma unroll
-        for (int j = 0; j < kWidth; ++j) sum[0] += x[j] * runs[i][j];
-      }
+// Each block gets every block's sums, in the order of their ranks.
+class Exchange {
+ public:
+  __device__ Exchange(const ExciteArguments& a, char* shared)
+      : inbox(reinterpret_cast<float*>(shared + a.layout.inbox_at)),
+        floats(a.layout.images * a.layout.hidden.value()),
+        blocks_(a.layout.cluster),
+        arrived_{shared_address(shared) + a.layout.barrier_at} {
+#if __CUDA_ARCH__ >= 900
+    if (blocks_ == 1) return;
+    if (threadIdx.x == 0) {
+      arrived_.initialize(1), publish_barriers();
+      arrived_.arrive_expecting(blocks_ * a.layout.images * a.e.hidden * sizeof(float));
     }
-    for (int distance = lanes / 2; distance > 0; distance /= 2)
-      sum[0] += __shfl_xor_sync(~0u, sum[0], distance);
-    sum[0] = sum[0] * scale + bias;
-    layer.activation.apply(sum);
-    if (lane == 0 && wanted == filter) take(share.first + filter, sum[0]);
+    synchronize_cluster();
+#endif
   }
-}
+
+  // All `lanes` have the value.
+  __device__ void send(int index, float value, int lane, int lanes) const {
+    if (blocks_ == 1) return void(inbox[index] = value);
+#if __CUDA_ARCH__ >= 900
+    const uint32_t place = shared_address(inbox + blockIdx.y * floats + index);
+#pragma unroll 1
+    for (int rank = lane; rank < blocks_; rank += lanes)
+      send_one(in_block(rank, place), value, in_block(rank, arrived_.address));
+#endif
+  }
+
+  __device__ void await() const {
+#if __CUDA_ARCH__ >= 900
+    if (blocks_ > 1) return arrived_.wait(0);
+#endif
+    __syncthreads();
+  }
+
+  float* const inbox;
+  const int floats;  // From each block.
+
+ private:
+  int blocks_;
+  Barrier arrived_;
+};
 
 template <class T>
-__global__ void __launch_bounds__(kMaxThreads, 1)
+__global__ void __launch_bounds__(kThreads, 2)
     excite_kernel(const __grid_constant__ ExciteArguments a) {
-  extern __shared__ __align__(16) char shared[];
+  extern __shared__ __align__(16) char excite_memory[];
   const Excitation& e = a.e;
-  float* partial = reinterpret_cast<float*>(shared);
-  float *means = partial + blockDim.x * kWidth, *hidden = means + e.x.c;
-  Share<T> squeezed(e.squeeze, e.hidden, e.x.c), excited(e.excite, e.x.c, e.hidden);
-  if (a.staged_at > 0) {
+  const ExciteLayout& layout = a.layout;
+  const int first_run = layout.slices.divide(blockIdx.y).remainder * layout.squeeze.runs;
+  const int first_filter = blockIdx.y * layout.excite.filters.value();
+  LayerPart<T> squeeze(e.squeeze, layout.squeeze, e.hidden, e.x.c / kWidth, 0, first_run);
+  LayerPart<T> excite(e.excite, layout.excite, e.x.c, layout.excite.runs, first_filter, 0);
+  if (layout.stages) {
+    float* tables = reinterpret_cast<float*>(excite_memory + layout.tables_at);
     wait_for_weights(e.has_constant_weights);
-    excited.stage(squeezed.stage(shared + a.staged_at));
-  } else if (blockIdx.x == 0 && threadIdx.x == 0) {
-    squeezed.prefetch(), excited.prefetch();
+    squeeze.stage(excite_memory, tables), excite.stage(excite_memory, tables + 2 * e.hidden);
+    commit_copies();
   }
-  if (e.hidden + threadIdx.x < excited.runs * kWidth) hidden[e.hidden + threadIdx.x] = 0;
+  const Exchange exchange(a, excite_memory);
   wait_for_previous_kernel();
 
-  sum_pixels<T>(a, partial);
-  synchronize_image();
-  for (int channel = threadIdx.x; channel < e.x.c; channel += blockDim.x) {
+  float* sums = reinterpret_cast<float*>(excite_memory);
+  sum_pixels<T>(a, sums);
+  wait_for_copies<0>();
+  __syncthreads();
+  squeeze.multiply(sums, layout.images, [&](int image, int filter, int lane, float sum) {
+    exchange.send(image * layout.hidden.value() + filter, sum, lane, 1 << layout.squeeze.lane_bits);
+  });
+  exchange.await();
+
+  // The hidden layer takes the place of the first block's sums.
+#pragma unroll 1
+  for (int i = threadIdx.x; i < exchange.floats; i += kThreads) {
+    const int filter = layout.hidden.divide(i).remainder;
     float sum = 0;
 #pragma unroll
     for (int rank = 0; rank < kMaxSplits; ++rank)
-      sum += rank < gridDim.y ? *of_block(rank, partial + channel) : 0.f;
-    means[channel] = sum / (e.x.h * e.x.w);
+      sum += rank < layout.cluster ? exchange.inbox[rank * exchange.floats + i] : 0.f;
+    exchange.inbox[i] =
+        filter < e.hidden ? squeeze.finished(e.squeeze.activation, filter, sum * a.pixel_share) : 0;
   }
-  wait_for_copies<0>();
   __syncthreads();
-  apply_layer<T>(e.squeeze, squeezed, means, [&](int filter, float value) {
-    for (int rank = 0; rank < gridDim.y; ++rank) *of_block(rank, hidden + filter) = value;
+  excite.multiply(exchange.inbox, layout.images, [&](int image, int filter, int lane, float sum) {
+    const int n = blockIdx.x * layout.images + image;
+    if (lane == 0 && n < e.x.n)
+      *e.y.at<T>({n, 0, 0}, first_filter + filter) =
+          T(excite.finished(e.excite.activation, filter, sum));
   });
-  synchronize_image();
-  apply_layer<T>(e.excite, excited, hidden, [&](int filter, float value) {
-    *e.y.at<T>({int(blockIdx.x), 0, 0}, filter) = static_cast<T>(value);
-  });
-}
-
-template <class T>
-void launch_excite(const Excitation& e, const Queue& queue) {
-  constexpr int kPixels = kPixelBytesInFlight / sizeof(Run<T, kWidth>);
-  const Device& device = queue.device;
-  int cluster = device.largest_cluster;
-  // Large clusters do not pack tightly.
-  while (cluster > 1 && int64_t{e.x.n} * cluster > device.multiprocessors - 4 * (cluster - 2))
-    cluster /= 2;
-  // A few small images are a matter of latency, which more threads only add to.
-  const int runs = e.x.c / kWidth, wanted = ceil_div(e.x.h * e.x.w, kPixels * cluster);
-  const bool is_small = cluster == kMaxSplits && int64_t{runs} * wanted <= kMaxThreads / 2;
-  const int threads = is_small ? kMaxThreads / 2 : kMaxThreads;
-  const int bytes = sizeof(float) * (threads * kWidth + e.x.c + round_up(e.hidden, kWidth));
-  const int staged =
-      Share<T>::bytes(e.hidden, e.x.c, cluster) + Share<T>::bytes(e.x.c, e.hidden, cluster);
-  const bool stages = bytes + staged <= device.shared_bytes_per_block;
-  launch<excite_kernel<T>>(
-      {dim3(e.x.n, cluster), dim3(threads), bytes + stages * staged, cluster}, queue,
-      ExciteArguments{e, Divisor(runs), std::min(threads / runs, wanted), stages ? bytes : 0});
 }
 
 }  // namespace
 
 void run(const Excitation& e, const Queue& queue) {
-  with_float_type(e.type, [&](auto element) { launch_excite<decltype(element)>(e, queue); });
+  const ExciteLayout layout(e, queue.device);
+  const LaunchShape shape{dim3(ceil_div(e.x.n, layout.images), layout.cluster), dim3(kThreads),
+                          layout.bytes, layout.cluster};
+  with_float_type(e.type, [&](auto element) {
+    launch<excite_kernel<decltype(element)>>(shape, queue,
+                                             ExciteArguments{e, layout, 1.f / (e.x.h * e.x.w)});
+  });
 }
 
 }  // namespace convpack::cuda

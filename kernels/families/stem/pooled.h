@@ -5,14 +5,14 @@
 
 namespace convpack::cuda {
 
-// A block goes down one piece of a strip of the pool's results.
+// Each warpgroup of a block goes down one piece of a strip of the pool's results.
 struct PooledLayout {
-  static constexpr int kThreads = 128, kResidentBlocks = 3, kFilters = 64;
+  static constexpr int kMostWarpgroups = 3, kFilters = 64;
   static constexpr int kMostColumns = 30;  // They read 127 of x, and a thread loads one.
 
   PooledLayout(const Convolution& conv, const Device& device);
 
-  int across, columns, down, rows;
+  int across, columns, down, rows, warpgroups;
 };
 
 // A 3x3 or 7x7 window and a 3x3 pool, both at stride 2.

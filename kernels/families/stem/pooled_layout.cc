@@ -21,19 +21,20 @@ bool suits_pooled_stem(const Convolution& conv, const Device& device) {
 PooledLayout::PooledLayout(const Convolution& conv, const Device& device)
     : across(ceil_div(conv.epilogue.y.w, kMostColumns)),
       columns(ceil_div(conv.epilogue.y.w, across)) {
-  // In the time that a row takes on the tensor cores. A block alone leaves them idle in between.
-  constexpr double kFirstRow = 1, kStart = 4, kRowAlone = 2.5;
+  // In the time that a row takes on the tensor cores. A warpgroup alone leaves them idle in
+  // between.
+  constexpr double kStart = 6, kFirstRow = 0.5, kRowAlone = 2.2;
   constexpr int kMostPieces = 64;
   const Image& y = conv.epilogue.y;
   double least = INFINITY;
   for (int pieces = 1; pieces <= std::min(y.h, kMostPieces); ++pieces) {
     const int height = ceil_div(y.h, pieces), count = ceil_div(y.h, height);
-    const int64_t blocks = ceil_div<int64_t>(
-        int64_t{y.n} * across * count * ceil_div(y.c, kFilters), device.multiprocessors);
-    const double time =
-        std::max(blocks * (kFirstRow + height) + kStart,
-                 ceil_div<int64_t>(blocks, kResidentBlocks) * (kStart + kRowAlone * height));
-    if (time < least) least = time, down = count, rows = height;
+    const int64_t each = ceil_div<int64_t>(int64_t{y.n} * across * count * ceil_div(y.c, kFilters),
+                                           device.multiprocessors);
+    const int together = std::clamp<int64_t>(each, 1, kMostWarpgroups);
+    const double time = ceil_div<int64_t>(each, together) *
+                        (kStart + std::max<double>(together, kRowAlone) * (kFirstRow + height));
+    if (time < least) least = time, down = count, rows = height, warpgroups = together;
   }
 }
 

@@ -5,6 +5,7 @@
 // Bytes are multiplied as halves, whose sums are exact at this depth.
 #include "generated/wgmma.cuh"
 #include "kernels/families/gemm_sm90/ptx.cuh"
+#include "kernels/families/gemm_sm90/turns.cuh"
 #include "kernels/families/stem/picture.cuh"
 #include "kernels/families/stem/pooled.h"
 #include "kernels/families/support/launch.cuh"
@@ -14,15 +15,21 @@
 namespace convpack::cuda {
 namespace {
 
-constexpr int kThreads = PooledLayout::kThreads, kFilters = PooledLayout::kFilters;
+constexpr int kFilters = PooledLayout::kFilters;
 constexpr int kSums = 32, kPooled = kSums / 2;  // Of a lane, for one row.
 
 // The rows of x go round in a ring, a group for each row of the pool. A row lies there twice, the
 // second time with zeros in its odd columns: the pixel after a window must not meet even a weight
 // of zero, since it may be infinite.
 constexpr int kGroupRows = 4, kRingRows = 16, kPixelBytes = 8;
-constexpr int kCopyBytes = kThreads * kPixelBytes, kRowBytes = 2 * kCopyBytes;
+constexpr int kCopyBytes = 128 * kPixelBytes, kRowBytes = 2 * kCopyBytes;
 constexpr int kRingBytes = kRingRows * kRowBytes;
+
+// Shared memory holds each warpgroup's ring, these, and the filters.
+struct Tables {
+  float scales[kFilters], biases[kFilters];
+  int integer_biases[kFilters];
+};
 
 struct PooledArguments {
   Convolution conv;
@@ -32,6 +39,7 @@ struct PooledArguments {
   PixelIndexer pieces;
   Sweep sweep;
   Divisor filter_runs;
+  int piece_count;
 };
 
 template <class T, int Size>
@@ -41,11 +49,17 @@ class PooledStem {
   static constexpr int kRowSteps = (Size + 1) / 4, kSteps = Size * kRowSteps;
 
  public:
-  __device__ PooledStem(const PooledArguments& a, char* shared) : a_(a), shared_(shared) {
-    const Pixel piece = a.pieces(a.sweep(blockIdx.x));
+  __device__ PooledStem(const PooledArguments& a, char* shared, int warpgroup)
+      : a_(a),
+        ring_(shared + warpgroup * kRingBytes),
+        tables_(*reinterpret_cast<Tables*>(shared + a.layout.warpgroups * kRingBytes)),
+        warpgroup_(warpgroup) {
+    const int index = blockIdx.x * a.layout.warpgroups + warpgroup;
+    const Pixel piece = a.pieces(a.sweep(min(index, a.piece_count - 1)));
     corner_ = {piece.n, piece.h * a.layout.rows, piece.w * a.layout.columns};
     top_ = a.pool.window.origin(corner_);
-    origin_ = a.conv.window.origin(top_), origin_.w += threadIdx.x;
+    origin_ = a.conv.window.origin(top_), origin_.w += threadIdx.x % 128;
+    rows_ = index < a.piece_count ? min(a.layout.rows, a.conv.epilogue.y.h - corner_.h) : 0;
   }
 
   __device__ void prefetch() const {
@@ -55,69 +69,77 @@ class PooledStem {
 
   // A filter with a negative scale is negated, so that its largest sum gives its largest result.
   __device__ void load_filters() {
-    const int count = a_.conv.epilogue.y.c, channels = a_.conv.x.c;
-    for (int item = threadIdx.x; item < kFilters * a_.filter_runs.value(); item += kThreads) {
+    const Epilogue& epilogue = a_.conv.epilogue;
+    const int count = epilogue.y.c, channels = a_.conv.x.c;
+    const Weight* staged = reinterpret_cast<const Weight*>(&tables_ + 1);
+    for (int item = threadIdx.x; item < kFilters * a_.filter_runs.value(); item += blockDim.x) {
       const auto [row, run] = a_.filter_runs.divide(item);
       const int filter = blockIdx.y * kFilters + row;
-      copy_global_to_shared<kVectorBytes>(
-          shared_address(shared_) + kRingBytes + item * kVectorBytes,
-          static_cast<const Weight*>(a_.conv.weights) + filter * a_.conv.filter_stride +
-              run * kVectorWidth<T>,
-          filter < count);
+      copy_global_to_shared<kVectorBytes>(shared_address(staged) + item * kVectorBytes,
+                                          static_cast<const Weight*>(a_.conv.weights) +
+                                              filter * a_.conv.filter_stride +
+                                              run * kVectorWidth<T>,
+                                          filter < count);
     }
     commit_copies();
-#pragma unroll
-    for (int i = 0; i < 2; ++i)
-      signs_[i] = filter() < count && a_.conv.epilogue.table[filter() + i] < 0 ? -1 : 1;
+    if (const int filter = blockIdx.y * kFilters + threadIdx.x;
+        threadIdx.x < kFilters && filter < count) {
+      tables_.scales[threadIdx.x] = epilogue.table[filter];
+      tables_.biases[threadIdx.x] = epilogue.table[count + filter];
+      if constexpr (kIsByte<T>) tables_.integer_biases[threadIdx.x] = epilogue.bytes.bias[filter];
+    }
     wait_for_copies<0>();
     __syncthreads();
 
     const int pixel = threadIdx.x / 2 % 2, channel = threadIdx.x % 2 * 2;
     const int pitch = a_.filter_runs.value() * kVectorWidth<T>;
     const uint32_t exists = (channel < channels) * 0xffffu + (channel + 1 < channels) * 0xffff0000u;
-    const Weight* own = reinterpret_cast<const Weight*>(shared_ + kRingBytes) +
-                        filter() % kFilters * pitch + pixel * channels + channel;
+    const Weight* own = staged + filter() * pitch + pixel * channels + channel;
+    const auto sign_of = [&](int i) { return tables_.scales[filter() + i] < 0 ? 0x80008000 : 0; };
+    const uint32_t signs[] = {sign_of(0), sign_of(1)};
 #pragma unroll
     for (int i = 0; i < 4 * kSteps; ++i) {
       const int step = i / 4, column = step % kRowSteps * 4 + i % 4 / 2 * 2;
       const Weight* two = own + i % 2 * pitch + (step / kRowSteps * Size + column) * channels;
       const uint32_t word = as_bits(PairOf<Operand>(Operand(two[0]), Operand(two[1])));
-      filters_[step][i % 4] =
-          (word & (column + pixel < Size ? exists : 0)) ^ (signs_[i % 2] < 0 ? 0x80008000 : 0);
+      filters_[step][i % 4] = (word & (column + pixel < Size ? exists : 0)) ^ signs[i % 2];
     }
   }
 
+  // A row of the pool has an odd row of sums, and the even ones on both sides of that.
   __device__ void run() {
-    const int rows = 2 * min(a_.layout.rows, a_.conv.epilogue.y.h - corner_.h) + 1;
+    const Turns turns(warpgroup_, a_.layout.warpgroups);
     PictureColumn<T, kGroupRows> column;
-    float sums[kSums] = {}, largest[kSums];
-#pragma unroll
-    for (float& value : largest) value = -INFINITY;
+    float odd[kSums] = {}, even[kSums] = {};
     // The first rounds only load.
 #pragma unroll 1
-    for (int row = -1 - 2 * kRowSteps; row < rows; ++row) {
-      const int group = (row + 1 + 2 * kRowSteps) / 2;
-      const bool loads = row + 2 < rows;
-      if (row % 2 != 0 && loads)
+    for (int row = -1 - kRowSteps; row < a_.layout.rows; ++row) {
+      const int group = row + 1 + kRowSteps;
+      const bool loads = row + 1 < rows_;
+      if (loads)
         column.fetch(a_.picture, {origin_.n, origin_.h + kGroupRows * group - 1, origin_.w}, 1,
                      INT_MAX);
       if (row >= 0) {
-        multiply(sums, row);
-        include(largest, sums, row);
+        turns.take(), multiply(odd, 2 * row + 1), turns.pass();
+        if (top_.h + 2 * row >= 0) include(odd, even);
       }
-      if (row % 2 != 0) continue;
+      if (row >= -1) multiply(even, 2 * row + 2);
+      // Before the results are stored, or the fence would wait for those.
       if (loads) store(column, group);
       fence_for_engines();
-      __syncthreads();
+      synchronize_warpgroups<1>(warpgroup_);
+      if (in_range(row, rows_)) include(odd, even), finish(odd, row);
     }
+    turns.end();
   }
 
  private:
-  // The first of the lane's two.
-  static __device__ int filter() { return blockIdx.y * kFilters + threadIdx.x / 4 * 2; }
+  // The first of the lane's two, within the block's.
+  static __device__ int filter() { return threadIdx.x % 128 / 4 * 2; }
 
   __device__ void store(const PictureColumn<T, kGroupRows>& column, int group) const {
-    char* first = shared_ + kGroupRows * group % kRingRows * kRowBytes + threadIdx.x * kPixelBytes;
+    char* first =
+        ring_ + kGroupRows * group % kRingRows * kRowBytes + threadIdx.x % 128 * kPixelBytes;
     column.template hand_over<Operand>(a_.picture, [&](int i, const auto& pixel) {
       const uint2 words = reinterpret_cast<const uint2&>(pixel);
       *reinterpret_cast<uint2*>(first + i * kRowBytes) = words;
@@ -126,14 +148,17 @@ class PooledStem {
     });
   }
 
+  // For a row that does not exist, the nearest that does changes no maximum.
   __device__ void multiply(float (&sums)[kSums], int row) {
+    row = min(max(row, -top_.h), a_.pool.height - 1 - top_.h);
+    __syncwarp();
     pin_all(sums), pin_all(filters_);
     begin_products();
 #pragma unroll
     for (int step = 0; step < kSteps; ++step) {
       const uint32_t slot = unsigned(2 * row + 1 + step / kRowSteps) % kRingRows;
       const bool ends_window = step % kRowSteps == kRowSteps - 1;
-      const uint64_t first = unswizzled_operand_at(shared_address(shared_) + step % kRowSteps * 32,
+      const uint64_t first = unswizzled_operand_at(shared_address(ring_) + step % kRowSteps * 32,
                                                    16 + ends_window * kCopyBytes);
       start_product(Operand{}, sums, filters_[step], first + slot * (kRowBytes / 16), step > 0);
     }
@@ -142,41 +167,47 @@ class PooledStem {
     pin_all(sums), pin_all(filters_);
   }
 
-  // An even row ends one window of the pool, and starts the next.
-  __device__ void include(float (&largest)[kSums], const float (&sums)[kSums], int row) const {
-    if (in_range(top_.h + row, a_.pool.height)) {
+  static __device__ void include(float (&largest)[kSums], const float (&sums)[kSums]) {
 #pragma unroll
-      for (int i = 0; i < kSums; ++i) largest[i] = larger(largest[i], sums[i]);
+    for (int i = 0; i < kSums; ++i) largest[i] = larger(largest[i], sums[i]);
+  }
+
+  // Among the first `Count` sums.
+  template <int Count>
+  __device__ void hide_outer_columns(float (&sums)[kSums]) const {
+#pragma unroll
+    for (int i = 0; i < Count; ++i) {
+      if (!in_range(top_.w + threadIdx.x % 4 * 2 + i / 4 * 8 + i % 2, a_.pool.width))
+        sums[i] = -INFINITY;
     }
-    if (row % 2 != 0 || row == 0) return;
-    finish(largest, row / 2 - 1);
-#pragma unroll
-    for (int i = 0; i < kSums; ++i) largest[i] = sums[i];
   }
 
   // Of every 8 columns a lane has two, and gets the third of their window from its neighbour.
   __device__ void finish(float (&largest)[kSums], int row) const {
     const Epilogue& epilogue = a_.conv.epilogue;
-    const int place = threadIdx.x % 4;
-    if (top_.w < 0 || top_.w + 2 * a_.layout.columns >= a_.pool.width) {
-#pragma unroll
-      for (int i = 0; i < kSums; ++i) {
-        if (!in_range(top_.w + 2 * place + i / 4 * 8 + i % 2, a_.pool.width))
-          largest[i] = -INFINITY;
-      }
-    }
-    SumOf<T> pooled[kPooled];
+    const int place = threadIdx.x % 4, own_filter = blockIdx.y * kFilters + filter();
+    hide_outer_columns<4>(largest);
+    if (top_.w + 2 * a_.layout.columns >= a_.pool.width) hide_outer_columns<kSums>(largest);
+    float values[kPooled];
 #pragma unroll
     for (int i = 0; i < kPooled; ++i) {
       const float offered = place == 0 ? largest[(2 * i + 4) % kSums] : largest[2 * i];
       const float third = __shfl_sync(~0u, offered, place + 1, 4);
-      pooled[i] = signs_[i % 2] * larger(larger(largest[2 * i], largest[2 * i + 1]), third);
+      const float sum = larger(larger(largest[2 * i], largest[2 * i + 1]), third);
+      const float scale = tables_.scales[filter() + i % 2], bias = tables_.biases[filter() + i % 2];
+      if constexpr (kIsByte<T>) {
+        // The sum is a whole number below 2^23, and so is its bias.
+        values[i] =
+            ((scale < 0 ? -1.f : 1.f) * sum + tables_.integer_biases[filter() + i % 2]) * scale +
+            bias;
+      } else {
+        values[i] = sum * fabsf(scale) + bias;
+      }
     }
-    if (filter() >= epilogue.y.c) return;
-    float values[kPooled];
-    epilogue.transform<T>(values, pooled, filter(), VectorAccess<2>{});
-    const int columns = min(a_.layout.columns, epilogue.y.w - corner_.w);
-    T* target = epilogue.y.at<T>({corner_.n, corner_.h + row, corner_.w + place}, filter());
+    epilogue.activation.template apply_common<T>(values);
+    const int columns =
+        own_filter < epilogue.y.c ? min(a_.layout.columns, epilogue.y.w - corner_.w) : 0;
+    T* target = epilogue.y.at<T>({corner_.n, corner_.h + row, corner_.w + place}, own_filter);
     const auto results = epilogue.rounded<T, kPooled>(values);
 #pragma unroll
     for (int i = 0; i < kPooled / 2; ++i, target += 4 * epilogue.y.stride_w)
@@ -185,17 +216,18 @@ class PooledStem {
   }
 
   const PooledArguments& a_;
-  char* shared_;
+  char* ring_;
+  Tables& tables_;
+  int warpgroup_, rows_;
   Pixel corner_, top_, origin_;  // Of the piece: in y, before the pool, and for this thread in x.
   uint32_t filters_[kSteps][4];
-  float signs_[2];
 };
 
 template <class T, int Size>
-__global__ void __launch_bounds__(kThreads, PooledLayout::kResidentBlocks)
+__global__ void __launch_bounds__(128 * PooledLayout::kMostWarpgroups, 1)
     pooled_stem_kernel(const __grid_constant__ PooledArguments a) {
   extern __shared__ __align__(128) char pooled_memory[];
-  PooledStem<T, Size> stem(a, pooled_memory);
+  PooledStem<T, Size> stem(a, pooled_memory, __shfl_sync(~0u, threadIdx.x / 128, 0));
   stem.prefetch();
   wait_for_weights(a.conv.has_constant_weights);
   stem.load_filters();
@@ -216,10 +248,13 @@ void launch_pooled_stem(const Convolution& conv, const Queue& queue) {
                           layout,
                           PixelIndexer(layout.down, layout.across),
                           Sweep::next(pieces),
-                          Divisor(filter_bytes / kVectorBytes)};
+                          Divisor(filter_bytes / kVectorBytes),
+                          pieces};
   // Lanes read a little beyond the last filter, and drop that.
-  const LaunchShape shape{dim3(pieces, ceil_div(y.c, kFilters)), dim3(kThreads),
-                          kRingBytes + kFilters * filter_bytes + kVectorBytes};
+  const int bytes =
+      layout.warpgroups * kRingBytes + sizeof(Tables) + kFilters * filter_bytes + kVectorBytes;
+  const LaunchShape shape{dim3(ceil_div(pieces, layout.warpgroups), ceil_div(y.c, kFilters)),
+                          dim3(128 * layout.warpgroups), bytes};
   const auto launch_for = [&](auto element) {
     using T = decltype(element);
     conv.window.w.size == 3 ? launch<pooled_stem_kernel<T, 3>>(shape, queue, a)

@@ -60,7 +60,10 @@ double least_cost(const Convolution& conv, const Queue& queue) {
 double cost_of_adjusting_loads(const Convolution& conv, const Queue& queue) {
   Convolution plain = conv;
   plain.variation = nullptr;
-  return least_cost(conv, queue) - least_cost(plain, queue);
+  const ConvPlan plan = choose_conv_plan(conv, queue);
+  if (!queue.choice.preferred_kernel.empty() && plan.name() == queue.choice.preferred_kernel)
+    return -INFINITY;
+  return estimated_cost(plan, conv, queue.device) - least_cost(plain, queue);
 }
 
 double map_microseconds(const Image& image, DataType type, const Device& device) {

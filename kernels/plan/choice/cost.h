@@ -17,7 +17,7 @@ inline double overlapped(double first, double second) {
 // Of the kernel that would be chosen.
 double least_cost(const Convolution& conv, const Queue& queue);
 
-// What a Gate or a norm adds to a 1x1 layer.
+// What a Gate or a norm adds to a 1x1 layer. Nothing outweighs a kernel that the user prefers.
 double cost_of_adjusting_loads(const Convolution& conv, const Queue& queue);
 
 // Of a launch that reads it and writes as much.

@@ -5,6 +5,20 @@
 #include "kernels/plan/choice/cost.h"
 
 namespace convpack::cuda {
+namespace {
+
+// Only the widest products hide much of it.
+double adjusting_microseconds(const Convolution& conv, const WarpgroupTile& tile, int slices) {
+  constexpr double kGateStart = 0.3, kNormStart = 0.4, kPixelNormStart = 0.6;
+  constexpr double kGate = 0.05, kNorm = 0.08, kWidest = 0.5;  // For a slice of 64 pixels.
+  return (conv.has<Gate>()        ? kGateStart
+          : conv.has<PixelNorm>() ? kPixelNormStart
+                                  : kNormStart) +
+         slices * tile.rows() / 64 * (conv.has<Gate>() ? kGate : kNorm) *
+             (tile.filters > 128 ? kWidest : 1);
+}
+
+}  // namespace
 
 double warp_gemm_microseconds(const ConvPlan& plan, const Convolution& conv, const Device& device) {
   constexpr double kLaunch = 1.13;
@@ -70,8 +84,6 @@ double warpgroup_gemm_microseconds(const ConvPlan& plan, const Convolution& conv
   // else to do while it waits for those of its first tile.
   constexpr double kColdShift = 0.6;
   constexpr double kTmaShiftRefetch = 0.0245;
-  // For each slice of 64 pixels.
-  constexpr double kGate = 0.01, kNorm = 0.03;
 
   const WarpgroupTile& tile = kWarpgroupTiles[plan.tile];
   const WarpgroupLayout layout(tile, plan.splits, conv, device);
@@ -92,10 +104,8 @@ double warpgroup_gemm_microseconds(const ConvPlan& plan, const Convolution& conv
       layout.slices_per_split * ceil_div(layout.tiles, layout.blocks) > layout.stages;
   const double round_trip =
       refills * kRoundTrip / layout.stages / std::min(tiles, tile.resident_blocks);
-  const double adjust = !conv.adjusts_pixels() ? 0 : conv.has<Gate>() ? kGate : kNorm;
   const double products =
-      layout.slices_per_split *
-      (overlapped(overlapped(kMultiply * area, load), round_trip) + adjust * tile.rows() / 64);
+      layout.slices_per_split * overlapped(overlapped(kMultiply * area, load), round_trip);
   const bool has_residual = conv.epilogue.residual_place != Residual::kNone;
   const double patches = 1.0 * tile.rows() / (64 * tile.warpgroups) *
                          std::min(tile.filters, conv.group_filters()) / 64;
@@ -111,8 +121,11 @@ double warpgroup_gemm_microseconds(const ConvPlan& plan, const Convolution& conv
       1 + (conv.has<ShiftMap>()) * kTmaShiftRefetch * std::log2(layout.filter_tiles);
   const bool is_cold = conv.has<ShiftMap>() && conv.x.pixels() > conv.epilogue.y.pixels() &&
                        int64_t{conv.x.pixels()} * conv.x.c * size_of(conv.type) > device.l2_bytes;
+  const double adjusting = conv.adjusts_pixels()
+                               ? adjusting_microseconds(conv, tile, tiles * layout.slices_per_split)
+                               : 0;
   return kStart + is_cold * kColdShift * area +
-         overlapped(compute, refetching * memory_microseconds(conv, device));
+         overlapped(compute + adjusting, refetching * memory_microseconds(conv, device));
 }
 
 double halo_microseconds(const ConvPlan& plan, const Convolution& conv, const Device& device) {

@@ -193,10 +193,7 @@ class Program:
         self._advance([node])
 
     def _try_node(self, node: ir.Node) -> bool:
-        tensors = len(
-            {x for each in self._instructions for x in each.operands if isinstance(x, Step)}
-        )
-        if tensors + 2 + len(node.inputs) - 1 > MOST_OPERANDS:
+        if self._tensors() + 2 + len(node.inputs) - 1 > MOST_OPERANDS:
             return False
         try:
             self._absorb_node(node)
@@ -249,14 +246,15 @@ class Program:
             if len(set(first.inputs)) > MOST_OPERANDS or len(first.inputs) > MOST_INSTRUCTIONS:
                 raise Unsupported("it has too many inputs")
             self._absorb_node(first)
-        while self._has_room():
-            readers = self.value.consumers()
-            if readers and self._absorb_by_algebra(readers[0], None):
+        instructions, operands = _ROOM
+        while len(self._instructions) + instructions + 2 <= MOST_INSTRUCTIONS:
+            readers, has_room = self.value.consumers(), self._tensors() + operands <= MOST_OPERANDS
+            if has_room and readers and self._absorb_by_algebra(readers[0], None):
                 continue
             node = self._scope.next_node(self.value)
             if node is None or is_gating(node) or not self._keeps_shape(node):
                 break
-            if len(node.inputs) > _ROOM[0] or not self._try_node(node):
+            if len(node.inputs) > (instructions if has_room else 1) or not self._try_node(node):
                 break
 
     def _absorb_by_algebra(self, node: ir.Node, first: ir.Node | None) -> bool:
@@ -264,13 +262,8 @@ class Program:
             return False
         return self._absorb_activation(first) or self.absorb_affines(first=first)
 
-    def _has_room(self) -> bool:
-        tensors = {x for each in self._instructions for x in each.operands if isinstance(x, Step)}
-        instructions, operands = _ROOM
-        return (
-            len(self._instructions) + instructions + 2 <= MOST_INSTRUCTIONS
-            and len(tensors) + operands <= MOST_OPERANDS
-        )
+    def _tensors(self) -> int:
+        return len({x for each in self._instructions for x in each.operands if isinstance(x, Step)})
 
     def absorb_float8(self, node: ir.Node | None) -> bool:
         found = rounding_at(node, self._scope.next_node)
