@@ -122,6 +122,7 @@ constexpr std::pair<const char*, void (*)(Layers&, int)> kFusions[] = {
     {"aligned_concat", align_concat},
     {"moves_in_norm", moves_in_norm},
     {"layer_norm_in_loads", layer_norm_in_loads},
+    {"norm_in_weights", norm_in_weights},
 };
 
 }  // namespace

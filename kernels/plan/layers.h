@@ -44,11 +44,11 @@ struct Addend {
   bool is_identity = false;  // Then a weight is 1 from a filter's own channel, and otherwise 0.
 };
 
-// A layer norm whose scales and biases go into the weights of the layer that reads it.
+// A norm whose scales and biases go into the weights of the layer that reads it.
 struct FoldedNorm {
   int step;
   Affine affine;
-  float epsilon;
+  std::optional<PixelNorm> standardizes;  // For a layer norm.
 };
 
 Affine core_affine(const Graph& graph, const steps::Product& product, float x_scale);
@@ -56,7 +56,7 @@ Affine core_affine(const Graph& graph, const steps::Product& product, float x_sc
 struct Layer {
   bool is_fused() const {
     return shift != kNone || gate != kNone || norm || conversion || pool != kNone || shortcut ||
-           expansion || depthwise || squeeze || hidden || upsamples || blocks || layer_norm;
+           expansion || depthwise || squeeze || hidden || upsamples || blocks || folded_norm;
   }
 
   // The one that reads x.
@@ -80,7 +80,7 @@ struct Layer {
   bool upsamples = false, feeds_shift = false, is_averaged = false;
   std::optional<Affine> norm;
   std::optional<Conversion> conversion;
-  std::optional<FoldedNorm> layer_norm;
+  std::optional<FoldedNorm> folded_norm;
   std::optional<Blocks> blocks;
   std::unique_ptr<Layer> shortcut, expansion, depthwise, squeeze, hidden;
   std::vector<Addend> addends;    // If the weights are not just the step's.
@@ -153,6 +153,7 @@ void picture_in_loads(Layers& layers, int step);
 void gate_in_loads(Layers& layers, int step);
 void norm_in_loads(Layers& layers, int step);
 void layer_norm_in_loads(Layers& layers, int step);
+void norm_in_weights(Layers& layers, int step);
 
 // Those of inner_fusions.cc.
 void inverted_residual(Layers& layers, int step);

@@ -1,4 +1,4 @@
-// The steps before a 1x1 layer that it can apply to its pixels as it loads them.
+// The steps before a 1x1 layer that it can apply as it loads its pixels, or take into its weights.
 #include "kernels/plan/choice/cost.h"
 #include "kernels/plan/fusing.h"
 
@@ -54,8 +54,8 @@ bool gains_in_loads(const Graph& graph, int tensor, const std::vector<Layer*>& r
 
 // Whether only unfused 1x1 layers and products read the tensor, or views of it, and all have their
 // channels along that axis.
-bool collect_readers(const Layers& layers, int tensor, int axis, int views_left,
-                     std::vector<Layer*>& found) {
+bool collect_readers(const Layers& layers, int tensor, int axis, std::vector<Layer*>& found,
+                     int views_left = 4) {
   constexpr size_t kMostReaders = 4;
   const Graph& graph = layers.graph;
   const Shape& shape = graph.shape(tensor);
@@ -66,14 +66,14 @@ bool collect_readers(const Layers& layers, int tensor, int axis, int views_left,
           transpose ? inverse(transpose->order)[axis] : same_axis(shape, axis, graph.shape(reader));
       if (views_left == 0 || moved == kNone || graph.shape(reader)[moved] != shape[axis] ||
           !layers.is_free(reader) ||
-          !collect_readers(layers, reader, moved, views_left - 1, found)) {
+          !collect_readers(layers, reader, moved, found, views_left - 1)) {
         return false;
       }
       continue;
     }
     Layer* layer = simple(layers.at[reader].get());
     if (!layer || layer->x != tensor || layer->type != graph.format(tensor).type ||
-        layer->finish.residual != kNone || !layer->x_order.empty() || !layer->addends.empty() ||
+        layer->finish.residual == tensor || !layer->x_order.empty() || !layer->addends.empty() ||
         found.size() == kMostReaders) {
       return false;
     }
@@ -82,6 +82,11 @@ bool collect_readers(const Layers& layers, int tensor, int axis, int views_left,
     found.push_back(layer);
   }
   return true;
+}
+
+void fold_into(Layers& layers, const std::vector<Layer*>& readers, const FoldedNorm& norm) {
+  for (Layer* layer : readers) layer->folded_norm = norm;
+  layers.fates[norm.step] = Layers::kPassedThrough, readers[0]->steps.push_back(norm.step);
 }
 
 }  // namespace
@@ -126,7 +131,6 @@ void norm_in_loads(Layers& layers, int step) {
 
 // layer norm -> [views] -> 1x1 layers or products
 void layer_norm_in_loads(Layers& layers, int step) {
-  constexpr int kMostViews = 4;
   const Graph& graph = layers.graph;
   const auto* norm = graph[step].as<steps::Norm>();
   if (!norm || !graph.job.queue.device.has_wgmma || norm->groups > 0 || norm->axes.size() != 1 ||
@@ -139,16 +143,30 @@ void layer_norm_in_loads(Layers& layers, int step) {
   const int64_t channels = graph.shape(step)[axis];
   std::vector<Layer*> readers;
   if (channels < PixelNorm::kLeastChannels || channels % kFilterAlignment != 0 ||
-      !collect_readers(layers, step, axis, kMostViews, readers)) {
+      !collect_readers(layers, step, axis, readers)) {
     return;
   }
   const auto finish = match_finish(graph, step, kNone, axis, Affine(channels));
-  if (!finish || !finish->is_affine() ||
-      !gains_in_loads(graph, step, readers, [](const Image&) { return PixelNorm{}; })) {
-    return;
+  const auto adds = [](const Layer* layer) { return layer->finish.residual != kNone; };
+  const PixelNorm standardizes{norm->epsilon};
+  if (finish && finish->is_affine() && std::none_of(readers.begin(), readers.end(), adds) &&
+      gains_in_loads(graph, step, readers, [&](const Image&) { return standardizes; })) {
+    fold_into(layers, readers, {step, finish->before, standardizes});
   }
-  for (Layer* layer : readers) layer->layer_norm = FoldedNorm{step, finish->before, norm->epsilon};
-  layers.fates[step] = Layers::kPassedThrough, readers[0]->steps.push_back(step);
+}
+
+// a scale and a bias for each channel -> [views] -> 1x1 layers or products
+void norm_in_weights(Layers& layers, int step) {
+  const Graph& graph = layers.graph;
+  const int source = source_of_map(graph, step), rank = graph.shape(step).rank;
+  if (source == kNone || !layers.is_free(step) || graph.format(step) != graph.format(source))
+    return;
+  for (int axis = 0; axis < rank; ++axis) {
+    std::vector<Layer*> readers;
+    if (!collect_readers(layers, step, axis, readers)) continue;
+    const auto finish = match_finish(graph, step, source, axis, Affine(graph.shape(step)[axis]));
+    if (finish && finish->is_affine()) return fold_into(layers, readers, {step, finish->before});
+  }
 }
 
 }  // namespace convpack::plan

@@ -136,21 +136,32 @@ void append_table(Constants::Key& key, std::initializer_list<const Affine*> rows
   }
 }
 
-// Gives the filter the norm's scales, and takes its mean out. A power of two then keeps its weights
-// far from both ends of their type.
+// Gives a filter the norm's scales, and for a layer norm takes its mean out. A power of two then
+// keeps its weights far from both ends of their type.
 template <class T>
-void fold_norm(T* weights, const Affine& norm, float& scale, float& bias) {
-  Row row(norm.scale.size());
-  std::transform(weights, weights + row.size(), row.begin(),
-                 [](T weight) { return float(weight); });
-  bias += scale * std::inner_product(row.begin(), row.end(), norm.bias.begin(), 0.0);
-  std::transform(row.begin(), row.end(), norm.scale.begin(), row.begin(), std::multiplies());
-  const double mean = std::accumulate(row.begin(), row.end(), 0.0) / row.size();
+void fold_norm(T* weights, const ChannelOrder& channels, const FoldedNorm& norm, float& scale,
+               float& bias) {
+  const size_t count = channels.size();
+  Row scaled(count), shifts(count);
+  for (size_t i = 0; i < count; ++i) {
+    if (channels[i] == kNone) continue;
+    const double weight = float(weights[i]);
+    scaled[i] = weight * norm.affine.scale[channels[i]],
+    shifts[i] = weight * norm.affine.bias[channels[i]];
+  }
+  const double mean =
+      norm.standardizes ? std::accumulate(scaled.begin(), scaled.end(), 0.0) / count : 0;
   double largest = 0;
-  for (double& weight : row) weight -= mean, largest = std::max(largest, std::abs(weight));
+  for (double& weight : scaled) weight -= mean, largest = std::max(largest, std::abs(weight));
   const double unit = std::isnormal(largest) ? std::exp2(std::ilogb(largest)) : 1;
-  for (double weight : row) *weights++ = float(weight / unit);
-  scale *= unit;
+  for (size_t i = 0; i < count; ++i) weights[i] = float(scaled[i] / unit);
+  // A bias may cancel a large mean of x, which it does only if it shares its weight's rounding.
+  constexpr double kWidestRounding = 1.0 / 128;
+  for (size_t i = 0; i < count && !norm.standardizes; ++i) {
+    const double rounding = float(weights[i]) * unit / scaled[i];
+    if (std::abs(rounding - 1) < kWidestRounding) shifts[i] *= rounding;
+  }
+  bias += scale * std::accumulate(shifts.begin(), shifts.end(), 0.0), scale *= unit;
 }
 
 }  // namespace
@@ -224,7 +235,7 @@ std::pair<const void*, const float*> Packer::after_norm(const Filters& filters,
         weights[row * depth + column] = source[index];
       });
       for (int64_t row = 0; row < rows; ++row)
-        fold_norm(weights + row * depth, norm.affine, table[row], table[rows + row]);
+        fold_norm(weights + row * depth, filters.channels, norm, table[row], table[rows + row]);
     });
     return packed;
   }));

@@ -26,7 +26,7 @@ class Packer {
   // with each row padded as Convolution::padded_depth says. A second part continues the rows.
   const void* weights(const Filters& first, const Filters* second = nullptr) const;
 
-  // The weights that a PixelNorm needs, and the table of the finish that goes with them.
+  // The weights of a 1x1 layer in 16 bits, and the table of its finish, with the norm in them.
   std::pair<const void*, const float*> after_norm(const Filters& filters, const FoldedNorm& norm,
                                                   const Finish& finish) const;
 

@@ -1,4 +1,4 @@
-"""Layer norms that the layers after them apply as they load their pixels."""
+"""Norms that the layers after them apply as they load their pixels, or take into their weights."""
 
 import numpy as np
 import pytest
@@ -110,4 +110,19 @@ def test_scales_and_weights_may_reach_the_ends_of_the_type(device, size):
     normed = (x - x.mean(1, keepdims=True)) / x.std(1, keepdims=True)
     exact = normed @ region.constants[0].astype("f2") / (10 * size)
     assert len(normed_kernels(region)) == 1
+    region.assert_close(region.run(device), expected=[exact])
+
+
+@pytest.mark.parametrize(("mean", "scale"), [(1000, 1), (0, 1e-9), (0, 0)])
+def test_a_folded_norm_keeps_its_bias(device, mean, scale):
+    """One that cancels a large mean, and those of channels whose scale has died."""
+    region = Region()
+    x, array = region.known(50, 43, mean=mean)
+    scales, biases = region.constant(43), region.constant(43)
+    region.constants[0][1:] *= scale
+    region.constants[1] -= mean * region.constants[0]
+    region.output(region.matmul(region.map(f"affine {x} {scales} {biases}", x.shape), 24))
+    assert "norm" not in region.kinds() and len(region.kinds()) == 2
+    scales, biases, weights, bias = (constant.astype("f4") for constant in region.constants)
+    exact = (array * scales + biases) @ weights.astype("f2") + bias
     region.assert_close(region.run(device), expected=[exact])

@@ -92,6 +92,11 @@ def layer_norm_in_loads(region):
     return region.matmul(region.norm(region.input(2, 9, 40), [2]), 8)
 
 
+def norm_in_weights(region):
+    x, scale, bias = region.input(2, 19, 5, 5), region.constant(19, 1, 1), region.constant(19, 1, 1)
+    return region.conv(region.map(f"affine {x} {scale} {bias}", x.shape), 19, 1, f"add %0 {x}")
+
+
 def gate_in_loads(region):
     x, gate = region.input(2, 32, 5, 5), region.input(2, 32, 1, 1)
     return region.conv(region.map(f"mul {gate} {x}", x.shape), 16)

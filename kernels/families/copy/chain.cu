@@ -3,6 +3,7 @@
 #include "kernels/families/copy/compiled.h"
 #include "kernels/families/support/launch.cuh"
 #include "kernels/families/support/sweep.h"
+#include "kernels/problem/quantizer.h"
 #include "kernels/problem/requantization.h"
 
 namespace convpack::cuda {
@@ -17,7 +18,7 @@ constexpr int kItemsOf = 4 / sizeof(T);
 struct ChainArguments {
   Mapping mapping;  // Its tensors are in the chain's order.
   Chain chain;
-  float reciprocal;  // Of the result's scale.
+  Quantizer quantizer;  // Counts from the result's lowest value.
   Sweep sweep;
 };
 
@@ -39,13 +40,7 @@ template <class T, int Width>
 __device__ void store(T* target, const float* values, const ChainArguments& a) {
   if constexpr (kIsByte<T>) {
     const Format& format = a.mapping.y.format;
-    // With its remainder, a quotient is a division's, so that a tie stays one.
-    const auto step = [&](int i) {
-      const float rough = values[i] * a.reciprocal;
-      const float quotient = fmaf(fmaf(-rough, format.scale, values[i]), a.reciprocal, rough);
-      return (isinf(rough) ? rough : quotient) + kRounder -
-             (kRounder - (format.zero - format.lowest));
-    };
+    const auto step = [&](int i) { return a.quantizer(values[i]); };
     Run<uint32_t, Width / 4> words;
 #pragma unroll
     for (int i = 0; i < Width; i += 4) {
@@ -136,11 +131,15 @@ void launch_with(ChainArguments& a, const Queue& queue) {
 bool launch_chain(const Mapping& mapping, const Queue& queue) {
   const std::optional<Chain> chain = Chain::of(mapping.program);
   const DataType type = mapping.y.format.type;
-  const bool has_bytes = size_of(type) == 1 && mapping.y.format.fills_type() && mapping.width == 8;
+  const Format& grid = mapping.y.format;
+  const bool has_bytes =
+      size_of(type) == 1 && grid.fills_type() && Quantizer::suits(grid) && mapping.width == 8;
   if (!chain || (is_integer(type) && !has_bytes) || !mapping.y.has_runs ||
       mapping.walk.rank > kLongRank)
     return false;
-  ChainArguments a{mapping, *chain, 1 / mapping.y.format.scale};
+  ChainArguments a{
+      mapping, *chain,
+      Quantizer({type, grid.scale, grid.zero - grid.lowest, 0, grid.highest - grid.lowest})};
   for (int t = 0; t < chain->tensor_count; ++t) {
     const Strided& tensor = a.mapping.tensors[t] = mapping.tensors[chain->tensors[t]];
     const bool is_alike = has_bytes ? size_of(tensor.format.type) == 1 : tensor.format.type == type;

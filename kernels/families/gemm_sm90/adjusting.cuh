@@ -1,10 +1,9 @@
 // A 1x1 layer in 16 bits that also does the work of the step before it. Its pixels pass through
-// registers, half a slice at a time.
+// registers, half a slice at a time, and one half changes while the other is multiplied.
 #pragma once
 
 #include "generated/wgmma.cuh"
 #include "kernels/families/gemm_sm90/pipeline.cuh"
-#include "kernels/families/gemm_sm90/turns.cuh"
 #include "kernels/families/support/pairs.cuh"
 
 namespace convpack::cuda {
@@ -42,12 +41,9 @@ class PixelAdjuster {
   };
 
  public:
-  // `warp` counts those of a team.
-  __device__ PixelAdjuster(const typename G::Arguments& a, const Pipeline& pipeline, int warp)
-      : a_(a),
-        memory_(pipeline.memory),
-        row_(warp / 4 * G::kProducts * 64 + warp % 4 * kPatchRows + lane() % 16),
-        turns_(warp / 4, G::kAdjusts ? G::kWarpgroups : 1) {}
+  // `first_row` is the warp's, within a tile.
+  __device__ PixelAdjuster(const typename G::Arguments& a, const Pipeline& pipeline, int first_row)
+      : a_(a), memory_(pipeline.memory), row_(first_row + lane() % 16) {}
 
   __device__ void prepare(const BlockPlace& place) {
     const auto image_of = [&](int row) {
@@ -60,25 +56,36 @@ class PixelAdjuster {
     }
   }
 
-  // `release()` gives up the stage before this one. The last products may stay in flight.
-  template <class Release>
-  __device__ void multiply(Sums& sums, int stage, int slice, uint64_t filters,
-                           const Release& release) {
-    if constexpr (G::kWarpgroups > 1) {
-      // One warpgroup adjusts while another multiplies.
-      wait_for_products<0>(), release();
-      adjust<0>(stage, slice), adjust<1>(stage, slice);
-      turns_.take(), start<0>(sums, slice, filters), start<1>(sums, slice, filters), turns_.pass();
-    } else {
-      // One half is adjusted while the other is multiplied.
-      adjust<0>(stage, slice), start<0>(sums, slice, filters);
-      wait_for_products<1>(), release();
-      adjust<1>(stage, slice), start<1>(sums, slice, filters);
-      wait_for_products<1>();
+  // The products of the same half of the slice before must be done.
+  template <int Index>
+  __device__ void start_half(Sums& sums, int stage, int slice, uint64_t filters) {
+    Half& half = halves_[Index];
+    const uint32_t pixels = shared_address(memory_) + stage * G::kStageBytes;
+    const int factors = a_.layout.factors_at + stage * kFactorBytes;
+    pin_all(half);
+#pragma unroll
+    for (int i = 0; i < G::kProducts * kSteps; ++i) {
+      load_fragments(half[i],
+                     pixels + (run_of(row_) ^ byte_of(Index, i)) + i / kSteps * 64 * kSliceBytes);
     }
+    if (a_.adjustment.gates) gate(half, shared_address(memory_) + factors, Index);
+    if (a_.adjustment.rectifies) rectify(half, memory_ + factors, Index);
+    if (a_.adjustment.standardizes) {
+      if (Index == 0 && slice == 0) choose_centers(half);
+      measure(half, a_.gemm.depth - (2 * slice + Index) * kHalfChannels);
+    }
+    pin_all(half);
+    begin_products();
+#pragma unroll
+    for (int step = 0; step < kSteps; ++step) {
+#pragma unroll
+      for (int i = 0; i < G::kProducts; ++i) {
+        start_product(T{}, sums[i], half[i * kSteps + step], filters + byte_of(Index, step) / 16,
+                      Index + step > 0 || slice > 0);
+      }
+    }
+    commit_products();
   }
-
-  __device__ void leave() const { turns_.end(); }
 
   // Once all products are done.
   __device__ void finish(Sums& sums) {
@@ -112,41 +119,6 @@ class PixelAdjuster {
   static __device__ Value over_row(Value value, const Join& join) {
     value = join(value, __shfl_xor_sync(~0u, value, 1));
     return join(value, __shfl_xor_sync(~0u, value, 2));
-  }
-
-  // The products of the same half of the slice before must be done.
-  template <int Index>
-  __device__ void adjust(int stage, int slice) {
-    Half& half = halves_[Index];
-    const uint32_t pixels = shared_address(memory_) + stage * G::kStageBytes;
-    const int factors = a_.layout.factors_at + stage * kFactorBytes;
-    pin_all(half);
-#pragma unroll
-    for (int i = 0; i < G::kProducts * kSteps; ++i) {
-      load_fragments(half[i],
-                     pixels + (run_of(row_) ^ byte_of(Index, i)) + i / kSteps * 64 * kSliceBytes);
-    }
-    if (a_.adjustment.gates) gate(half, shared_address(memory_) + factors, Index);
-    if (a_.adjustment.rectifies) rectify(half, memory_ + factors, Index);
-    if (a_.adjustment.standardizes) {
-      if (Index == 0 && slice == 0) choose_centers(half);
-      measure(half, a_.gemm.depth - (2 * slice + Index) * kHalfChannels);
-    }
-    pin_all(half);
-  }
-
-  template <int Index>
-  __device__ void start(Sums& sums, int slice, uint64_t filters) const {
-    begin_products();
-#pragma unroll
-    for (int step = 0; step < kSteps; ++step) {
-#pragma unroll
-      for (int i = 0; i < G::kProducts; ++i) {
-        start_product(T{}, sums[i], halves_[Index][i * kSteps + step],
-                      filters + byte_of(Index, step) / 16, Index + step > 0 || slice > 0);
-      }
-    }
-    commit_products();
   }
 
   __device__ void gate(Half& half, uint32_t factors, int index) const {
@@ -217,7 +189,6 @@ class PixelAdjuster {
   const typename G::Arguments& a_;
   const char* memory_;
   int row_;
-  Turns turns_;
   int gates_[G::kProducts] = {};
   Spread spreads_[G::kProducts][2];
   Half halves_[2] = {};

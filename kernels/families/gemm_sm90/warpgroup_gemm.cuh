@@ -68,7 +68,7 @@ __device__ void multiply_tiles(const typename G::Arguments& a, Pipeline pipeline
       operand_at(shared_address(pipeline.memory) + first_product * 64 * kSliceBytes);
   const uint64_t filters = operand_at(shared_address(pipeline.memory) + G::kPixels * kSliceBytes);
   WarpEpilogue<G, HasEdgeBiases> epilogue(a, pipeline, warp);
-  PixelAdjuster<G> adjuster(a, pipeline, warp % (4 * G::kWarpgroups));
+  PixelAdjuster<G> adjuster(a, pipeline, 64 * first_product + warp % 4 * kPatchRows);
   typename G::Sum sums[G::kProducts][G::kFilters / 2] = {};
   int turn_parity = team ^ 1;
   if (team == 1) pipeline.skip(slices);
@@ -91,16 +91,18 @@ __device__ void multiply_tiles(const typename G::Arguments& a, Pipeline pipeline
         if (a.shift_loads.unfenced >> (first_slice + slice) & 1) fence_for_engines();
       }
       const int offset = pipeline.stage * (G::kStageBytes / 16);
-      const auto release = [&] {
-        if (speaks && slice > 0) pipeline.drained[previous].arrive();
-      };
       if constexpr (G::kAdjusts) {
-        adjuster.multiply(sums, pipeline.stage, slice, filters + offset, release);
+        adjuster.template start_half<0>(sums, pipeline.stage, slice, filters + offset);
       } else {
         start_slice<G>(sums, pixels + offset, filters + offset, slice > 0 || has_start);
-        wait_for_products<1>(), release();
       }
+      wait_for_products<1>();
+      if (speaks && slice > 0) pipeline.drained[previous].arrive();
       previous = pipeline.stage;
+      if constexpr (G::kAdjusts) {
+        adjuster.template start_half<1>(sums, pipeline.stage, slice, filters + offset);
+        wait_for_products<1>();
+      }
     }
     if constexpr (G::kTeams == 2) {
       if (speaks) pipeline.turn[team ^ 1].arrive();
@@ -115,7 +117,7 @@ __device__ void multiply_tiles(const typename G::Arguments& a, Pipeline pipeline
     if constexpr (G::kAdjusts) adjuster.finish(sums);
     epilogue.finish(sums);
   }
-  adjuster.leave(), epilogue.leave();
+  epilogue.leave();
 }
 
 template <class G, bool HasEdgeBiases>

@@ -5,9 +5,9 @@
 // Bytes are multiplied as halves, whose sums are exact at this depth.
 #include "generated/wgmma.cuh"
 #include "kernels/families/gemm_sm90/ptx.cuh"
-#include "kernels/families/gemm_sm90/turns.cuh"
 #include "kernels/families/stem/picture.cuh"
 #include "kernels/families/stem/pooled.h"
+#include "kernels/families/stem/turns.cuh"
 #include "kernels/families/support/launch.cuh"
 #include "kernels/families/support/pairs.cuh"
 #include "kernels/families/support/sweep.h"

@@ -30,11 +30,9 @@ double below(double value, double middle) { return middle / (value + middle); }
 double correction_of(const ConvPlan& plan, const Convolution& conv, const Device& device,
                      double modelled) {
   constexpr float kLargest = 0.9;
-  // Adjusting its pixels changes little else in a kernel.
-  const ConvPlan like{plan.path == ConvPath::kTmaAdjusted ? ConvPath::kTma : plan.path, plan.tile,
-                      0};
-  const auto* found = std::find_if(std::begin(kCorrections), std::end(kCorrections),
-                                   [&](const auto& own) { return own.kernel == like.tactic(); });
+  const auto* found =
+      std::find_if(std::begin(kCorrections), std::end(kCorrections),
+                   [&](const auto& own) { return own.kernel == plan.tactic() - plan.splits; });
   if (found == std::end(kCorrections) || !is_like_those_fitted(conv, device)) return 1;
   const Traits traits = traits_of(plan, conv, device, modelled);
   const float exponent =
