@@ -121,7 +121,7 @@ void norm_in_loads(Layers& layers, int step) {
   if (!finish || !finish->is_plain() || finish->activation != Activation::kRelu ||
       finish->float8_scale)
     return;
-  const float some_table = 0;
+  alignas(kVectorBytes) const float some_table = 0;
   if (!gains_in_loads(graph, last->x, {last},
                       [&](const Image& x) { return Join{{x}, {}, &some_table}; }))
     return;

@@ -108,7 +108,7 @@ def test_each_kind_of_layer_gets_its_kind_of_kernel(choose):
     large, deep, stem, grouped, wide = (c.kernel for c in choose(H100, *PROBLEMS[:5]))
     assert large.startswith("tma_") and "128" in large and "split" not in large
     assert deep.startswith("tma_64x") and "split" in deep
-    assert (stem, grouped, wide) == ("stem", "grouped", "depthwise_banded")
+    assert (stem, grouped, wide) == ("pooled_stem", "grouped", "depthwise_banded")
     assert choose(A100, LARGE).kernel.startswith("window_")
 
 
@@ -125,6 +125,7 @@ def test_stored_tactics_keep_their_kernels(choose):
     }
     stored |= {"depthwise_any": 10001, "depthwise_4x4_warps4_by2": 11142, "depthwise_banded": 12001}
     stored |= {"grouped": 13001, "join_64x64": 14031, "gated_128x32": 15021, "tma_2x64x128": 16121}
+    stored |= {"pooled_stem": 30001, "tmaadjusted_64x64": 31061}
     found |= choose(H100, "fp16 from=1,64,9,9 to=64,9,9").tactics
     assert {name: found[name] for name in stored} == stored
 

@@ -51,6 +51,16 @@ def test_deep_and_large_layers_leave_the_norm_alone(monkeypatch, tokens, channel
     assert len(normed_kernels(region)) == fuses
 
 
+def test_a_large_norm_and_relu_stay_in_the_loads(monkeypatch):
+    monkeypatch.delenv("CONVPACK_PREFER_KERNEL")
+    region = Region()
+    x = region.transpose(region.input(16, 28, 28, 256), 0, 3, 1, 2)
+    y = region.map(f"mul {x} {region.constant(256, 1, 1)} | relu %1", x.shape)
+    region.output(region.transpose(region.conv(y, 128), 0, 2, 3, 1))
+    (launch,) = region.plan()["launches"]
+    assert launch["kernel"].startswith("tmaadjusted")
+
+
 def test_several_readers_and_views(device):
     region = Region()
     image = region.conv(region.input(2, 8, 9, 7), 48)

@@ -24,7 +24,8 @@ def window_block(region, x, size, shift):
 @pytest.mark.parametrize(
     ("shape", "size"), [((2, 14, 21, 96), 7), ((1, 8, 4, 520), 4), ((3, 4, 6, 8), 2)]
 )
-def test_a_window_block_has_no_copies(device, dtype, shape, size):
+def test_a_window_block_has_no_copies(device, monkeypatch, dtype, shape, size):
+    monkeypatch.setenv("CONVPACK_WITHOUT", "layer_norm_in_loads")
     region = Region(dtype)
     x = region.input(*shape)
     region.output(window_block(region, window_block(region, x, size, 0), size, size // 2))

@@ -47,7 +47,9 @@ def test_a_nan_reaches_only_the_windows_that_hold_it(device, size, column):
     region.feeds["x0"][0, 1, column - 3, column] = np.nan
     region.output(region.pool(region.conv(x, 16, size, stride=2), "max", 3, 2))
     reach = size // 2 + 2
-    rows, columns = (abs(4 * np.arange(n) - at) <= reach for n, at in ((10, column - 3), (11, column)))
+    rows, columns = (
+        abs(4 * np.arange(n) - at) <= reach for n, at in ((10, column - 3), (11, column))
+    )
     assert (np.isnan(region.run(device)[0]) == np.outer(rows, columns)).all()
 
 

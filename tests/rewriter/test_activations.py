@@ -103,7 +103,10 @@ def test_a_gate_that_others_read_stays():
 def test_a_gate_a_residual_and_an_activation_are_one_map():
     g = Graph(x=[2, 8, 9, 11], gate=[2, 8, 1, 1], other=[2, 8, 9, 11])
     y = g.Relu(g.Add(g.Mul("x", "gate"), "other"))
-    assert outline(rewritten(g.model(g.Conv(y, g.normal(8, 8, 1, 1))))) == ["map mul add relu", "conv"]
+    assert outline(rewritten(g.model(g.Conv(y, g.normal(8, 8, 1, 1))))) == [
+        "map mul add relu",
+        "conv",
+    ]
 
 
 def test_a_bound_from_an_input_is_an_operand():

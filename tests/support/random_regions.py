@@ -63,6 +63,20 @@ class Grower:
             y = region.map(f"mul {y} {gate}", y.shape)
         return region.conv(y, x.shape[1], 1, self.program(x.shape))
 
+    def normed_first(self, x):
+        """A layer norm or a batch norm, and the 1x1 layers and products that read it."""
+        region, rank = self.region, len(x.shape)
+        x = region.conv(x, self.pick(19, 32, 40, 72), self.pick(1, 3), self.pick("", "relu %0"))
+        x = self.pick(x, x, region.slice(x, rank - 1, 0, 4), region.concat(x, x))
+        numbers = " ".join(str(region.constant(x.shape[1], *[1] * (rank - 2))) for _ in "ab")
+        if self.pick(0, 1):
+            y = region.norm(x, [1], f"affine %0 {numbers}", epsilon=0.5)
+        else:
+            y = region.map(f"affine {x} {numbers}", x.shape)
+        rows = region.matmul(region.transpose(y, 0, *range(2, rank), 1), self.pick(8, 19))
+        image = region.conv(y, x.shape[1], 1, self.program(x.shape))
+        return region.concat(image, region.transpose(rows, 0, rank - 1, *range(1, rank - 1)))
+
     def summed(self, x):
         region, group = self.region, self.pick(1, x.shape[1])
         wide = region.conv(x, x.shape[1], self.pick(1, 3, 5), group=group)
@@ -221,6 +235,7 @@ def random_region(seed, dtype, most_elements=40_000, has_blocks=False):
     kinds += ["norm", "norm", "attention"]
     if has_blocks:
         kinds += ["branches", "mixed_kernels", "upscale", "split_attention", "heads", "summed"] * 4
+        kinds += ["normed_first"] * 4
     for _ in range(grower.pick(2, 5, 9, 14)):
         x = grower.pick(*grower.tensors[-1:] * 5, *grower.tensors[-3:])
         y = getattr(grower, grower.pick(*kinds))(x)
