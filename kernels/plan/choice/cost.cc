@@ -77,7 +77,7 @@ double modelled_cost(const ConvPlan& plan, const Convolution& conv, const Device
   if (plan.uses_warpgroups()) return warpgroup_gemm_microseconds(plan, conv, device);
   if (plan.path == ConvPath::kHalo) return halo_microseconds(plan, conv, device);
   if (plan.instance >= 0) return warp_gemm_microseconds(plan, conv, device);
-  // These have no rivals.
+  // The first two have no rivals. The pooled stem ties with another stem, and is listed first.
   if (plan.path == ConvPath::kPlain || plan.path == ConvPath::kHidden ||
       plan.path == ConvPath::kPooledStem)
     return 0;
