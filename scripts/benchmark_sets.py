@@ -45,9 +45,9 @@ UNTUNED = {
     "pit_s_224": Setting("PiT-S", batches=(16,)),
     "edgenext_small": Setting("EdgeNeXt-S", (3, 256, 256), (16,)),
     "tiny_vit_5m_224": Setting("TinyViT-5M", batches=(16,)),
-    "xception41": Setting("Xception-41", (3, 299, 299), (16,)),
+    "ese_vovnet19b_dw": Setting("VoVNet-19, depthwise", batches=(16,)),
     "dla34": Setting("DLA-34", batches=(16,)),
-    "coat_lite_mini": Setting("CoaT-Lite Mini", batches=(16,)),
+    "convit_tiny": Setting("ConViT-Ti", batches=(16,)),
     "efficientformer_l1": Setting("EfficientFormer-L1", batches=(16,)),
 }
 

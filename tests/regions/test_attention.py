@@ -106,6 +106,28 @@ def test_queries_share_their_keys(device, dtype):
     region.assert_close(region.run(device), expected=[np.maximum(attended(array, *arrays), 0)])
 
 
+@dtypes
+@pytest.mark.parametrize("shape", [(2, 3137, 24), (3, 5, 8), (90, 16, 1200), (2, 70, 19)])
+def test_a_softmax_across_tokens(device, dtype, shape):
+    """As in linear attention. Some tokens are masked, and one channel wholly."""
+    region = Region(dtype)
+    values = (9 * region.random.standard_normal(shape)).astype("f2" if dtype == "f16" else "f4")
+    values = np.round(values).clip(-40, 40)  # Every type holds these.
+    values[:, 1::3], values[-1, :, 5] = -np.inf, -np.inf
+    region.output(region.core("softmax", shape, x=region.input(*shape, values=values), axes=[1]))
+    with np.errstate(invalid="ignore"):
+        weights = np.exp(values - values.max(1, keepdims=True), dtype="f8")
+    region.assert_close(region.run(device), expected=[weights / weights.sum(1, keepdims=True)])
+
+
+@dtypes
+def test_linear_attention(device, dtype):
+    region = Region(dtype)
+    q, k, v = (region.transpose(region.input(2, 301, 3, 8), 0, 2, 1, 3) for _ in "qkv")
+    weights = region.transpose(region.core("softmax", k.shape, x=k, axes=[2]), 0, 1, 3, 2)
+    region.output(region.product(q, region.product(weights, v))).check(device)
+
+
 def test_heads_are_cut_and_joined_without_a_copy(device):
     region = Region()
     packed = region.reshape(region.matmul(region.input(2, 37, 64), 192), 2, 37, 3, 4, 16)
@@ -124,6 +146,7 @@ def test_heads_are_cut_and_joined_without_a_copy(device):
         ((2, 3, 19, 111), (2, 3, 111, 7)),
         ((2, 1, 130, 16), (3, 16, 200)),
         ((65, 989), (2, 989, 64)),
+        ((3, 8, 3137), (3, 3137, 9)),
         ((2, 1, 1), (1, 5)),
         ((2, 3, 0), (0, 5)),
     ],

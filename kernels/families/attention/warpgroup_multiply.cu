@@ -6,6 +6,10 @@ namespace {
 
 constexpr int kTile = 2 * kPanelRows, kStages = 3, kStageBytes = 4 * kPanelBytes;
 
+// A row beyond the matrix costs the copy engine as much as any. Only those up to a multiple of 8
+// are needed, for the zeros that end y's rows.
+CONVPACK_PORTABLE int box_rows(int rows) { return rows < kTile ? round_up(rows, 8) : kTile; }
+
 struct Arguments {
   CUtensorMap a, b;
   Multiplication multiplication;
@@ -24,13 +28,10 @@ __global__ void __launch_bounds__(256, 2)
   const int first_row = row_tile * kTile, first_column = column_tile * kTile;
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
   const auto load = [&](int round, uint32_t stage, Barrier filled) {
-    filled.arrive_expecting(kStageBytes);
-    for (int i = 0; i < 2; ++i, stage += kPanelBytes) {
-      fetch_panels(stage, arguments.a, m.a, position, first_row + i * kPanelRows,
-                   round * kPanelColumns, 1, filled);
-      fetch_panels(stage + 2 * kPanelBytes, arguments.b, m.b, position,
-                   first_column + i * kPanelRows, round * kPanelColumns, 1, filled);
-    }
+    filled.arrive_expecting((box_rows(m.rows) + box_rows(m.columns)) * kPanelWidth);
+    fetch_panels(stage, arguments.a, m.a, position, first_row, round * kPanelColumns, 1, filled);
+    fetch_panels(stage + 2 * kPanelBytes, arguments.b, m.b, position, first_column,
+                 round * kPanelColumns, 1, filled);
   };
   PanelRing ring(shared_address(panel_memory), arguments.stages, kStageBytes);
   wait_for_previous_kernel();
@@ -60,13 +61,14 @@ bool launch_on_warpgroups(const Multiplication& m, const Queue& queue) {
   const int rounds = ceil_div(m.depth, kPanelColumns), stages = std::min(rounds, kStages);
   const LaunchShape shape{dim3(m.stack.count * row_tiles * column_tiles), dim3(256),
                           stages * kStageBytes + PanelRing::kBarrierBytes};
-  const Arguments arguments{map_of_matrices(m.type, m.a, m.stack, m.rows, m.depth),
-                            map_of_matrices(m.type, m.b, m.stack, m.columns, m.depth),
-                            m,
-                            Divisor(row_tiles),
-                            Divisor(column_tiles),
-                            rounds,
-                            stages};
+  const Arguments arguments{
+      map_of_matrices(m.type, m.a, m.stack, m.rows, m.depth, box_rows(m.rows)),
+      map_of_matrices(m.type, m.b, m.stack, m.columns, m.depth, box_rows(m.columns)),
+      m,
+      Divisor(row_tiles),
+      Divisor(column_tiles),
+      rounds,
+      stages};
   with_half_type(m.type, [&](auto element) {
     launch<warpgroup_multiply_kernel<decltype(element)>>(shape, queue, arguments);
   });

@@ -178,7 +178,7 @@ bool suits_map(const Matrices& matrices, int rows) {
 }
 
 CUtensorMap map_of_matrices(DataType type, const Matrices& matrices, const Stack& stack, int rows,
-                            int columns) {
+                            int columns, int box_rows) {
   const Element element(type);
   const auto bytes = [&](int64_t stride) -> cuuint64_t {
     return (stride > 0 ? stride : round_up(columns, 8)) * element.bytes;
@@ -190,7 +190,7 @@ CUtensorMap map_of_matrices(DataType type, const Matrices& matrices, const Stack
                   {cuuint64_t(columns), cuuint64_t(rows), size(0), size(1), size(2)},
                   {bytes(matrices.row_stride), bytes(matrices.strides[0]),
                    bytes(matrices.strides[1]), bytes(matrices.strides[2])},
-                  {element.per_slice, 64, 1, 1, 1});
+                  {element.per_slice, cuuint32_t(box_rows), 1, 1, 1});
 }
 
 CUtensorMap map_of_rows(const Image& image, DataType type, int rows) {
