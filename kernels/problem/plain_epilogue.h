@@ -42,7 +42,7 @@ CONVPACK_PORTABLE void finish_plainly(const Epilogue& e, DataType type, const Su
     values[i] = sum * e.table[own] + e.table[e.y.c + own];
   }
   q.round_inner(values);
-  if (e.residual_place != Residual::kNone) {
+  const auto add_residual = [&] {
     const Image& residual = e.residual;
     const float zero = q.residual_zero - kRounder - q.sign_bit;
     float addends[2];
@@ -50,8 +50,10 @@ CONVPACK_PORTABLE void finish_plainly(const Epilogue& e, DataType type, const Su
              residual.stride_c, count);
     CONVPACK_UNROLL
     for (int i = 0; i < 2; ++i) values[i] += (addends[i] - zero) * q.residual_scale;
-  }
+  };
+  if (e.residual_place == Residual::kBefore) add_residual();
   e.activation.apply(values);
+  if (e.residual_place == Residual::kAfter) add_residual();
   if (!q.writes_floats) {
     const float zero = kRounder - q.y_zero - q.sign_bit;
     for (float& value : values) value = rintf(value * q.y_reciprocal) + zero;

@@ -97,13 +97,15 @@ def test_maps_of_one_byte_are_a_table(device, monkeypatch, chain, kernel, zero):
 
 @pytest.mark.parametrize("kernel", ["", "tma_2x128x64", "halo_16x16x64", "window_64x64"])
 @pytest.mark.parametrize("activation", ["relu {}", "leaky_relu {} 0.25"])
-@pytest.mark.parametrize("zero", [-128, 9])
-def test_a_sum_after_the_activation_needs_no_launch(device, monkeypatch, kernel, activation, zero):
+@pytest.mark.parametrize(("kind", "zero"), [("i8", -128), ("i8", 9), ("i16", 9)])
+def test_a_sum_after_the_activation_needs_no_launch(
+    device, monkeypatch, kernel, activation, kind, zero
+):
     monkeypatch.setenv("CONVPACK_PREFER_KERNEL", kernel)
     region = Region()
-    x = channels_last_input(region, 48, (17, 9), "i8:0.125:5")
-    y = region.integer_conv(x, 48, "i8:0.5:-8", size=(3, 3), pads=(1,) * 4)
-    z = region.map(f"{activation.format(y)} | add %1 {x}", y.shape, f"i8:0.25:{zero}")
+    x = channels_last_input(region, 48, (17, 9), f"{kind}:0.125:5")
+    y = region.integer_conv(x, 48, f"{kind}:0.5:-8", size=(3, 3), pads=(1,) * 4)
+    z = region.map(f"{activation.format(y)} | add %1 {x}", y.shape, f"{kind}:0.25:{zero}")
     region.output(region.transpose(z, 0, 2, 3, 1))
     assert region.kinds() == ["convolution"]
     region.check(device, tolerance=0)
