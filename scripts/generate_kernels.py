@@ -54,6 +54,7 @@ WGMMA_OPERANDS = {
     "int8_t": "k32.s32.s8.s8",
     "uint8_t": "k32.s32.u8.s8",
 }
+BYTES = {"int8_t": "s8", "uint8_t": "u8"}
 
 
 @dataclass(frozen=True)
@@ -147,20 +148,24 @@ __device__ __forceinline__ void start{"_transposed" * transposed}_product(
 }}"""
 
 
-def product_from_registers(width: int, element: str, transposed: bool) -> str:
-    """Only its right operand can be transposed."""
+def product_from_registers(
+    width: int, elements: tuple[str, ...], operand: str, transposed: bool = False
+) -> str:
+    """Only its right operand can be transposed. Bytes name the types of both."""
     count = width // 2
+    kind, register = ("float", "f") if ".f32" in operand else ("int", "r")
+    options = f", 1, 1, {transposed:d}" * (kind == "float")
     places, rows = (
         ", ".join(f"%{i}" for i in own) for own in (range(count), range(count, count + 4))
     )
-    sums = ", ".join(f'"+f"(sums[{i}])' for i in range(count))
+    sums = ", ".join(f'"+{register}"(sums[{i}])' for i in range(count))
     return f"""
 __device__ __forceinline__ void start{"_transposed" * transposed}_product(
-    {element}, float (&sums)[{count}], const uint32_t (&rows)[4], uint64_t filters,
+    {", ".join(elements)}, {kind} (&sums)[{count}], const uint32_t (&rows)[4], uint64_t filters,
     int accumulate) {{
   asm volatile("{{ .reg .pred add; setp.ne.b32 add, %{count + 5}, 0;"
-               "wgmma.mma_async.sync.aligned.m64n{width}{WGMMA_OPERANDS[element]} "
-               "{{{places}}}, {{{rows}}}, %{count + 4}, add, 1, 1, {transposed:d}; }}"
+               "wgmma.mma_async.sync.aligned.m64n{width}{operand} "
+               "{{{places}}}, {{{rows}}}, %{count + 4}, add{options}; }}"
                : {sums}
                : "r"(rows[0]), "r"(rows[1]), "r"(rows[2]), "r"(rows[3]), "l"(filters),
                  "r"(accumulate));
@@ -177,7 +182,14 @@ def wgmma(every: list[Instance]) -> str:
     ]
     halves = [element for element, operands in WGMMA_OPERANDS.items() if "f16" in operands]
     kinds = itertools.product([*widths, 96], halves, (False, True))  # 96 is for an MLP.
-    lines += itertools.starmap(product_from_registers, kinds)
+    lines += [
+        product_from_registers(width, (element,), WGMMA_OPERANDS[element], transposed)
+        for width, element, transposed in kinds
+    ]
+    lines += [
+        product_from_registers(width, (left, right), f"k32.s32.{BYTES[left]}.{BYTES[right]}")
+        for width, left, right in itertools.product((32, 64), BYTES, BYTES)
+    ]
     return source(["#pragma once", '#include "kernels/problem/portable.h"'], lines)
 
 

@@ -9,6 +9,7 @@
 #include "kernels/families/grouped/grouped.h"
 #include "kernels/families/hidden/hidden.h"
 #include "kernels/families/int8/depthwise.h"
+#include "kernels/families/int8/resident.h"
 #include "kernels/families/int8/streamed.h"
 #include "kernels/families/kernels.h"
 #include "kernels/families/narrow/narrow.h"
@@ -36,6 +37,8 @@ void run_conv_plan(const ConvPlan& plan, const Convolution& conv, const Queue& q
     launch_plain(conv, queue);
   } else if (plan.path == ConvPath::kStreamed) {
     launch_streamed(plan, conv, queue);
+  } else if (plan.path == ConvPath::kResident) {
+    launch_resident(plan, conv, queue);
   } else if (plan.path == ConvPath::kDepthwiseBytes) {
     launch_depthwise_bytes(plan, conv, queue);
   } else if (plan.path == ConvPath::kGrouped) {

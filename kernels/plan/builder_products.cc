@@ -253,6 +253,10 @@ void Builder::ProductBuilder::add_forward() {
   } else {
     Requantization& bytes = conv.epilogue.bytes;
     bytes.edge_biases = packer_.edge_biases(filters, conv.window, bytes.x_zero_point);
+    if (conv.is_wide() && graph_.job.queue.device.has_wgmma &&
+        !is_depthwise(channels_.size(), groups_)) {
+      bytes.split_weights = packer_.split_weights(filters);
+    }
     add(conv);
   }
 }

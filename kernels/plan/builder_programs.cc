@@ -176,6 +176,10 @@ Epilogue Builder::integer_epilogue(const Layer& layer, const Filters& filters,
     q.inner_scale = inner->scale / moved;
     q.inner_min = inner->lowest - inner->zero, q.inner_max = inner->highest - inner->zero;
   }
+  if (const auto& gate = finish.gate) {
+    q.gate_scale = gate->scale, q.gate_reciprocal = 1 / gate->scale;
+    q.gate_min = gate->lowest - gate->zero, q.gate_max = gate->highest - gate->zero;
+  }
   q.residual_scale = residual.scale / moved, q.y_reciprocal = moved / format.scale;
   q.residual_zero = kRounder + (residual.zero - lowest);
   q.y_zero = kRounder - (format.zero - lowest);

@@ -46,6 +46,7 @@ struct Finish {
   Residual place = Residual::kNone;
   Activation::Kind activation = Activation::kIdentity;
   float alpha = 0, beta = 0;
+  std::optional<Format> gate;         // The same for the factor of a SiLU or a hard swish.
   std::optional<float> float8_scale;  // Of a rounding that follows the activation, and ends all.
   std::optional<Affine> after;
   bool after_is_slopes = false;

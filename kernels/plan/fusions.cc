@@ -99,6 +99,7 @@ void projection_shortcut(Layers& layers, int step) {
 constexpr std::pair<const char*, void (*)(Layers&, int)> kFusions[] = {
     {"parallel_branches", parallel_branches},
     {"requantization", requantization},
+    {"rounded_gate", rounded_gate},
     {"byte_lookup", byte_lookup},
     {"shift_in_loads", shift_in_loads},
     {"stem_with_pool", stem_with_pool},

@@ -2,6 +2,7 @@
 #include <set>
 
 #include "kernels/plan/layers.h"
+#include "kernels/problem/quantizer.h"
 
 namespace convpack::plan {
 namespace {
@@ -97,6 +98,15 @@ Lookup unchanged(const Format& format) {
   return lookup;
 }
 
+const steps::Instruction* sole_instruction(const Graph& graph, int step) {
+  const bool is_short = graph[step].is<steps::Map>() && graph[step].program.size() == 1;
+  return is_short ? &graph[step].program[0] : nullptr;
+}
+
+int channel_axis(const Graph& graph, const Layer& layer, int result) {
+  return graph.product(layer.step).is_conv() ? 1 : graph[result].rank - 1;
+}
+
 }  // namespace
 
 // integer layer -> rounding -> [add] -> [activation] -> rounding
@@ -107,7 +117,7 @@ void requantization(Layers& layers, int step) {
   for (int source : graph[step].reads()) {
     Layer* layer = layers.before(source);
     if (!layer || layer->leaves_program || !is_integer(graph.format(source).type)) continue;
-    const int axis = graph.product(layer->step).is_conv() ? 1 : graph[source].rank - 1;
+    const int axis = channel_axis(graph, *layer, source);
     const Affine identity(graph.shape(source)[axis]);
     std::optional<Finish> next = match_finish(graph, step, source, axis, identity);
     if (!next || next->before.scale != identity.scale || next->before.bias != identity.bias ||
@@ -127,6 +137,35 @@ void requantization(Layers& layers, int step) {
     }
     return layers.extend(source, step);
   }
+}
+
+// 16-bit layer -> rounding -> sigmoid or hard sigmoid -> rounding -> times the first -> rounding
+void rounded_gate(Layers& layers, int step) {
+  const Graph& graph = layers.graph;
+  const Format& result = graph.format(step);
+  if (!is_integer(result.type) || size_of(result.type) == 1 || !result.fills_type()) return;
+  const steps::Instruction* product = sole_instruction(graph, step);
+  const std::optional<UnaryMaps> chain = product ? unary_maps(layers, step) : std::nullopt;
+  if (!chain || product->op != Op::kMul || chain->maps.size() != 2) return;
+  const int source = chain->source, gate = *chain->maps.begin();
+  const std::vector<int> factors = graph[step].reads();
+  Layer& layer = *layers.at[source];
+  if (std::set(factors.begin(), factors.end()) != std::set{source, gate} || layer.leaves_program ||
+      layer.type != result.type || !layer.finish.is_affine() || !sole_instruction(graph, gate) ||
+      !is_integer(graph.format(source).type) || !is_integer(graph.format(gate).type) ||
+      !Quantizer::suits(graph.format(gate)) || graph.format(gate).is_truth()) {
+    return;
+  }
+  const int axis = channel_axis(graph, layer, source);
+  const auto found = match_finish(graph, gate, source, axis, Affine(graph.shape(source)[axis]));
+  const Activation::Kind kind = found ? found->activation : Activation::kIdentity;
+  if (kind != Activation::kSigmoid && kind != Activation::kHardSigmoid) return;
+  Finish& finish = layer.finish;
+  finish.activation = kind == Activation::kSigmoid ? Activation::kSilu : Activation::kHardSwish;
+  finish.alpha = found->alpha, finish.beta = found->beta;
+  finish.inner = graph.format(source), finish.gate = graph.format(gate);
+  layers.absorb(layer, gate);
+  layers.extend(source, step);
 }
 
 // layer on bytes -> rounding -> any maps of that one value, with all their roundings

@@ -164,6 +164,7 @@ void narrow_mlp(Layers& layers, int step);
 
 // Those of integer_fusions.cc.
 void requantization(Layers& layers, int step);
+void rounded_gate(Layers& layers, int step);
 void byte_lookup(Layers& layers, int step);
 
 // Those of resampling_fusions.cc.

@@ -10,6 +10,7 @@ using steps::Product;
 
 enum Purpose {
   kWeights,
+  kSplitWeights,
   kAfterNorm,
   kIntegerBias,
   kEdgeBiases,
@@ -93,6 +94,17 @@ int64_t depth_of(const Filters& part) {
 template <class Value>
 void put(std::vector<char>& bytes, int64_t index, Value value) {
   std::memcpy(bytes.data() + index * sizeof value, &value, sizeof value);
+}
+
+// What takes x's zero point out of sums whose weights add up to these.
+std::vector<char> shares_of(int zero_point, const std::vector<int64_t>& weights, DataType type) {
+  const bool is_wide = size_of(type) == 2;
+  std::vector<char> shares(weights.size() * (is_wide ? 8 : 4));
+  for (size_t i = 0; i < weights.size(); ++i) {
+    const int64_t share = -zero_point * weights[i];
+    is_wide ? put(shares, i, share) : put(shares, i, uint32_t(share));
+  }
+  return shares;
 }
 
 template <class T, class Place>
@@ -211,6 +223,25 @@ const void* Packer::weights(const Filters& first, const Filters* second) const {
   });
 }
 
+const void* Packer::split_weights(const Filters& filters) const {
+  constexpr int kRun = Requantization::kSplitChannels;
+  Constants::Key key{kSplitWeights};
+  extend(key, filters);
+  const int channels = filters.channels.size() / filters.groups, width = round_up(channels, kRun);
+  const int64_t taps = filters.taps.size(), elements = filters.filters.size() * taps * width;
+  if (elements > kMaxElements) return nullptr;
+  return graph_.job.constants.get(key, [&] {
+    std::vector<char> packed(2 * elements);
+    for_each_integer(graph_, filters, [&](int row, int column, int weight) {
+      const int channel = column % channels;
+      const int64_t run = (row * taps + column / channels) * width + channel / kRun * kRun;
+      char* low = &packed[2 * run + Requantization::split_place(channel % kRun)];
+      low[0] = weight, low[kRun] = weight >> 8;
+    });
+    return packed;
+  });
+}
+
 std::pair<const void*, const float*> Packer::after_norm(const Filters& filters,
                                                         const FoldedNorm& norm,
                                                         const Finish& finish) const {
@@ -248,21 +279,15 @@ const int* Packer::integer_bias(const Filters& filters, int zero_point) const {
   return static_cast<const int*>(graph_.job.constants.get(key, [&] {
     std::vector<int64_t> sums(filters.filters.size());
     for_each_integer(graph_, filters, [&](int row, int, int weight) { sums[row] += weight; });
-    const bool is_wide = size_of(filters.type) == 2;
-    std::vector<char> bias(sums.size() * (is_wide ? 8 : 4));
-    for (size_t row = 0; row < sums.size(); ++row) {
-      const int64_t share = -zero_point * sums[row];
-      is_wide ? put(bias, row, share) : put(bias, row, uint32_t(share));
-    }
-    return bias;
+    return shares_of(zero_point, sums, filters.type);
   }));
 }
 
 const int* Packer::edge_biases(const Filters& filters, const Window& window, int zero_point) const {
   constexpr int kMostOverhangs = 81;  // Those of a 5x5 window.
   const Overhangs overhangs(window);
-  if (size_of(filters.type) > 1 || zero_point == 0 || overhangs.count() == 1 ||
-      overhangs.count() > kMostOverhangs || is_depthwise(filters.channels.size(), filters.groups)) {
+  if (zero_point == 0 || overhangs.count() == 1 || overhangs.count() > kMostOverhangs ||
+      is_depthwise(filters.channels.size(), filters.groups)) {
     return nullptr;
   }
   Constants::Key key{kEdgeBiases,        zero_point,          overhangs.h.befores,
@@ -271,18 +296,15 @@ const int* Packer::edge_biases(const Filters& filters, const Window& window, int
   return static_cast<const int*>(graph_.job.constants.get(key, [&] {
     const int64_t rows = filters.filters.size(), taps = filters.taps.size();
     const int channels = filters.channels.size() / filters.groups;
-    std::vector<int> by_tap(rows * taps);
+    std::vector<int64_t> by_tap(rows * taps), inside(overhangs.count() * rows);
     for_each_integer(graph_, filters, [&](int row, int column, int weight) {
       by_tap[row * taps + column / channels] += weight;
     });
-    std::vector<char> table(overhangs.count() * rows * sizeof(int));
-    for (int64_t at = 0; at < overhangs.count() * rows; ++at) {
-      int64_t inside = 0;
+    for (size_t at = 0; at < inside.size(); ++at) {
       for (int tap = 0; tap < taps; ++tap)
-        inside += overhangs.is_outside(at / rows, tap) ? 0 : by_tap[at % rows * taps + tap];
-      put(table, at, uint32_t(-zero_point * inside));
+        inside[at] += overhangs.is_outside(at / rows, tap) ? 0 : by_tap[at % rows * taps + tap];
     }
-    return table;
+    return shares_of(zero_point, inside, filters.type);
   }));
 }
 

@@ -26,6 +26,9 @@ class Packer {
   // with each row padded as Convolution::padded_depth says. A second part continues the rows.
   const void* weights(const Filters& first, const Filters* second = nullptr) const;
 
+  // See Requantization. Null if they would be too many.
+  const void* split_weights(const Filters& filters) const;
+
   // The weights of a 1x1 layer in 16 bits, and the table of its finish, with the norm in them.
   std::pair<const void*, const float*> after_norm(const Filters& filters, const FoldedNorm& norm,
                                                   const Finish& finish) const;

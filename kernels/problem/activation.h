@@ -92,6 +92,14 @@ class Activation {
     if (is(kGelu)) return each(values, [=](float x) { return x * normal_share<T>(a * x); });
   }
 
+  // Of a SiLU or a hard swish, whose factor goes through `change`.
+  template <int Count, class Change>
+  CONVPACK_PORTABLE void apply_gate(float (&values)[Count], const Change& change) const {
+    const float a = alpha_, b = beta_;
+    if (is(kSilu)) return each(values, [&](float x) { return x * change(sigmoid(x * a)); });
+    each(values, [&](float x) { return x * change(saturated(a * x + b)); });
+  }
+
   static CONVPACK_PORTABLE float sigmoid(float x, float factor = 1) {
 #ifdef __CUDA_ARCH__
     // __expf and __fdividef add steps for subnormal values, which cannot matter beside the 1.

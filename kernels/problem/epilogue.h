@@ -149,6 +149,12 @@ struct Epilogue {
       rounded<T, Width>(values + p * Width).store_if(p < pixels, target);
   }
 
+  template <int Count>
+  CONVPACK_PORTABLE void activate_shorts(float (&values)[Count]) const {
+    if (bytes.gate_scale == 0) return activation.apply(values);
+    activation.apply_gate(values, [&](float gate) { return bytes.rounded_gate(gate); });
+  }
+
   // The arithmetic alone, where there is no residual.
   template <class T, class Sum, int Count, class Access>
   CONVPACK_PORTABLE void transform(float (&values)[Count], const Sum (&sums)[Count], int channel,
@@ -199,6 +205,7 @@ struct Epilogue {
 
   template <class T, int Count, class Access>
   CONVPACK_PORTABLE void activate(float (&values)[Count], int channel, Access access) const {
+    if constexpr (kIsShort<T>) return activate_shorts(values);
     activation.apply<T>(values);
     if (!post_affine) return;
     const float* row = table + 2 * y.c + channel;

@@ -10,7 +10,12 @@
 namespace convpack {
 
 struct Requantization {
-  static constexpr int kLookupBytes = 256;
+  static constexpr int kLookupBytes = 256, kSplitChannels = 32;
+
+  // Where a channel stands among so many split ones. It is the order in which a lane finds them.
+  static constexpr int split_place(int channel) {
+    return channel / 16 * 16 + channel % 8 / 2 * 4 + channel % 16 / 8 * 2 + channel % 2;
+  }
 
   // A model may quantize the convolution's own result before it goes on. Its rounding is kept, and
   // the values then arrive in its steps.
@@ -22,6 +27,12 @@ struct Requantization {
       values[i] =
           (fminf(fmaxf(values[i], inner_min), inner_max) + kRounder - kRounder) * inner_scale;
     }
+  }
+
+  // A model in 16 bits may also quantize the factor of a SiLU or a hard swish.
+  CONVPACK_PORTABLE float rounded_gate(float gate) const {
+    const float steps = fminf(fmaxf(gate * gate_reciprocal, gate_min), gate_max);
+    return (steps + kRounder - kRounder) * gate_scale;
   }
 
   // Of the `index`th of four bytes. Conversions are slow on a GPU, so it goes into a float's low
@@ -45,14 +56,27 @@ struct Requantization {
     return (residual - (residual_zero - kRounder - sign_bit)) * residual_scale;
   }
 
-  template <class Short>
-  CONVPACK_PORTABLE Short rounded(float value) const {
+#ifdef __CUDACC__
+  // Of the `index`th of two, which have been made unsigned.
+  __device__ float short_addend(uint32_t residuals, int index) const {
+    const uint32_t bits = __byte_perm(residuals, __float_as_uint(kRounder), 0x7610 + 0x22 * index);
+    return (__uint_as_float(bits) - residual_zero) * residual_scale;
+  }
+#endif
+
+  // The low half counts y's steps from its lowest value.
+  CONVPACK_PORTABLE uint32_t short_bits(float value) const {
     const float lowest = y_zero - kRounder;  // Counted from the zero point.
     const float steps = fminf(fmaxf(value * y_reciprocal, lowest), lowest + 65535);
     const float offset = steps + kRounder - lowest;
     uint32_t bits;
     memcpy(&bits, &offset, sizeof bits);
-    return static_cast<Short>(bits ^ sign_bit);
+    return bits;
+  }
+
+  template <class Short>
+  CONVPACK_PORTABLE Short rounded(float value) const {
+    return static_cast<Short>(short_bits(value) ^ sign_bit);
   }
 
   CONVPACK_PORTABLE float biased_wide(int64_t sum, int filter) const {
@@ -72,17 +96,24 @@ struct Requantization {
   template <int Count>
   CONVPACK_PORTABLE void pack(uint32_t (&words)[(Count + 3) / 4], float (&values)[Count]) const {
     to_steps(values);
-    CONVPACK_UNROLL
-    for (int i = 0; i < Count; i += 4) {
-      const uint32_t upper = i + 3 < Count ? shifted_in(0, values[i + 2], values[i + 3]) : 0;
-      words[i / 4] = shifted_in(upper, values[i], values[i + (Count > 1)]);
-    }
+    saturate(words, values);
     if (lookup != nullptr) {
       CONVPACK_UNROLL
       for (uint32_t& word : words) word = looked_up(word);
     } else {
       CONVPACK_UNROLL
       for (uint32_t& word : words) word ^= 0x01010101u * sign_bit;
+    }
+  }
+
+  // From steps to unsigned bytes.
+  template <int Count>
+  static CONVPACK_PORTABLE void saturate(uint32_t (&words)[(Count + 3) / 4],
+                                         const float (&steps)[Count]) {
+    CONVPACK_UNROLL
+    for (int i = 0; i < Count; i += 4) {
+      const uint32_t upper = i + 3 < Count ? shifted_in(0, steps[i + 2], steps[i + 3]) : 0;
+      words[i / 4] = shifted_in(upper, steps[i], steps[i + (Count > 1)]);
     }
   }
 
@@ -113,7 +144,7 @@ struct Requantization {
   const int* bias = nullptr;  // 64-bit numbers for a 16-bit type. Null in fixed point.
   int sign_bit = 0;  // Adding or flipping it makes an integer unsigned, and keeps the order.
   int x_zero_point = 0;
-  // May be null. For each of the Overhangs, the biases of a kernel that pads with zeros.
+  // May be null. For each of the Overhangs, `bias` for a kernel that pads with zeros.
   const int* edge_biases = nullptr;
   float inner_scale = 0, inner_min = 0, inner_max = 0;
   float residual_scale = 0, y_reciprocal = 1;
@@ -122,6 +153,10 @@ struct Requantization {
   bool writes_floats = false;
   float* peak = nullptr;  // Is raised to the largest magnitude, before the output's scale.
   const int* weight_zeros = nullptr;  // If set, the weights have four bits and these zero points.
+  float gate_scale = 0, gate_reciprocal = 0, gate_min = 0, gate_max = 0;
+  // May be null. 16-bit weights again, for warpgroups. Each tap of a filter has the low bytes of
+  // kSplitChannels channels, then their high bytes, and so on, with zeros for padding.
+  const void* split_weights = nullptr;
 };
 
 // The zero point's share of a sum may overflow before the bias takes it away again.

@@ -14,6 +14,7 @@ from support.quantized_cases import (
 )
 
 # tests/ops has the weight gradient's instances, and those that only convpack.ops can reach.
+# tests/regions has those that only regions can.
 INSTANCES = [each for each in generator.instances() if is_run_by_nodes(each)]
 
 

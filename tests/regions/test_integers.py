@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from support.instances import generator, skip_without_wgmma
+from support.integer_regions import WINDOWS, channels_last_input
 from support.regions import Region
 
 ON_WARPGROUPS = [
@@ -11,24 +12,16 @@ ON_WARPGROUPS = [
     for each in generator.instances()
     if each.family.startswith("warpgroup") and each.type in ("int8", "uint8")
 ]
-
-# The image, the channels, and the window's size, strides, dilations and pads.
-WINDOWS = [
-    ((19, 21), 32, (3, 3), (1, 1), (1, 1), (1, 1, 1, 1)),
-    ((1, 2), 144, (3, 3), (1, 1), (1, 1), (1, 1, 1, 1)),
-    ((9, 7), 48, (5, 5), (1, 1), (1, 1), (2, 2, 2, 2)),
-    ((13, 5), 16, (4, 2), (1, 1), (2, 3), (3, 0, 1, 4)),
-    ((61, 90), 16, (1, 3), (1, 1), (1, 1), (1, 1, 0, 1)),
-    ((12, 11), 64, (3, 3), (2, 2), (1, 1), (1, 1, 1, 1)),
+RESIDENT = [
+    (f"resident{halo}_{width}_by1", kind, width)
+    for halo in ("", "_halo")
+    for width in (32, 64, 128)
+    for kind in ("int8", "uint8")
 ]
 
 
-def channels_last_input(region, channels, image, grid):
-    return region.transpose(region.input(3, *image, channels, dtype=grid), 0, 3, 1, 2)
-
-
 @pytest.mark.parametrize(
-    ("kernel", "kind", "width"), [*ON_WARPGROUPS, ("tma_64x64_split2", "int8", 64)]
+    ("kernel", "kind", "width"), [*ON_WARPGROUPS, *RESIDENT, ("tma_64x64_split2", "int8", 64)]
 )
 def test_padding_holds_the_zero_point(device, monkeypatch, kernel, kind, width):
     if device == "cuda":
@@ -47,7 +40,9 @@ def test_padding_holds_the_zero_point(device, monkeypatch, kernel, kind, width):
     x = channels_last_input(region, 64, (9, 9), f"{name}:0.0625:0")
     y = region.integer_conv(x, filters, f"{name}:2:100", size=(3, 3))
     region.output(region.transpose(y, 0, 2, 3, 1))
-    assert {launch["kernel"] for launch in region.plan()["launches"]} == {kernel}
+    kernels = [launch["kernel"] for launch in region.plan()["launches"]]
+    # Some of the windows take more shared memory than the resident kernel has.
+    assert kernels.count(kernel) >= len(kernels) - 2 * kernel.startswith("resident")
     region.check(device, tolerance=0)
 
 
@@ -75,7 +70,8 @@ CHAINS = {
 
 @pytest.mark.parametrize("chain", CHAINS)
 @pytest.mark.parametrize(
-    "kernel", ["", "tma_2x128x64", "halo_16x16x32", "window_64x64", "streamed_by1"]
+    "kernel",
+    ["", "tma_2x128x64", "halo_16x16x32", "window_64x64", "streamed_by1", "resident_32_by2"],
 )
 @pytest.mark.parametrize("zero", [0, 99])
 def test_maps_of_one_byte_are_a_table(device, monkeypatch, chain, kernel, zero):
@@ -95,7 +91,9 @@ def test_maps_of_one_byte_are_a_table(device, monkeypatch, chain, kernel, zero):
     np.testing.assert_array_equal(got, region.expected()[0])
 
 
-@pytest.mark.parametrize("kernel", ["", "tma_2x128x64", "halo_16x16x64", "window_64x64"])
+@pytest.mark.parametrize(
+    "kernel", ["", "tma_2x128x64", "halo_16x16x64", "window_64x64", "resident_halo_64_by1"]
+)
 @pytest.mark.parametrize("activation", ["relu {}", "leaky_relu {} 0.25"])
 @pytest.mark.parametrize(("kind", "zero"), [("i8", -128), ("i8", 9), ("i16", 9)])
 def test_a_sum_after_the_activation_needs_no_launch(

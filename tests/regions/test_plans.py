@@ -24,6 +24,13 @@ def byte_lookup(region):
     return region.map(f"mul {y} {gate}", y.shape, "i8:0.031:-110")
 
 
+def rounded_gate(region):
+    x = region.input(2, 16, 6, 6, dtype="i16:0.000244140625:3")
+    y = region.integer_conv(x, 16, "i16:0.0625:5")
+    gate = region.map(f"hard_sigmoid {y} 0.25 0.5", y.shape, "u16:0.0078125:0")
+    return region.map(f"mul {y} {gate}", y.shape, "i16:0.03125:-110")
+
+
 def parallel_branches(region):
     x = region.input(2, 16, 6, 7)
     normed = region.map(f"affine {x} {region.constant(16, 1, 1)} 0.5", x.shape)

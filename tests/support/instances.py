@@ -22,7 +22,8 @@ def is_run_by_nodes(instance):
         "int16",
         "volume",
     )
-    return instance.direction == "forward" and not is_direct_only
+    is_region_only = "int16" in instance.type and instance.path == "tma"
+    return instance.direction == "forward" and not is_direct_only and not is_region_only
 
 
 def skip_without_tf32():

@@ -98,16 +98,18 @@ class Region:
             pads=[pad] * 2 * axes,
         )
 
-    def integer_conv(self, x, filters, to, program="", size=(1, 1), **window):
-        """Its weights' scales are powers of two."""
+    def integer_conv(self, x, filters, to, program="", size=(1, 1), group=1, bits=8, **window):
+        """Its weights' scales are powers of two. Weights of 16 bits fill their range."""
         window = {"strides": (1, 1), "dilations": (1, 1), "pads": (0,) * 4} | window
         padded = np.add(x.shape[2:], np.reshape(window["pads"], (2, 2)).sum(0))
         spans = np.subtract(size, 1) * window["dilations"] + 1
         shape = (x.shape[0], filters, *((padded - spans) // window["strides"] + 1).tolist())
-        w = self.constant(filters, x.shape[1], *size, scale=20, dtype="i8")
+        w = self.constant(filters, x.shape[1] // group, *size, scale=20, dtype=f"i{bits}")
+        if bits == 16:
+            self.constants[-1] = np.clip(self.constants[-1] * 900, -32768, 32767)
         scale = self.constant(filters)
-        self.constants[-1] = 2.0 ** self.random.integers(-8, -5, filters)
-        return self.core("conv", shape, program, to, x=x, w=w, scale=scale, group=1, **window)
+        self.constants[-1] = 2.0 ** (self.random.integers(-8, -5, filters) - 10 * (bits == 16))
+        return self.core("conv", shape, program, to, x=x, w=w, scale=scale, group=group, **window)
 
     def depthwise(self, x, kernel=3, program="", stride=1):
         return self.conv(x, x.shape[1], kernel, program, stride, group=x.shape[1])

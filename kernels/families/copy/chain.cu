@@ -15,6 +15,10 @@ constexpr int kThreads = 128, kShortRank = 3, kLongRank = 6;
 template <class T>
 constexpr int kItemsOf = 4 / sizeof(T);
 
+// A word of such elements.
+template <class T>
+constexpr uint32_t kOnes = kIsByte<T> ? 0x01010101 : 0x00010001;
+
 struct ChainArguments {
   Mapping mapping;  // Its tensors are in the chain's order.
   Chain chain;
@@ -22,14 +26,15 @@ struct ChainArguments {
   Sweep sweep;
 };
 
-// Bytes of either sign are uint8_t. Conversions are slow, so they go through a float's low bits.
+// Integers of either sign are unsigned here. Conversions are slow, so they go through a float's low
+// bits.
 template <class T, int Width>
 __device__ float value_of(const Run<T, Width>& run, int index, const Format& format) {
-  if constexpr (kIsByte<T>) {
-    const uint32_t word = reinterpret_cast<const uint32_t*>(run.element)[index / 4];
+  if constexpr (std::is_integral_v<T>) {
+    const uint32_t word = reinterpret_cast<const uint32_t*>(run.element)[index * sizeof(T) / 4];
     const int sign_bit = -lowest_of(format.type);
-    const uint32_t bits =
-        __byte_perm(word ^ 0x01010101u * sign_bit, __float_as_uint(kRounder), 0x7640 + index % 4);
+    const uint32_t bits = __byte_perm(word ^ kOnes<T> * sign_bit, __float_as_uint(kRounder),
+                                      kIsByte<T> ? 0x7640 + index % 4 : 0x7610 + index % 2 * 0x22);
     return __fmul_rn(__uint_as_float(bits) - (kRounder + (format.zero + sign_bit)), format.scale);
   } else {
     return run[index];
@@ -38,16 +43,21 @@ __device__ float value_of(const Run<T, Width>& run, int index, const Format& for
 
 template <class T, int Width>
 __device__ void store(T* target, const float* values, const ChainArguments& a) {
-  if constexpr (kIsByte<T>) {
-    const Format& format = a.mapping.y.format;
+  if constexpr (std::is_integral_v<T>) {
     const auto step = [&](int i) { return a.quantizer(values[i]); };
-    Run<uint32_t, Width / 4> words;
+    const auto word_at = [&](int i) {
+      if constexpr (kIsByte<T>) {
+        const uint32_t upper = Requantization::shifted_in(0, step(i + 2), step(i + 3));
+        return Requantization::shifted_in(upper, step(i), step(i + 1));
+      } else {
+        return __byte_perm(__float_as_uint(step(i) + kRounder),
+                           __float_as_uint(step(i + 1) + kRounder), 0x5410);
+      }
+    };
+    Run<uint32_t, Width * sizeof(T) / 4> words;
 #pragma unroll
-    for (int i = 0; i < Width; i += 4) {
-      const uint32_t upper = Requantization::shifted_in(0, step(i + 2), step(i + 3));
-      words.element[i / 4] =
-          Requantization::shifted_in(upper, step(i), step(i + 1)) ^ 0x01010101u * -format.lowest;
-    }
+    for (int i = 0; i < Width; i += 4 / sizeof(T))
+      words.element[i * sizeof(T) / 4] = word_at(i) ^ kOnes<T> * -a.mapping.y.format.lowest;
     words.store(reinterpret_cast<uint32_t*>(target));
   } else {
     Run<T, Width>::rounded(values).store(target);
@@ -132,9 +142,10 @@ bool launch_chain(const Mapping& mapping, const Queue& queue) {
   const std::optional<Chain> chain = Chain::of(mapping.program);
   const DataType type = mapping.y.format.type;
   const Format& grid = mapping.y.format;
-  const bool has_bytes =
-      size_of(type) == 1 && grid.fills_type() && Quantizer::suits(grid) && mapping.width == 8;
-  if (!chain || (is_integer(type) && !has_bytes) || !mapping.y.has_runs ||
+  const bool has_integers = is_integer(type) && grid.lowest == lowest_of(type) &&
+                            grid.highest == highest_of(type) && Quantizer::suits(grid) &&
+                            mapping.width == 8;
+  if (!chain || (is_integer(type) && !has_integers) || !mapping.y.has_runs ||
       mapping.walk.rank > kLongRank)
     return false;
   ChainArguments a{
@@ -142,11 +153,13 @@ bool launch_chain(const Mapping& mapping, const Queue& queue) {
       Quantizer({type, grid.scale, grid.zero - grid.lowest, 0, grid.highest - grid.lowest})};
   for (int t = 0; t < chain->tensor_count; ++t) {
     const Strided& tensor = a.mapping.tensors[t] = mapping.tensors[chain->tensors[t]];
-    const bool is_alike = has_bytes ? size_of(tensor.format.type) == 1 : tensor.format.type == type;
+    const DataType own = tensor.format.type;
+    const bool is_alike =
+        has_integers ? is_integer(own) && size_of(own) == size_of(type) : own == type;
     if (!is_alike || !(tensor.has_runs || tensor.step == 0)) return false;
   }
-  if (has_bytes) {
-    launch_with<uint8_t, 8>(a, queue);
+  if (has_integers) {
+    size_of(type) == 1 ? launch_with<uint8_t, 8>(a, queue) : launch_with<uint16_t, 8>(a, queue);
   } else {
     with_float_type(type, [&](auto element) {
       using T = decltype(element);

@@ -80,7 +80,10 @@ bool suits_tensor_maps(const Convolution& conv) {
       epilogue.residual_place == Residual::kNone ||
       (residual.pixels() == y.pixels() && residual.c == y.c && is_matrix(residual) &&
        residual.has_runs_of(kVectorBytes, conv.type));
-  return conv.depth() > 0 && !conv.is_mixed() && epilogue.allows_vectors(conv.type) &&
+  const bool suits_type =
+      !conv.is_mixed() &&
+      (!conv.is_wide() || (epilogue.bytes.split_weights && conv.depth() <= kMostShortDepth));
+  return conv.depth() > 0 && suits_type && epilogue.allows_vectors(conv.type) &&
          y.has_runs_of(kVectorBytes, conv.type) && suits_residual && suits_input(conv);
 }
 
@@ -133,7 +136,7 @@ WarpgroupLayout::WarpgroupLayout(const WarpgroupTile& tile, int splits, const Co
                          ? tile.filters % slice_channels(conv.type) == 0 || filter_tiles == 1
                          : tile.filters % slice_channels(conv.type) == 0 &&
                                conv.group_filters() % tile.filters == 0;
-  const bool can_split = tile.teams == 1 && tile.pixels == tile.rows() &&
+  const bool can_split = tile.teams == 1 && tile.pixels == tile.rows() && !conv.is_wide() &&
                          (splits - 1) * slices_per_split < slices && !conv.has<PixelNorm>();
   const Image& y = conv.epilogue.y;
   const int images = std::min(y.n, 1 + ceil_div(tile.pixels - 1, y.h * y.w));

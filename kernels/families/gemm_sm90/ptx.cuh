@@ -200,13 +200,18 @@ __device__ __forceinline__ void send_four(uint32_t target, const int* values, ui
       : "memory");
 }
 
-// Rows of 128 swizzled bytes, in groups of eight, as an operand of wgmma. Adding n moves it by 16 n
-// bytes. If it is transposed, its next 64 columns lie `part_bytes` on.
+// Rows of 32, 64 or 128 swizzled bytes, in groups of eight, as an operand of wgmma. Adding n moves
+// it by 16 n bytes. If it is transposed, its next 64 columns lie `part_bytes` on.
 __device__ __forceinline__ uint64_t operand_at(uint32_t address, uint32_t part_bytes = 16,
-                                               uint32_t group_bytes = 1024) {
-  constexpr uint64_t kSwizzle128 = 1ull << 62;
-  return kSwizzle128 | uint64_t{group_bytes / 16} << 32 | part_bytes / 16 << 16 |
+                                               uint32_t group_bytes = 1024, int row_bytes = 128) {
+  const uint64_t swizzle = 3 - row_bytes / 64;
+  return swizzle << 62 | uint64_t{group_bytes / 16} << 32 | part_bytes / 16 << 16 |
          (address & 0x3ffff) / 16;
+}
+
+// As adding does, but the compiler sees that nothing carries.
+__device__ __forceinline__ uint64_t moved_operand(uint64_t operand, uint32_t units) {
+  return operand >> 32 << 32 | (static_cast<uint32_t>(operand) + units);
 }
 
 // Rows of 16 bytes, one after another. The second half of a step lies `half_bytes` on.
@@ -252,6 +257,13 @@ __device__ __forceinline__ void load_pair_if(bool exists, int& first, int& secon
       "}"
       : "+r"(first), "+r"(second)
       : "l"(source), "r"(int{exists}));
+}
+
+// The `index`th byte of the word, through a table in shared memory. That is aligned to its size, so
+// the byte replaces the end of its address.
+__device__ __forceinline__ uint32_t looked_up(uint32_t table, uint32_t word, int index) {
+  const uint32_t place = __byte_perm(word, table, 0x7650 + index);
+  return *static_cast<const uint8_t*>(__cvta_shared_to_generic(place));
 }
 
 // A copy that the compiler cannot merge with those of other branches.

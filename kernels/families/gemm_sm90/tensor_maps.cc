@@ -9,9 +9,12 @@ namespace {
 
 struct Element {
   // The tensor cores would cut the low bits of an fp32 operand off. The engine can round them.
-  explicit Element(DataType type, bool is_operand = true)
+  explicit Element(DataType type, bool is_operand = true, int slice_bytes = kSliceBytes)
       : bytes(size_of(type)),
-        per_slice(slice_channels(type)),
+        per_slice(slice_bytes / bytes),
+        swizzle(slice_bytes == 32   ? CU_TENSOR_MAP_SWIZZLE_32B
+                : slice_bytes == 64 ? CU_TENSOR_MAP_SWIZZLE_64B
+                                    : CU_TENSOR_MAP_SWIZZLE_128B),
         code(bytes == 1   ? CU_TENSOR_MAP_DATA_TYPE_UINT8
              : bytes == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16
              : is_operand ? CU_TENSOR_MAP_DATA_TYPE_TFLOAT32
@@ -19,6 +22,7 @@ struct Element {
 
   cuuint64_t bytes;
   cuuint32_t per_slice;
+  CUtensorMapSwizzle swizzle;
   CUtensorMapDataType code;
 };
 
@@ -52,7 +56,7 @@ CUtensorMap boxes(Element element, const void* data, const cuuint64_t (&sizes)[R
   const cuuint32_t steps[] = {1, 1, 1, 1, 1};
   return encoded([&](CUtensorMap* map) {
     return encode(map, element.code, Rank, const_cast<void*>(data), sizes, strides, box, steps,
-                  CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+                  CU_TENSOR_MAP_INTERLEAVE_NONE, element.swizzle,
                   CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   });
 }
@@ -92,14 +96,15 @@ CUtensorMap windows_of(Element element, const Image& x, const Window& window, in
   add_axis(x.n, x.stride_n, {});
   return encoded([&](CUtensorMap* map) {
     return encode(map, element.code, rank, x.data, sizes, strides, lower, upper, element.per_slice,
-                  pixels, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+                  pixels, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, element.swizzle,
                   CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   });
 }
 
 CUtensorMap filters_of(const Convolution& conv, int filters) {
   const Element element(conv.type);
-  const cuuint64_t channels = conv.group_channels();
+  const cuuint64_t channels =
+      round_up(conv.group_channels(), conv.is_wide() ? Requantization::kSplitChannels : 1);
   return boxes<3>(element, conv.weights,
                   {channels, cuuint64_t(conv.taps()), cuuint64_t(conv.epilogue.y.c)},
                   {channels * element.bytes, conv.filter_stride * element.bytes},
@@ -121,9 +126,9 @@ CUtensorMap clips_of(const Convolution& conv, const Window& window, int pixels) 
 
 }  // namespace
 
-PixelMap::PixelMap(const Convolution& conv, int pixels)
+PixelMap::PixelMap(const Convolution& conv, int pixels, int slice_bytes)
     : window(conv.window), planes(conv.planes_or_one()), has_planes(conv.has<Planes>()) {
-  const Element element(conv.type);
+  const Element element(conv.type, /*is_operand=*/true, slice_bytes);
   const Image& x = conv.has<Join>() ? conv.part<Join>()->inputs[0] : conv.x;
   if (conv.has<ShiftMap>()) window = {around_shift(window.h.stride), around_shift(window.w.stride)};
   is_rows = window.is_pointwise() && window.h.stride == 1 && window.w.stride == 1 && is_matrix(x) &&
@@ -162,9 +167,9 @@ TensorMaps::TensorMaps(const WarpgroupTile& tile, const Convolution& conv)
 }
 
 HaloMaps::HaloMaps(const WarpgroupHaloTile& tile, const Convolution& conv) {
-  const Element element(conv.type), result(conv.type, /*is_operand=*/false);
-  x = rectangles_of(element, conv.x, conv.window.h.inputs_for(tile.rows),
-                    conv.window.w.inputs_for(tile.columns));
+  const Element result(conv.type, /*is_operand=*/false);
+  x = map_of_rectangles(conv, conv.window.h.inputs_for(tile.rows),
+                        conv.window.w.inputs_for(tile.columns));
   filters = filters_of(conv, tile.filters);
   y = rectangles_of(result, conv.epilogue.y, kPatchRows / 8, 8);
   if (conv.epilogue.residual_place != Residual::kNone)
@@ -191,6 +196,10 @@ CUtensorMap map_of_matrices(DataType type, const Matrices& matrices, const Stack
                   {bytes(matrices.row_stride), bytes(matrices.strides[0]),
                    bytes(matrices.strides[1]), bytes(matrices.strides[2])},
                   {element.per_slice, cuuint32_t(box_rows), 1, 1, 1});
+}
+
+CUtensorMap map_of_rectangles(const Convolution& conv, int rows, int columns, int slice_bytes) {
+  return rectangles_of(Element(conv.type, /*is_operand=*/true, slice_bytes), conv.x, rows, columns);
 }
 
 CUtensorMap map_of_rows(const Image& image, DataType type, int rows) {

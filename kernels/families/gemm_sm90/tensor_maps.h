@@ -1,4 +1,4 @@
-// Describes a convolution's operands to the copy engine. Every box is kSliceBytes wide and lands
+// Describes a convolution's operands to the copy engine. Every box is one slice wide and lands
 // swizzled, as the tensor cores read it. What lies outside a tensor reads as zero.
 #pragma once
 
@@ -10,7 +10,7 @@ namespace convpack::cuda {
 
 // For x, with all that it takes to find a tap.
 struct PixelMap {
-  PixelMap(const Convolution& conv, int pixels);
+  PixelMap(const Convolution& conv, int pixels, int slice_bytes = kSliceBytes);
 
   CUtensorMap map{};
   Window window;
@@ -35,6 +35,10 @@ struct HaloMaps {
 
   CUtensorMap x, filters, y, residual{};
 };
+
+// Of x.
+CUtensorMap map_of_rectangles(const Convolution& conv, int rows, int columns,
+                              int slice_bytes = kSliceBytes);
 
 CUtensorMap map_of_rows(const Image& image, DataType type, int rows);
 

@@ -31,6 +31,8 @@ class WarpEpilogue {
   static constexpr int kValues = kColumns / 2;  // Of a part, in each lane.
   static_assert(kAcross % kPartsPerPatch == 0);
   static constexpr int kSumBytes = 32 * sizeof(Sums);
+  // Of two integers.
+  static constexpr uint32_t kSigns = !std::is_signed_v<T> ? 0 : kIsByte<T> ? 0x8080 : 0x80008000;
   static constexpr int kPatches = kParts / kPartsPerPatch;
   static constexpr int kTableSharers = table_sharers(G::kFilters, G::kWarpgroups);
 
@@ -184,9 +186,7 @@ class WarpEpilogue {
                                      warp_ / (4 * kTableSharers) * bytes);
   }
 
-  __device__ const uint8_t* lookup() const {
-    return reinterpret_cast<const uint8_t*>(table() + G::kFilters);
-  }
+  __device__ uint32_t lookup() const { return shared_address(table() + G::kFilters); }
 
   __device__ void synchronize_table() const {
     synchronize_warpgroups<kTableSharers>(warp_ / (4 * kTableSharers));
@@ -207,8 +207,7 @@ class WarpEpilogue {
     if constexpr (kIsByte<T>) {
       const int byte = threadIdx.x % kThreads * 8;
       if (epilogue_.bytes.lookup != nullptr && byte < Requantization::kLookupBytes)
-        copy_global_to_shared<8>(shared_address(lookup()) + byte, epilogue_.bytes.lookup + byte,
-                                 true);
+        copy_global_to_shared<8>(lookup() + byte, epilogue_.bytes.lookup + byte, true);
     }
     commit_copies();
   }
@@ -315,8 +314,13 @@ class WarpEpilogue {
       load_fragments(fragments, fragments_at(part, first));
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        const float2 pair = widened<T>(fragments[i]);
-        add_pair(values + first + 2 * i, pair);
+        float* two = values + first + 2 * i;
+        if constexpr (kIsShort<T>) {
+          two[0] += epilogue_.bytes.short_addend(fragments[i] ^ kSigns, 0);
+          two[1] += epilogue_.bytes.short_addend(fragments[i] ^ kSigns, 1);
+        } else {
+          add_pair(two, widened<T>(fragments[i]));
+        }
       }
     }
   }
@@ -324,6 +328,8 @@ class WarpEpilogue {
   __device__ void finish_part(float (&values)[kValues], int part) const {
     if constexpr (kIsByte<T>) {
       finish_bytes(values, part);
+    } else if constexpr (kIsShort<T>) {
+      finish_shorts(values, part);
     } else {
       finish_floats(values, part);
     }
@@ -340,7 +346,7 @@ class WarpEpilogue {
         store_pixels(a_.maps.y, address(part), first, a_.gemm.indexer(pixel(part)));
       }
     }
-    if constexpr (sizeof(T) == 2 && !kHasRectangles) {
+    if constexpr (kIsHalf<T> && !kHasRectangles) {
       if (epilogue_.patch_moments != nullptr) emit_moments(part);
     }
   }
@@ -372,7 +378,6 @@ class WarpEpilogue {
   }
 
   __device__ void finish_bytes(float (&values)[kValues], int part) const {
-    constexpr uint32_t kSigns = std::is_signed_v<T> ? 0x8080 : 0;
     const Requantization& bytes = epilogue_.bytes;
     const auto pair = [&](int i) -> uint16_t& { return pair_at<uint16_t>(part, i); };
     const auto add_bytes = [&] {
@@ -393,16 +398,19 @@ class WarpEpilogue {
       twos[i / 2] = Requantization::shifted_in(0, values[i], values[i + 1]);
     if (bytes.lookup != nullptr) {
 #pragma unroll
-      for (uint32_t& two : twos) two = (looked_up(two, 0) + 256 * looked_up(two, 1)) ^ kSigns;
+      for (uint32_t& two : twos)
+        two = (looked_up(lookup(), two, 0) + 256 * looked_up(lookup(), two, 1)) ^ kSigns;
     }
 #pragma unroll
     for (int i = 0; i < kValues; i += 2) pair(i) = twos[i / 2] ^ kSigns;
   }
 
-  // The lookup is aligned to its size, so a byte replaces the end of its address.
-  __device__ uint32_t looked_up(uint32_t word, int index) const {
-    const uint32_t place = __byte_perm(word, shared_address(lookup()), 0x7650 + index);
-    return *static_cast<const uint8_t*>(__cvta_shared_to_generic(place));
+  __device__ void finish_shorts(float (&values)[kValues], int part) const {
+    epilogue_.bytes.round_inner(values);
+    if (epilogue_.residual_place == Residual::kBefore) add_halves(values, part);
+    epilogue_.activate_shorts(values);
+    if (epilogue_.residual_place == Residual::kAfter) add_halves(values, part);
+    put_halves(values, part);
   }
 
   __device__ void finish_floats(float (&values)[kValues], int part) const {
@@ -427,7 +435,14 @@ class WarpEpilogue {
       uint32_t fragments[4];
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        fragments[i] = narrowed<T>(values[first + 2 * i], values[first + 2 * i + 1]);
+        const float* two = values + first + 2 * i;
+        if constexpr (kIsShort<T>) {
+          fragments[i] = __byte_perm(epilogue_.bytes.short_bits(two[0]),
+                                     epilogue_.bytes.short_bits(two[1]), 0x5410) ^
+                         kSigns;
+        } else {
+          fragments[i] = narrowed<T>(two[0], two[1]);
+        }
       }
       store_fragments(fragments_at(part, first), fragments);
     }

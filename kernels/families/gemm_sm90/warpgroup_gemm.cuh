@@ -6,6 +6,7 @@
 #include "generated/registry.h"
 #include "generated/wgmma.cuh"
 #include "kernels/families/gemm_sm90/producer.cuh"
+#include "kernels/families/gemm_sm90/short_products.cuh"
 #include "kernels/families/gemm_sm90/warp_epilogue.cuh"
 #include "kernels/families/support/launch.cuh"
 
@@ -14,11 +15,12 @@ namespace convpack::cuda {
 template <Arithmetic Kind, ConvPath Path, int TileIndex>
 struct WarpgroupGemm {
   using Element = ElementOf<Kind>;
-  using Sum = SumOf<Element>;
+  using Sum = FinishedSum<Element>;
   using Place = BlockPlace;
   static constexpr int kSliceChannels = kSliceBytes / sizeof(Element);
   static constexpr bool kShifts = Path == ConvPath::kTmaShift,
                         kAdjusts = Path == ConvPath::kTmaAdjusted;
+  static constexpr bool kPassesRegisters = kAdjusts || kIsShort<Element>;  // Of the pixels.
 
   static constexpr WarpgroupTile kTile = kWarpgroupTiles[TileIndex];
   static constexpr int kPixels = kTile.pixels, kFilters = kTile.filters;
@@ -28,7 +30,7 @@ struct WarpgroupGemm {
   static constexpr int kProducts =
       kTile.rows() / kWarpgroups / 64;  // Of 64 pixels, in a warpgroup.
 
-  static constexpr bool kTradesRegisters = kProducts * kFilters / 2 >= 128;
+  static constexpr bool kTradesRegisters = kProducts * kFilters / 2 >= 128 || kIsShort<Element>;
 
   using ShiftedPixels = ShiftLoader<Element, kPixels, 128>;
   using Arguments = WarpgroupArguments<
@@ -68,7 +70,8 @@ __device__ void multiply_tiles(const typename G::Arguments& a, Pipeline pipeline
       operand_at(shared_address(pipeline.memory) + first_product * 64 * kSliceBytes);
   const uint64_t filters = operand_at(shared_address(pipeline.memory) + G::kPixels * kSliceBytes);
   WarpEpilogue<G, HasEdgeBiases> epilogue(a, pipeline, warp);
-  PixelAdjuster<G> adjuster(a, pipeline, 64 * first_product + warp % 4 * kPatchRows);
+  std::conditional_t<kIsShort<typename G::Element>, ShortProducts<G>, PixelAdjuster<G>> adjuster(
+      a, pipeline, 64 * first_product + warp % 4 * kPatchRows);
   typename G::Sum sums[G::kProducts][G::kFilters / 2] = {};
   int turn_parity = team ^ 1;
   if (team == 1) pipeline.skip(slices);
@@ -78,7 +81,7 @@ __device__ void multiply_tiles(const typename G::Arguments& a, Pipeline pipeline
        tile += G::kTeams * gridDim.x) {
     const BlockPlace place = tile_place<G>(a.gemm, tile);
     epilogue.prepare(place);
-    if constexpr (G::kAdjusts) adjuster.prepare(place);
+    if constexpr (G::kPassesRegisters) adjuster.prepare(place);
     const bool has_start = epilogue.start_sums(sums);
     // A parity cannot tell a stage's next phase from a later one, so the teams keep their order.
     if constexpr (G::kTeams == 2) pipeline.turn[team].wait(turn_parity), turn_parity ^= 1;
@@ -91,7 +94,7 @@ __device__ void multiply_tiles(const typename G::Arguments& a, Pipeline pipeline
         if (a.shift_loads.unfenced >> (first_slice + slice) & 1) fence_for_engines();
       }
       const int offset = pipeline.stage * (G::kStageBytes / 16);
-      if constexpr (G::kAdjusts) {
+      if constexpr (G::kPassesRegisters) {
         adjuster.template start_half<0>(sums, pipeline.stage, slice, filters + offset);
       } else {
         start_slice<G>(sums, pixels + offset, filters + offset, slice > 0 || has_start);
@@ -99,7 +102,7 @@ __device__ void multiply_tiles(const typename G::Arguments& a, Pipeline pipeline
       wait_for_products<1>();
       if (speaks && slice > 0) pipeline.drained[previous].arrive();
       previous = pipeline.stage;
-      if constexpr (G::kAdjusts) {
+      if constexpr (G::kPassesRegisters) {
         adjuster.template start_half<1>(sums, pipeline.stage, slice, filters + offset);
         wait_for_products<1>();
       }
@@ -110,11 +113,12 @@ __device__ void multiply_tiles(const typename G::Arguments& a, Pipeline pipeline
     }
     wait_for_products<0>();
     if (speaks) pipeline.drained[previous].arrive();
+    if constexpr (!kIsShort<typename G::Element>) {
 #pragma unroll
-    for (int i = 0; i < G::kProducts * G::kFilters / 2; ++i) {
-      pin(sums[i / (G::kFilters / 2)][i % (G::kFilters / 2)]);
+      for (int i = 0; i < G::kProducts * G::kFilters / 2; ++i)
+        pin(sums[i / (G::kFilters / 2)][i % (G::kFilters / 2)]);
     }
-    if constexpr (G::kAdjusts) adjuster.finish(sums);
+    if constexpr (G::kPassesRegisters) adjuster.finish(sums);
     epilogue.finish(sums);
   }
   epilogue.leave();
@@ -152,8 +156,13 @@ __global__ void __launch_bounds__(G::kThreads, G::kResidentBlocks)
 }
 
 template <Arithmetic Kind, ConvPath Path, int Tile>
-void launch_warpgroup_gemm(const Convolution& conv, int splits, const Queue& queue) {
+void launch_warpgroup_gemm(Convolution conv, int splits, const Queue& queue) {
   using G = WarpgroupGemm<Kind, Path, Tile>;
+  if constexpr (kIsShort<typename G::Element>) {
+    conv.weights = conv.epilogue.bytes.split_weights;
+    conv.filter_stride =
+        conv.taps() * round_up(conv.group_channels(), Requantization::kSplitChannels);
+  }
   using Common = decltype(G::Arguments::gemm);
   const WarpgroupLayout layout(G::kTile, splits, conv, queue.device);
   const Common gemm(gemm_arguments<G>(conv, layout.slices_per_split, layout.blocks * splits));

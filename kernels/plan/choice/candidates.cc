@@ -11,6 +11,7 @@
 #include "kernels/families/gemm_sm90/halo_layout.h"
 #include "kernels/families/grouped/grouped.h"
 #include "kernels/families/int8/depthwise.h"
+#include "kernels/families/int8/resident.h"
 #include "kernels/families/int8/streamed.h"
 #include "kernels/families/kernels.h"
 #include "kernels/families/narrow/narrow.h"
@@ -127,6 +128,21 @@ void add_streams(const Convolution& conv, const Device& device, std::vector<Conv
   }
 }
 
+void add_residents(const Convolution& conv, const Device& device, std::vector<ConvPlan>& plans) {
+  const int filters = conv.epilogue.y.c;
+  for (int tile = 0; tile < int(std::size(kResidentTiles)); ++tile) {
+    const ResidentTile& own = kResidentTiles[tile];
+    if ((own.has_halo && !suits_halo(conv)) || own.filters >= 2 * std::max(filters, 32)) continue;
+    const int all = ceil_div(filters, own.filters);
+    for (int groups = 1; groups <= ResidentLayout::kMaxGroups; ++groups) {
+      const ConvPlan plan{ConvPath::kResident, tile, groups};
+      // Fewer groups are better, if they need no more blocks.
+      if (groups == ceil_div(all, ceil_div(all, groups)) && ResidentLayout(plan, conv, device).fits)
+        plans.push_back(plan);
+    }
+  }
+}
+
 // Kernels that are not generated serve neither these types nor three dimensions.
 void add_unusual(const Convolution& conv, const Queue& queue, std::vector<ConvPlan>& plans) {
   // Two filters share a byte, and so must share a thread.
@@ -205,7 +221,8 @@ const char* name_of(ConvPath path) {
                                     "narrow",
                                     "hidden",
                                     "pooled_stem",
-                                    "tmaadjusted"};
+                                    "tmaadjusted",
+                                    "resident"};
   return kPaths[static_cast<int>(path)];
 }
 
@@ -235,6 +252,10 @@ std::string ConvPlan::name() const {
   using std::to_string;
   const std::string base = name_of(path);
   if (path == ConvPath::kStreamed) return base + "_by" + to_string(splits);
+  if (path == ConvPath::kResident) {
+    return base + (kResidentTiles[tile].has_halo ? "_halo_" : "_") +
+           to_string(kResidentTiles[tile].filters) + "_by" + to_string(splits);
+  }
   if (path == ConvPath::kDepthwiseBytes) return base + "_" + to_string(kByteStripRows[tile]);
   if (path == ConvPath::kHalo) return base + "_" + kWarpgroupHaloTiles[tile].name;
   if (path == ConvPath::kDepthwiseRolling)
@@ -274,6 +295,7 @@ std::vector<ConvPlan> conv_candidates(const Convolution& conv, const Queue& queu
       add_stems(conv, queue.device, plans);
     if (suits_grouped(conv, queue.device)) plans.push_back({ConvPath::kGrouped});
     if (suits_streams(conv)) add_streams(conv, queue.device, plans);
+    if (suits_resident(conv, queue.device)) add_residents(conv, queue.device, plans);
     if (suits_narrow(conv, queue)) add_narrow(conv, queue.device, plans);
     add_gemms(conv, queue, plans);
   }

@@ -52,6 +52,8 @@ enum class ConvPath {
   kPooledStem,
   // The implicit GEMM on warpgroups again.
   kTmaAdjusted,
+  // A kernel of its own.
+  kResident,
 };
 
 struct ConvPlan {
@@ -67,7 +69,8 @@ struct ConvPlan {
   ConvPath path;
   int tile = 0;  // Into the path's list of shapes.
   // Blocks of a cluster that share the depth of one tile. For a kDepthwiseTiled with no projection,
-  // chunks to a block. For kStreamed, groups of filters to a block. For kDepthwiseRolling, warps.
+  // chunks to a block. For kStreamed and kResident, groups of filters to a block. For
+  // kDepthwiseRolling, warps.
   int splits = 1;
   int instance = -1;  // Into kGemmInstances, for an implicit GEMM.
 };

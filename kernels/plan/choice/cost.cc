@@ -82,6 +82,7 @@ double modelled_cost(const ConvPlan& plan, const Convolution& conv, const Device
       plan.path == ConvPath::kPooledStem)
     return 0;
   if (plan.path == ConvPath::kStreamed) return streamed_microseconds(plan, conv, device);
+  if (plan.path == ConvPath::kResident) return resident_microseconds(plan, conv, device);
   if (plan.path == ConvPath::kDepthwiseBytes) return byte_strip_microseconds(plan, conv, device);
   if (plan.path == ConvPath::kStem) return stem_rank(plan, conv, device);
   if (plan.path == ConvPath::kNarrow) return narrow_microseconds(plan, conv, device);

@@ -38,6 +38,7 @@ double warpgroup_gemm_microseconds(const ConvPlan& plan, const Convolution& conv
 double halo_microseconds(const ConvPlan& plan, const Convolution& conv, const Device& device);
 double narrow_microseconds(const ConvPlan& plan, const Convolution& conv, const Device& device);
 double streamed_microseconds(const ConvPlan& plan, const Convolution& conv, const Device& device);
+double resident_microseconds(const ConvPlan& plan, const Convolution& conv, const Device& device);
 double byte_strip_microseconds(const ConvPlan& plan, const Convolution& conv, const Device& device);
 double depthwise_microseconds(const ConvPlan& plan, const Convolution& conv, const Device& device);
 

@@ -63,7 +63,7 @@ double warp_gemm_microseconds(const ConvPlan& plan, const Convolution& conv, con
       split * kClusterLatency + has_residual * kResidualLatency * area +
       (conv.has<Join>()) * kSeekPart * slices;
   const double refetching = 1 + (conv.has<ShiftMap>()) * kShiftRefetch * std::log2(filter_tiles);
-  return kLaunch + overlapped(blocks * work + waves * latency,
+  return kLaunch + overlapped((conv.is_wide() ? 3 : 1) * blocks * work + waves * latency,
                               refetching * memory_microseconds(conv, device));
 }
 
@@ -105,7 +105,8 @@ double warpgroup_gemm_microseconds(const ConvPlan& plan, const Convolution& conv
   const double round_trip =
       refills * kRoundTrip / layout.stages / std::min(tiles, tile.resident_blocks);
   const double products =
-      layout.slices_per_split * overlapped(overlapped(kMultiply * area, load), round_trip);
+      layout.slices_per_split *
+      overlapped(overlapped((conv.is_wide() ? 0.15 : kMultiply) * area, load), round_trip);
   const bool has_residual = conv.epilogue.residual_place != Residual::kNone;
   const double patches = 1.0 * tile.rows() / (64 * tile.warpgroups) *
                          std::min(tile.filters, conv.group_filters()) / 64;
