@@ -1,5 +1,7 @@
 """Layers and programs on 16-bit integers."""
 
+import itertools
+
 import numpy as np
 import pytest
 
@@ -69,3 +71,16 @@ def test_programs_round_as_a_division_does(device, to):
     for program in (f"copy {a}", f"add {a} {b} | relu %1"):
         region.output(region.map(program, shape, to))
     region.check(device, tolerance=0)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", ["i16", "u16"])
+def test_depthwise_sums_are_exact(kind):
+    region = Region()
+    for size, stride in itertools.product((3, 5, 7), (1, 2)):
+        x = channels_last_input(region, 40, (11, 13), f"{kind}:0.0625:31099")
+        window = {"size": (size, size), "strides": (stride, stride), "pads": (1, 2, 3, 0)}
+        y = region.integer_conv(x, 40, f"{kind}:0.25:25100", group=40, bits=16, **window)
+        region.output(region.transpose(y, 0, 2, 3, 1))
+    assert {launch["kernel"] for launch in region.plan()["launches"]} == {"depthwise_strip"}
+    assert_same_on_both(region)

@@ -5,6 +5,7 @@
 #include "generated/wgmma.cuh"
 #include "kernels/families/gemm_sm90/pipeline.cuh"
 #include "kernels/families/support/mma.cuh"
+#include "kernels/families/support/wide.cuh"
 
 namespace convpack::cuda {
 
@@ -98,12 +99,6 @@ class ShortProducts {
 
  private:
   static __device__ int lane() { return threadIdx.x % 32; }
-
-  // From C++, the compiler makes shifts and carries of it.
-  static __device__ int64_t plus_product(int64_t sum, int first, int second) {
-    asm("mad.wide.s32 %0, %1, %2, %0;" : "+l"(sum) : "r"(first), "r"(second));
-    return sum;
-  }
 
   const typename G::Arguments& a_;
   uint32_t memory_;

@@ -143,8 +143,12 @@ void add_residents(const Convolution& conv, const Device& device, std::vector<Co
   }
 }
 
-// Kernels that are not generated serve neither these types nor three dimensions.
+// Few of the kernels that are not generated serve these types, or three dimensions.
 void add_unusual(const Convolution& conv, const Queue& queue, std::vector<ConvPlan>& plans) {
+  if (conv.depthwise() && has_short_vectors(conv) && has_unrolled_window(conv.window) &&
+      allows_strips(conv.window)) {
+    return plans.push_back({ConvPath::kDepthwiseStrip});
+  }
   // Two filters share a byte, and so must share a thread.
   const bool splits_bytes = bits_of(conv.type) == 4 && conv.group_filters() % 2 == 1 &&
                             !conv.epilogue.bytes.writes_floats;
