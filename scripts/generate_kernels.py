@@ -130,21 +130,28 @@ def launchers(every: list[Instance]) -> str:
     return source(['#include "kernels/families/gemm_sm80/tiles.h"'], lines)
 
 
-def product(width: int, element: str, transposed: bool) -> str:
-    count, operand = width // 2, WGMMA_OPERANDS[element]
+def product(width: int, elements: tuple[str, ...], operand: str, manner: str = "") -> str:
+    """It takes the type of its left operand, or else those of both.
+
+    A "first" product has nothing to add to, and so its sums take no registers until then.
+    """
+    count, is_first = width // 2, manner == "first"
     kind, register = ("float", "f") if ".f32" in operand else ("int", "r")
     # Only floats can be negated on the way, and only halves transposed.
-    options = ", 1, 1" * (kind == "float") + f", {transposed:d}" * 2 * ("f16" in operand)
+    options = ", 1, 1" * (kind == "float") + f", {manner == 'transposed':d}" * 2 * (
+        "f16" in operand
+    )
     places = ", ".join(f"%{i}" for i in range(count))
-    sums = ", ".join(f'"+{register}"(sums[{i}])' for i in range(count))
+    sums = ", ".join(f'"{"=" if is_first else "+"}{register}"(sums[{i}])' for i in range(count))
     return f"""
-__device__ __forceinline__ void start{"_transposed" * transposed}_product(
-    {element}, {kind} (&sums)[{count}], uint64_t rows, uint64_t filters, int accumulate) {{
+__device__ __forceinline__ void start{f"_{manner}" * bool(manner)}_product(
+    {", ".join(elements)}, {kind} (&sums)[{count}], uint64_t rows, uint64_t filters
+    {", int accumulate" * (not is_first)}) {{
   asm volatile("{{ .reg .pred add; setp.ne.b32 add, %{count + 2}, 0;"
                "wgmma.mma_async.sync.aligned.m64n{width}{operand} "
                "{{{places}}}, %{count}, %{count + 1}, add{options}; }}"
                : {sums}
-               : "l"(rows), "l"(filters), "r"(accumulate));
+               : "l"(rows), "l"(filters), "r"({0 if is_first else "accumulate"}));
 }}"""
 
 
@@ -176,9 +183,9 @@ def wgmma(every: list[Instance]) -> str:
     """Inline PTX must name each of its up to 128 registers, so there is one function a width."""
     widths = sorted({each.shape["filters"] for each in every if each.path.startswith("tma")})
     lines = [
-        product(width, element, transposed)
-        for width, element, transposed in itertools.product(widths, WGMMA_OPERANDS, (False, True))
-        if not transposed or "f16" in WGMMA_OPERANDS[element]
+        product(width, (element,), WGMMA_OPERANDS[element], manner)
+        for width, element, manner in itertools.product(widths, WGMMA_OPERANDS, ("", "transposed"))
+        if not manner or "f16" in WGMMA_OPERANDS[element]
     ]
     halves = [element for element, operands in WGMMA_OPERANDS.items() if "f16" in operands]
     kinds = itertools.product([*widths, 96], halves, (False, True))  # 96 is for an MLP.
@@ -189,6 +196,13 @@ def wgmma(every: list[Instance]) -> str:
     lines += [
         product_from_registers(width, (left, right), f"k32.s32.{BYTES[left]}.{BYTES[right]}")
         for width, left, right in itertools.product((32, 64), BYTES, BYTES)
+    ]
+    # The resident kernel has the weights on the left.
+    swapped = {(half, half): WGMMA_OPERANDS[half] for half in halves}
+    swapped |= {("int8_t", right): f"k32.s32.s8.{BYTES[right]}" for right in BYTES}
+    lines += [
+        product(width, *pair, manner)
+        for width, pair, manner in itertools.product((64, 128), swapped.items(), ("", "first"))
     ]
     return source(["#pragma once", '#include "kernels/problem/portable.h"'], lines)
 

@@ -5,7 +5,6 @@ import itertools
 import pytest
 
 from support.cases import LAYOUTS
-from support.instances import skip_without_wgmma
 from support.opset1.integers import RANGES
 from support.opset1.quantized import MOST_DEPTH
 from support.quantized_cases import (
@@ -193,38 +192,3 @@ def test_streamed_windows(check_kernel, arithmetic):
         quantized_conv((60, 64, 32, 33), 24, (1, 2)),  # More tiles than blocks.
     ]
     check_kernel("streamed_by2", cases, arithmetic, check_integers)
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize(
-    ("tile", "filters"),
-    [("32_by1", 16), ("32_by3", 80), ("64_by1", 208), ("64_by4", 240), ("128_by2", 400)],
-)
-def test_resident(check_kernel, tile, filters, arithmetic):
-    skip_without_wgmma()
-    cases = [
-        quantized_conv((2, channels, 9, 11), filters, x_zero_point=99, **epilogue)
-        for channels in (16, 48, 64, 80, 224, 400)
-        for epilogue in ({}, EPILOGUE)
-    ]
-    cases += [
-        quantized_conv((2, 32, 9, 11), filters, stride=(2, 3), x_zero_point=9),
-        quantized_conv((1, 16, 1, 1), filters),
-        quantized_conv((3, 32, 13, 17), filters, (3, 2), stride=2, dilation=(1, 2), **EPILOGUE),
-        # Each stage is used again.
-        quantized_conv((210, 16, 32, 33), filters, **EPILOGUE),
-    ][: 4 if filters < 100 else 3]
-    check_kernel(f"resident_{tile}", cases, arithmetic, check_integers)
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize(("tile", "filters"), [("32_by1", 16), ("64_by2", 112), ("128_by1", 144)])
-def test_resident_halos(check_kernel, tile, filters, arithmetic):
-    skip_without_wgmma()
-    cases = [
-        *(quantized_conv((2, c, 19, 21), filters, 3, **EPILOGUE) for c in (16, 32, 48, 64, 96)),
-        quantized_conv((2, 144, 13, 7), filters, (1, 2), dilation=(1, 3), pads=(0, 1, 3, 0)),
-        quantized_conv((1, 16, 1, 1), filters, 5),
-        quantized_conv((2400 // filters, 16, 31, 33), filters, (3, 2), **EPILOGUE),
-    ]
-    check_kernel(f"resident_halo_{tile}", cases, arithmetic, check_integers)

@@ -13,9 +13,9 @@ ON_WARPGROUPS = [
     if each.family.startswith("warpgroup") and each.type in ("int8", "uint8")
 ]
 RESIDENT = [
-    (f"resident{halo}_{width}_by1", kind, width)
+    (f"resident{halo}_{pixels}_by1", kind, 64)
     for halo in ("", "_halo")
-    for width in (32, 64, 128)
+    for pixels in (64, 128)
     for kind in ("int8", "uint8")
 ]
 
@@ -71,7 +71,7 @@ CHAINS = {
 @pytest.mark.parametrize("chain", CHAINS)
 @pytest.mark.parametrize(
     "kernel",
-    ["", "tma_2x128x64", "halo_16x16x32", "window_64x64", "streamed_by1", "resident_32_by2"],
+    ["", "tma_2x128x64", "halo_16x16x32", "window_64x64", "streamed_by1", "resident_halo_128_by1"],
 )
 @pytest.mark.parametrize("zero", [0, 99])
 def test_maps_of_one_byte_are_a_table(device, monkeypatch, chain, kernel, zero):

@@ -26,11 +26,7 @@ __device__ __forceinline__ void fetch_panels(uint32_t target, const CUtensorMap&
   };
 #pragma unroll 1
   for (; panels > 0; --panels, target += kPanelBytes, column += kPanelColumns) {
-    asm volatile(
-        "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
-        " [%0], [%1, {%3, %4, %5, %6, %7}], [%2];" ::"r"(target),
-        "l"(&map), "r"(filled.address), "r"(column), "r"(row), "r"(at(0)), "r"(at(1)), "r"(at(2))
-        : "memory");
+    load_box(target, map, filled, {column, row, at(0), at(1), at(2)});
   }
 }
 

@@ -73,18 +73,21 @@ bool is_matrix(const Image& image) {
          (image.n == 1 || image.stride_n == pitch * image.w * image.h);
 }
 
-bool suits_tensor_maps(const Convolution& conv) {
+bool suits_result_maps(const Convolution& conv) {
   const Epilogue& epilogue = conv.epilogue;
   const Image &y = epilogue.y, &residual = epilogue.residual;
   const bool suits_residual =
       epilogue.residual_place == Residual::kNone ||
       (residual.pixels() == y.pixels() && residual.c == y.c && is_matrix(residual) &&
        residual.has_runs_of(kVectorBytes, conv.type));
-  const bool suits_type =
-      !conv.is_mixed() &&
-      (!conv.is_wide() || (epilogue.bytes.split_weights && conv.depth() <= kMostShortDepth));
-  return conv.depth() > 0 && suits_type && epilogue.allows_vectors(conv.type) &&
-         y.has_runs_of(kVectorBytes, conv.type) && suits_residual && suits_input(conv);
+  return !conv.is_mixed() && epilogue.allows_vectors(conv.type) &&
+         y.has_runs_of(kVectorBytes, conv.type) && suits_residual;
+}
+
+bool suits_tensor_maps(const Convolution& conv) {
+  const bool suits_weights =
+      !conv.is_wide() || (conv.epilogue.bytes.split_weights && conv.depth() <= kMostShortDepth);
+  return conv.depth() > 0 && suits_weights && suits_result_maps(conv) && suits_input(conv);
 }
 
 WarpgroupLayout::WarpgroupLayout(const WarpgroupTile& tile, int splits, const Convolution& conv,

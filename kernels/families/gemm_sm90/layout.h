@@ -68,7 +68,10 @@ bool suits_window_map(const Convolution& conv);
 // The same for the windows of which a shift's directions are taps.
 bool suits_shift_map(const Convolution& conv);
 
-// Whether the copy engine can read the operands and write the result.
+// Whether it can read the residual and write the result.
+bool suits_result_maps(const Convolution& conv);
+
+// Whether it can do that and read the operands.
 bool suits_tensor_maps(const Convolution& conv);
 
 // Whether the pixels lie at even distances, so that the images are the rows of one matrix.

@@ -100,6 +100,15 @@ __device__ __forceinline__ void load_box(uint32_t target, const CUtensorMap& map
       : "memory");
 }
 
+__device__ __forceinline__ void load_box(uint32_t target, const CUtensorMap& map, Barrier barrier,
+                                         const int (&at)[5]) {
+  asm volatile(
+      "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      " [%0], [%1, {%3, %4, %5, %6, %7}], [%2];" ::"r"(target),
+      "l"(&map), "r"(barrier.address), "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]), "r"(at[4])
+      : "memory");
+}
+
 // One tap of each window, from the window at `origin` on.
 __device__ __forceinline__ void load_taps(uint32_t target, const CUtensorMap& map, Barrier barrier,
                                           int channel, Pixel origin, Pixel tap) {
@@ -151,6 +160,15 @@ __device__ __forceinline__ void store_box(const CUtensorMap& map, uint32_t sourc
       : "memory");
 }
 
+__device__ __forceinline__ void store_box(const CUtensorMap& map, uint32_t source,
+                                          const int (&at)[5]) {
+  asm volatile(
+      "cp.async.bulk.tensor.5d.global.shared::cta.bulk_group [%0, {%2, %3, %4, %5, %6}], [%1];"
+      "cp.async.bulk.commit_group;" ::"l"(&map),
+      "r"(source), "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]), "r"(at[4])
+      : "memory");
+}
+
 // Until all but this thread's latest boxes have been read from shared memory.
 template <int LeftInFlight = 0>
 __device__ __forceinline__ void wait_for_stores() {
@@ -165,6 +183,13 @@ __device__ __forceinline__ void store_nothing() {
 // The inverse of load_fragments.
 __device__ __forceinline__ void store_fragments(uint32_t row, const uint32_t (&fragments)[4]) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row),
+               "r"(fragments[0]), "r"(fragments[1]), "r"(fragments[2]), "r"(fragments[3])
+               : "memory");
+}
+
+__device__ __forceinline__ void store_transposed_fragments(uint32_t row,
+                                                           const uint32_t (&fragments)[4]) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row),
                "r"(fragments[0]), "r"(fragments[1]), "r"(fragments[2]), "r"(fragments[3])
                : "memory");
 }

@@ -111,6 +111,31 @@ CUtensorMap filters_of(const Convolution& conv, int filters) {
                   {element.per_slice, 1, cuuint32_t(filters)});
 }
 
+// The fifth axis is the groups, so that a box ends with its group.
+CUtensorMap group_rectangles_of(Element element, const Image& image, int groups, int rows,
+                                int columns) {
+  const cuuint64_t channels = image.c / groups, pitch = pixel_pitch(image) * element.bytes;
+  const cuuint64_t w = image.w, h = image.h;
+  return boxes<5>(element, image.data, {channels, w, h, cuuint64_t(image.n), cuuint64_t(groups)},
+                  {pitch, w * pitch, h * w * pitch, channels * element.bytes},
+                  {element.per_slice, cuuint32_t(columns), cuuint32_t(rows), 1, 1});
+}
+
+// Of every 16 filters of bytes, a box has the even ones and then the odd ones.
+CUtensorMap resident_filters_of(Element element, const Convolution& conv) {
+  const cuuint32_t ways = element.bytes == 1 ? 2 : 1, each = element.bytes == 1 ? 8 : 1;
+  const cuuint64_t channels = conv.group_channels(), pitch = conv.filter_stride * element.bytes;
+  return boxes<5>(
+      element, conv.weights,
+      {channels, each, ways, conv.epilogue.y.c / (each * ways), cuuint64_t(conv.taps())},
+      {ways * pitch, pitch, each * ways * pitch, channels * element.bytes},
+      {element.per_slice, each, ways, ResidentTile::kFilters / (each * ways), 1});
+}
+
+bool reads_each_pixel_once(const Window& window) {
+  return window.is_pointwise() && window.h.stride == 1 && window.w.stride == 1;
+}
+
 WindowAxis around_shift(int stride) {
   return {2 * ShiftRuns::kReach + 1, stride, 1, ShiftRuns::kReach, ShiftRuns::kReach};
 }
@@ -126,13 +151,12 @@ CUtensorMap clips_of(const Convolution& conv, const Window& window, int pixels) 
 
 }  // namespace
 
-PixelMap::PixelMap(const Convolution& conv, int pixels, int slice_bytes)
+PixelMap::PixelMap(const Convolution& conv, int pixels)
     : window(conv.window), planes(conv.planes_or_one()), has_planes(conv.has<Planes>()) {
-  const Element element(conv.type, /*is_operand=*/true, slice_bytes);
+  const Element element(conv.type);
   const Image& x = conv.has<Join>() ? conv.part<Join>()->inputs[0] : conv.x;
   if (conv.has<ShiftMap>()) window = {around_shift(window.h.stride), around_shift(window.w.stride)};
-  is_rows = window.is_pointwise() && window.h.stride == 1 && window.w.stride == 1 && is_matrix(x) &&
-            !has_planes;
+  is_rows = reads_each_pixel_once(window) && is_matrix(x) && !has_planes;
   if (is_rows) {
     map = rows_of(element, x, pixels);
   } else if (!conv.has<ShiftMap>()) {
@@ -167,13 +191,33 @@ TensorMaps::TensorMaps(const WarpgroupTile& tile, const Convolution& conv)
 }
 
 HaloMaps::HaloMaps(const WarpgroupHaloTile& tile, const Convolution& conv) {
-  const Element result(conv.type, /*is_operand=*/false);
-  x = map_of_rectangles(conv, conv.window.h.inputs_for(tile.rows),
-                        conv.window.w.inputs_for(tile.columns));
+  const Element element(conv.type), result(conv.type, /*is_operand=*/false);
+  x = rectangles_of(element, conv.x, conv.window.h.inputs_for(tile.rows),
+                    conv.window.w.inputs_for(tile.columns));
   filters = filters_of(conv, tile.filters);
   y = rectangles_of(result, conv.epilogue.y, kPatchRows / 8, 8);
   if (conv.epilogue.residual_place != Residual::kNone)
     residual = rectangles_of(result, conv.epilogue.residual, kPatchRows / 8, 8);
+}
+
+ResidentMaps::ResidentMaps(const ResidentLayout& layout, const Convolution& conv)
+    : x_is_rows(reads_each_pixel_once(conv.window)) {
+  constexpr int kColumns = ResidentTile::kColumns;
+  const int pixels = layout.tile.pixels;
+  const Element element(conv.type, /*is_operand=*/true, layout.slice_bytes);
+  const Element result(conv.type, /*is_operand=*/false, ResidentTile::kFilters * element.bytes);
+  const auto patches_of = [&](const Image& image) {
+    return layout.tile.has_halo
+               ? group_rectangles_of(result, image, conv.groups, pixels / kColumns, kColumns)
+               : rows_of(result, image, pixels);
+  };
+  x = layout.tile.has_halo
+          ? group_rectangles_of(element, conv.x, conv.groups, layout.box_rows, layout.box_columns)
+      : x_is_rows ? rows_of(element, conv.x, pixels)
+                  : windows_of(element, conv.x, conv.window, pixels);
+  filters = resident_filters_of(element, conv);
+  y = patches_of(conv.epilogue.y);
+  if (layout.patches > 1) residual = patches_of(conv.epilogue.residual);
 }
 
 bool suits_map(const Matrices& matrices, int rows) {
@@ -196,10 +240,6 @@ CUtensorMap map_of_matrices(DataType type, const Matrices& matrices, const Stack
                   {bytes(matrices.row_stride), bytes(matrices.strides[0]),
                    bytes(matrices.strides[1]), bytes(matrices.strides[2])},
                   {element.per_slice, cuuint32_t(box_rows), 1, 1, 1});
-}
-
-CUtensorMap map_of_rectangles(const Convolution& conv, int rows, int columns, int slice_bytes) {
-  return rectangles_of(Element(conv.type, /*is_operand=*/true, slice_bytes), conv.x, rows, columns);
 }
 
 CUtensorMap map_of_rows(const Image& image, DataType type, int rows) {

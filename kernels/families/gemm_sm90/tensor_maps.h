@@ -4,13 +4,13 @@
 
 #include <cuda.h>
 
-#include "kernels/families/gemm_sm90/layout.h"
+#include "kernels/families/resident/layout.h"
 
 namespace convpack::cuda {
 
 // For x, with all that it takes to find a tap.
 struct PixelMap {
-  PixelMap(const Convolution& conv, int pixels, int slice_bytes = kSliceBytes);
+  PixelMap(const Convolution& conv, int pixels);
 
   CUtensorMap map{};
   Window window;
@@ -36,9 +36,12 @@ struct HaloMaps {
   CUtensorMap x, filters, y, residual{};
 };
 
-// Of x.
-CUtensorMap map_of_rectangles(const Convolution& conv, int rows, int columns,
-                              int slice_bytes = kSliceBytes);
+struct ResidentMaps {
+  ResidentMaps(const ResidentLayout& layout, const Convolution& conv);
+
+  CUtensorMap x, filters, y, residual{};
+  bool x_is_rows;
+};
 
 CUtensorMap map_of_rows(const Image& image, DataType type, int rows);
 

@@ -1,5 +1,4 @@
 #include "kernels/families/int8/depthwise.h"
-#include "kernels/families/int8/resident.h"
 #include "kernels/families/int8/streamed.h"
 #include "kernels/plan/choice/cost.h"
 
@@ -21,25 +20,6 @@ double streamed_microseconds(const ConvPlan& plan, const Convolution& conv, cons
   const double work = blocks * (layout.groups * layout.steps * kLoadFilters + layout.rounds * tile);
   const double latency = layout.rounds * (kRoundLatency + layout.groups * kGroupLatency);
   return kStreamLaunch + overlapped(work + latency, memory_microseconds(conv, device));
-}
-
-double resident_microseconds(const ConvPlan& plan, const Convolution& conv, const Device& device) {
-  constexpr double kStart = 1.2, kLoadFilterByte = 1.5e-5, kLatency = 1.0;
-  constexpr double kTile = 0.03, kGroup = 0.03, kFinish = 0.1, kFinishResidual = 0.08;
-  constexpr double kStep = 0.018, kLoadRow = 0.001;
-
-  const ResidentLayout layout(plan, conv, device);
-  const int tiles = ceil_div(layout.tiles, layout.pixel_blocks) *
-                    ceil_div(layout.filter_blocks, device.multiprocessors);
-  const double width = layout.tile.filters / 64.0;
-  const bool has_residual = conv.epilogue.residual_place != Residual::kNone;
-  const double finish =
-      kTile + layout.groups * (kGroup + width * (kFinish + has_residual * kFinishResidual));
-  const double multiply = layout.groups * layout.steps * kStep * std::max(width, (1 + width) / 2);
-  const double load = kLoadRow * layout.boxes * layout.box_rows * layout.box_columns;
-  return kStart + kLoadFilterByte * (layout.lookup_at - layout.filters_at) +
-         overlapped(kLatency + tiles * overlapped(overlapped(finish, multiply), load),
-                    memory_microseconds(conv, device));
 }
 
 double byte_strip_microseconds(const ConvPlan& plan, const Convolution& conv,

@@ -11,10 +11,10 @@
 #include "kernels/families/gemm_sm90/halo_layout.h"
 #include "kernels/families/grouped/grouped.h"
 #include "kernels/families/int8/depthwise.h"
-#include "kernels/families/int8/resident.h"
 #include "kernels/families/int8/streamed.h"
 #include "kernels/families/kernels.h"
 #include "kernels/families/narrow/narrow.h"
+#include "kernels/families/resident/layout.h"
 #include "kernels/families/stem/pooled.h"
 #include "kernels/families/stem/stem.h"
 #include "kernels/plan/choice/tuning.h"
@@ -129,15 +129,12 @@ void add_streams(const Convolution& conv, const Device& device, std::vector<Conv
 }
 
 void add_residents(const Convolution& conv, const Device& device, std::vector<ConvPlan>& plans) {
-  const int filters = conv.epilogue.y.c;
+  const int all = ceil_div(conv.group_filters(), ResidentTile::kFilters);
   for (int tile = 0; tile < int(std::size(kResidentTiles)); ++tile) {
-    const ResidentTile& own = kResidentTiles[tile];
-    if ((own.has_halo && !suits_halo(conv)) || own.filters >= 2 * std::max(filters, 32)) continue;
-    const int all = ceil_div(filters, own.filters);
-    for (int groups = 1; groups <= ResidentLayout::kMaxGroups; ++groups) {
-      const ConvPlan plan{ConvPath::kResident, tile, groups};
-      // Fewer groups are better, if they need no more blocks.
-      if (groups == ceil_div(all, ceil_div(all, groups)) && ResidentLayout(plan, conv, device).fits)
+    for (int passes = 1; passes <= std::min(all, ResidentLayout::kMaxPasses); ++passes) {
+      const ConvPlan plan{ConvPath::kResident, tile, passes};
+      // Fewer passes are better, if they need no more blocks.
+      if (passes == ceil_div(all, ceil_div(all, passes)) && ResidentLayout(plan, conv, device).fits)
         plans.push_back(plan);
     }
   }
@@ -258,7 +255,7 @@ std::string ConvPlan::name() const {
   if (path == ConvPath::kStreamed) return base + "_by" + to_string(splits);
   if (path == ConvPath::kResident) {
     return base + (kResidentTiles[tile].has_halo ? "_halo_" : "_") +
-           to_string(kResidentTiles[tile].filters) + "_by" + to_string(splits);
+           to_string(kResidentTiles[tile].pixels) + "_by" + to_string(splits);
   }
   if (path == ConvPath::kDepthwiseBytes) return base + "_" + to_string(kByteStripRows[tile]);
   if (path == ConvPath::kHalo) return base + "_" + kWarpgroupHaloTiles[tile].name;

@@ -2,6 +2,7 @@
 #include "generated/registry.h"
 #include "kernels/families/gemm_sm90/halo_layout.h"
 #include "kernels/families/narrow/narrow.h"
+#include "kernels/families/resident/layout.h"
 #include "kernels/plan/choice/cost.h"
 
 namespace convpack::cuda {
@@ -145,6 +146,11 @@ double halo_microseconds(const ConvPlan& plan, const Convolution& conv, const De
   const double finish = kFinishPatch * products * tile.filters / 64;
   return overlapped(kStart + tiles * overlapped(multiply, load) + finish,
                     memory_microseconds(conv, device));
+}
+
+double resident_microseconds(const ConvPlan& plan, const Convolution& conv, const Device& device) {
+  const ResidentLayout layout(plan, conv, device);
+  return 1000 + layout.warpgroups + 0.1 * layout.stages;
 }
 
 double narrow_microseconds(const ConvPlan& plan, const Convolution& conv, const Device& device) {

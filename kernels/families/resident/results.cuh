@@ -1,0 +1,131 @@
+// From a lane's sums to a patch of results in shared memory, which may hold the residuals first.
+// The sums are transposed: a lane has two filters, and so only two scales and biases to load.
+#pragma once
+
+#include "kernels/families/gemm_sm90/ptx.cuh"
+#include "kernels/families/resident/layout.h"
+#include "kernels/families/support/pairs.cuh"
+
+namespace convpack::cuda {
+
+template <class T, int Pixels>
+class ResidentResults {
+  static constexpr int kValues = Pixels / 2, kWordValues = 4 / sizeof(T);
+  static constexpr int kRowBytes = ResidentTile::kFilters * sizeof(T);
+  // A transposition moves 16 bits, so two bytes must be adjacent filters. Their map sees to that.
+  static constexpr int kFiltersApart = kIsByte<T> ? 1 : 8;
+
+ public:
+  // `first_filter` is the warp's, and only those before `end` exist.
+  __device__ ResidentResults(const Epilogue& epilogue, int first_filter, int end)
+      : epilogue_(epilogue), exists_(first_filter < end) {
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      const int filter =
+          min(first_filter + lane() / 4 * (kIsByte<T> ? 2 : 1) + i * kFiltersApart, end - 1);
+      const auto from_row = [&](int row) { return epilogue.table[row * epilogue.y.c + filter]; };
+      scales_[i] = from_row(0), biases_[i] = from_row(1);
+      if constexpr (kIsByte<T>) {
+        integer_biases_[i] = epilogue.bytes.bias[filter];
+      } else if (epilogue.post_affine) {
+        post_scales_[i] = from_row(2), post_biases_[i] = from_row(3);
+      }
+    }
+  }
+
+  __device__ void finish(SumOf<T> (&sums)[kValues], uint32_t patch, int warp,
+                         uint32_t lookup) const {
+    if (!exists_) return;
+    // Four fragments are 16 pixels of two runs of filters, or 32 of one.
+    const int pixel = kIsByte<T> ? lane() : lane() / 16 * 8 + lane() % 8;
+    const int run = kIsByte<T> ? warp ^ pixel / 2 % 4 : (2 * warp + lane() / 8 % 2) ^ pixel % 8;
+    const uint32_t row = patch + pixel * kRowBytes + 16 * run;
+
+    if constexpr (kIsByte<T>) {
+      if (__any_sync(~0u, integer_biases_[0] | integer_biases_[1])) {
+#pragma unroll
+        for (int i = 0; i < kValues; ++i) sums[i] = uint32_t(sums[i]) + integer_biases_[own(i)];
+      }
+    }
+    float values[kValues];
+#pragma unroll
+    for (int i = 0; i < kValues; ++i) values[i] = sums[i] * scales_[own(i)] + biases_[own(i)];
+    if constexpr (kIsByte<T>) epilogue_.bytes.round_inner(values);
+    if (epilogue_.residual_place == Residual::kBefore) add_residuals(values, row);
+    epilogue_.activation.apply<T>(values);
+    if (!kIsByte<T> && epilogue_.post_affine) {
+#pragma unroll
+      for (int i = 0; i < kValues; ++i)
+        values[i] = epilogue_.post(values[i], post_scales_[own(i)], post_biases_[own(i)]);
+    }
+    if (epilogue_.residual_place == Residual::kAfter) add_residuals(values, row);
+
+    uint32_t words[kFours][4];
+    pack(words, values, lookup);
+#pragma unroll
+    for (int four = 0; four < kFours; ++four)
+      store_transposed_fragments(row + four * kFourBytes, words[four]);
+  }
+
+ private:
+  static constexpr int kFours = kValues / kWordValues / 4, kFourBytes = 8 * kWordValues * kRowBytes;
+
+  static __device__ int lane() { return threadIdx.x % 32; }
+
+  // Which of the lane's filters a sum belongs to.
+  static __device__ constexpr int own(int sum) { return sum / 2 % 2; }
+
+  __device__ void add_residuals(float (&values)[kValues], uint32_t row) const {
+#pragma unroll
+    for (int four = 0; four < kFours; ++four) {
+      uint32_t words[4];
+      load_transposed_fragments(words, row + four * kFourBytes);
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        float* own = values + (4 * four + i) * kWordValues;
+        if constexpr (kIsByte<T>) {
+          const uint32_t word = std::is_signed_v<T> ? words[i] ^ 0x80808080 : words[i];
+#pragma unroll
+          for (int j = 0; j < 4; ++j)
+            own[j] += epilogue_.bytes.unsigned_addend(word, j % 2 * 2 + j / 2);
+        } else {
+          const float2 pair = widened<T>(words[i]);
+          own[0] += epilogue_.residual_factor * pair.x,
+              own[1] += epilogue_.residual_factor * pair.y;
+        }
+      }
+    }
+  }
+
+  __device__ void pack(uint32_t (&words)[kFours][4], float (&values)[kValues],
+                       uint32_t lookup) const {
+    const auto each_word = [&](const auto& function) {
+#pragma unroll
+      for (int i = 0; i < 4 * kFours; ++i) function(words[i / 4][i % 4], values + i * kWordValues);
+    };
+    if constexpr (kIsByte<T>) {
+      epilogue_.bytes.to_steps(values);
+      each_word([](uint32_t& word, const float* own) {
+        const uint32_t upper = Requantization::shifted_in(0, own[1], own[3]);
+        word = Requantization::shifted_in(upper, own[0], own[2]);
+      });
+      if (epilogue_.bytes.lookup != nullptr) {
+        each_word([&](uint32_t& word, const float*) {
+          const auto at = [&](int index) { return looked_up(lookup, word, index); };
+          word = __byte_perm(at(0) + 256 * at(1), at(2) + 256 * at(3), 0x5410);
+        });
+      } else if (std::is_signed_v<T>) {
+        each_word([](uint32_t& word, const float*) { word ^= 0x80808080; });
+      }
+    } else {
+      each_word([](uint32_t& word, const float* own) { word = narrowed<T>(own[0], own[1]); });
+    }
+  }
+
+  const Epilogue& epilogue_;
+  bool exists_;
+  float scales_[2], biases_[2], post_scales_[2] = {}, post_biases_[2] = {};
+  int integer_biases_[2] = {};
+};
+
+}  // namespace convpack::cuda
