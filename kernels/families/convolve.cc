@@ -65,7 +65,15 @@ void run_conv_plan(const ConvPlan& plan, const Convolution& conv, const Queue& q
 }
 
 bool emits_moments(const Convolution& conv, const Queue& queue) {
-  return is_half(conv.type) && choose_conv_plan(conv, queue).uses_warpgroups();
+  if (!is_half(conv.type)) return false;
+  const ConvPlan plan = choose_conv_plan(conv, queue);
+  if (plan.path != ConvPath::kResident || kResidentTiles[plan.tile].has_halo)
+    return plan.uses_warpgroups();
+  // Without a halo, that kernel gains less than a pass over y would cost.
+  Moments moments;
+  Convolution asking = conv;
+  asking.epilogue.patch_moments = &moments;
+  return choose_conv_plan(asking, queue).uses_warpgroups();
 }
 
 void run(const Convolution& conv, const Queue& queue) {

@@ -125,3 +125,17 @@ def test_integers_are_resized_bit_for_bit(device, grid, channels):
     y = region.resize(x, (14, 38), mode="nearest", to=grid)
     region.output(region.transpose(y, 0, 2, 3, 1))
     region.check(device, tolerance=0)
+
+
+@pytest.mark.parametrize(
+    ("source", "to"), [("i8:0.03:5", "u8:0.06:131"), ("u8:0.045:120", "i4:0.9:1")]
+)
+def test_large_maps_of_one_byte(device, source, to):
+    region = Region()
+    x = region.input(67, 131, 104, dtype=source)
+    part = region.step("slice", (67, 131, 64), x=x, axis=2, start=24, end=88, step=1)
+    for y, program in [(x, "copy {0}"), (part, "mul {0} {0} | sub %1 {0} | neg %2")]:
+        region.output(
+            region.map(f"copy {region.map(program.format(y), y.shape, to)}", y.shape, "f32")
+        )
+    region.check(device, tolerance=0)

@@ -57,10 +57,8 @@ ResidentLayout::ResidentLayout(const ConvPlan& plan, const Convolution& conv, co
   fits = steps <= kMaxSteps && possible >= kLeastWarpgroups &&
          (tile.has_halo ? can_have_halo(conv.window) : conv.groups == 1);
   warpgroups = std::clamp(possible, 1, std::min(most, rounds));
-  if (getenv("XW")) warpgroups = std::min(warpgroups, atoi(getenv("XW")));
   stages = std::min({(room / warpgroups - patches * patch_bytes) / stage_bytes, kMaxStages,
                      ceil_div(rounds, warpgroups)});
-  if (getenv("XS")) stages = std::min(stages, atoi(getenv("XS")));
 
   stages_at = passes * pass_bytes;
   patches_at = stages_at + warpgroups * stages * stage_bytes;

@@ -1,3 +1,4 @@
+#include "generated/registry.h"
 #include "kernels/families/int8/depthwise.h"
 #include "kernels/families/int8/streamed.h"
 #include "kernels/plan/choice/cost.h"
@@ -20,6 +21,25 @@ double streamed_microseconds(const ConvPlan& plan, const Convolution& conv, cons
   const double work = blocks * (layout.groups * layout.steps * kLoadFilters + layout.rounds * tile);
   const double latency = layout.rounds * (kRoundLatency + layout.groups * kGroupLatency);
   return kStreamLaunch + overlapped(work + latency, memory_microseconds(conv, device));
+}
+
+double short_warpgroup_microseconds(const ConvPlan& plan, const Convolution& conv,
+                                    const Device& device) {
+  constexpr double kStart = 2, kMultiply = 0.19, kFinish = 1.1;  // For 64x64.
+  // For 64 pixels. One warpgroup alone cannot hide the first, and the second is the least.
+  constexpr double kSplitPixels = 0.08, kLoadNarrowPixels = 0.24;
+
+  const WarpgroupTile& tile = kWarpgroupTiles[plan.tile];
+  const WarpgroupLayout layout(tile, 1, conv, device);
+  const double area = tile.pixels * tile.filters / (64.0 * 64.0), rows = tile.pixels / 64.0;
+  const bool is_narrow = conv.group_channels() * size_of(conv.type) < kStepBytes;
+  const double products =
+      layout.slices * std::max(kMultiply * area + (tile.warpgroups == 1) * kSplitPixels * rows,
+                               is_narrow * kLoadNarrowPixels * rows);
+  const double both = products + kFinish * area;
+  const double each = tile.teams == 2 ? overlapped(products, kFinish * area) : both;
+  return kStart + overlapped(both + (ceil_div(layout.tiles, layout.blocks) - 1) * each,
+                             memory_microseconds(conv, device));
 }
 
 double byte_strip_microseconds(const ConvPlan& plan, const Convolution& conv,

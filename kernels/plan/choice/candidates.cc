@@ -168,6 +168,8 @@ uint64_t fingerprint(const std::vector<ConvPlan>& plans, const Convolution& conv
   mix(device.id, conv.type, conv.groups, planes.count, conv.epilogue.is_lean(),
       conv.epilogue.activation.weight(), conv.epilogue.residual_place, conv.epilogue.post_affine);
   mix(conv.has<Join>(), conv.norm_before() != nullptr, conv.has<PixelNorm>());
+  mix(conv.epilogue.bytes.lookup != nullptr, conv.epilogue.bytes.edge_biases != nullptr,
+      conv.epilogue.bytes.x_zero_point != 0);
   mix(conv.expands(), conv.projects(), conv.wants_partial_means);
   if (const auto* block = conv.part<DepthwiseBlock>())
     mix(2, block->expansion.activation.weight(), block->depthwise.activation.weight());

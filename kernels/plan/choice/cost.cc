@@ -74,6 +74,8 @@ double map_microseconds(const Image& image, DataType type, const Device& device)
 }
 
 double modelled_cost(const ConvPlan& plan, const Convolution& conv, const Device& device) {
+  if (plan.uses_warpgroups() && conv.is_wide())
+    return short_warpgroup_microseconds(plan, conv, device);
   if (plan.uses_warpgroups()) return warpgroup_gemm_microseconds(plan, conv, device);
   if (plan.path == ConvPath::kHalo) return halo_microseconds(plan, conv, device);
   if (plan.instance >= 0) return warp_gemm_microseconds(plan, conv, device);

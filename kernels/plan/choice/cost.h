@@ -35,6 +35,8 @@ double memory_microseconds(const Convolution& conv, const Device& device);
 double warp_gemm_microseconds(const ConvPlan& plan, const Convolution& conv, const Device& device);
 double warpgroup_gemm_microseconds(const ConvPlan& plan, const Convolution& conv,
                                    const Device& device);
+double short_warpgroup_microseconds(const ConvPlan& plan, const Convolution& conv,
+                                    const Device& device);
 double halo_microseconds(const ConvPlan& plan, const Convolution& conv, const Device& device);
 double narrow_microseconds(const ConvPlan& plan, const Convolution& conv, const Device& device);
 double streamed_microseconds(const ConvPlan& plan, const Convolution& conv, const Device& device);

@@ -2,7 +2,6 @@
 #include "generated/registry.h"
 #include "kernels/families/gemm_sm90/halo_layout.h"
 #include "kernels/families/narrow/narrow.h"
-#include "kernels/families/resident/layout.h"
 #include "kernels/plan/choice/cost.h"
 
 namespace convpack::cuda {
@@ -34,6 +33,7 @@ double warp_gemm_microseconds(const ConvPlan& plan, const Convolution& conv, con
   constexpr double kBlockLatency = 0.231, kClusterLatency = 1.42;
   // The parts of a shifted cache line belong to different slices of different pixels.
   constexpr double kShiftRefetch = 0.164;
+  constexpr double kWide = 1.9;
 
   const WarpTile& tile = kWarpTiles[plan.tile];
   const int slices = ceil_div(depth_slices(conv), plan.splits);
@@ -64,7 +64,7 @@ double warp_gemm_microseconds(const ConvPlan& plan, const Convolution& conv, con
       split * kClusterLatency + has_residual * kResidualLatency * area +
       (conv.has<Join>()) * kSeekPart * slices;
   const double refetching = 1 + (conv.has<ShiftMap>()) * kShiftRefetch * std::log2(filter_tiles);
-  return kLaunch + overlapped((conv.is_wide() ? 3 : 1) * blocks * work + waves * latency,
+  return kLaunch + overlapped((conv.is_wide() ? kWide : 1) * blocks * work + waves * latency,
                               refetching * memory_microseconds(conv, device));
 }
 
@@ -77,6 +77,8 @@ double warpgroup_gemm_microseconds(const ConvPlan& plan, const Convolution& conv
   constexpr double kLoadFilters = 0.062, kLoadPastEnd = 0.0581;
   constexpr double kRoundTrip = 0.344;  // Over the stages, the least that a slice takes.
   constexpr double kTileSetup = 0.979, kTileWork = 0.498;
+  // The second is extra, with a residual or a lookup.
+  constexpr double kByteTileWork = 0.27, kLongByteTileWork = 0.18, kActivateBytes = 0.03;
   constexpr double kFinishPatch = 0.157, kFinishResidual = 0.145, kFinishBytes = 0.103;
   constexpr double kCluster = 0.195, kExchange = 0.142;
   // A lone team has nothing to overlap the long epilogue of bytes with.
@@ -106,8 +108,7 @@ double warpgroup_gemm_microseconds(const ConvPlan& plan, const Convolution& conv
   const double round_trip =
       refills * kRoundTrip / layout.stages / std::min(tiles, tile.resident_blocks);
   const double products =
-      layout.slices_per_split *
-      overlapped(overlapped((conv.is_wide() ? 0.15 : kMultiply) * area, load), round_trip);
+      layout.slices_per_split * overlapped(overlapped(kMultiply * area, load), round_trip);
   const bool has_residual = conv.epilogue.residual_place != Residual::kNone;
   const double patches = 1.0 * tile.rows() / (64 * tile.warpgroups) *
                          std::min(tile.filters, conv.group_filters()) / 64;
@@ -115,9 +116,13 @@ double warpgroup_gemm_microseconds(const ConvPlan& plan, const Convolution& conv
                         patches * (kFinishPatch + has_residual * kFinishResidual +
                                    (size_of(conv.type) == 1) * kFinishBytes) +
                         (plan.splits > 1) * (kCluster + kExchange * area * std::log2(plan.splits));
-  const double alone =
-      (tile.teams == 1 && size_of(conv.type) == 1) * (tile.warpgroups - 1) * kBytesAlone;
-  const double compute = (1 + alone) * overlapped(tiles * (products + kTileWork * area) + finish,
+  const bool has_bytes = size_of(conv.type) == 1;
+  const double alone = (tile.teams == 1 && tile.warpgroups == 2 && has_bytes) * kBytesAlone;
+  const double work = !has_bytes
+                          ? kTileWork
+                          : kByteTileWork + conv.epilogue.activation.weight() * kActivateBytes +
+                                (has_residual || conv.epilogue.bytes.lookup) * kLongByteTileWork;
+  const double compute = (1 + alone) * overlapped(tiles * (products + work * area) + finish,
                                                   ceil_div(tiles, together) * (products + finish));
   const double refetching =
       1 + (conv.has<ShiftMap>()) * kTmaShiftRefetch * std::log2(layout.filter_tiles);
@@ -133,24 +138,22 @@ double warpgroup_gemm_microseconds(const ConvPlan& plan, const Convolution& conv
 double halo_microseconds(const ConvPlan& plan, const Convolution& conv, const Device& device) {
   constexpr double kStart = 1.83, kCycle = 0.00055, kTap = 0.034, kTile = 0.56;
   constexpr double kFinishPatch = 0.92, kLoadByte = 1.7e-5;
+  constexpr double kByteTile = 0.3, kEdgeBiases = 0.7;
 
   const WarpgroupHaloTile& tile = kWarpgroupHaloTiles[plan.tile];
   const HaloLayout layout(tile, conv, device);
   const int tiles = ceil_div(layout.tiles, layout.blocks), products = tile.rows * tile.columns / 64;
   // With few filters, a product waits for its pixels to come from shared memory.
   const double cycles = products * layout.steps * std::max(tile.filters / 2, 16 + tile.filters / 4);
-  const double multiply = kTile + conv.taps() * (kCycle * cycles + kTap * layout.slices);
+  const double bytes = (size_of(conv.type) == 1) * kByteTile +
+                       (conv.epilogue.bytes.edge_biases != nullptr) * kEdgeBiases * products / 4;
+  const double multiply = kTile + bytes + conv.taps() * (kCycle * cycles + kTap * layout.slices);
   const double filters = kLoadByte * conv.taps() * layout.slices * tile.filters * kSliceBytes;
   const double load =
       kLoadByte * layout.slices * layout.stage_bytes + filters / (layout.keeps_filters ? tiles : 1);
   const double finish = kFinishPatch * products * tile.filters / 64;
   return overlapped(kStart + tiles * overlapped(multiply, load) + finish,
                     memory_microseconds(conv, device));
-}
-
-double resident_microseconds(const ConvPlan& plan, const Convolution& conv, const Device& device) {
-  const ResidentLayout layout(plan, conv, device);
-  return 1000 + layout.warpgroups + 0.1 * layout.stages;
 }
 
 double narrow_microseconds(const ConvPlan& plan, const Convolution& conv, const Device& device) {
