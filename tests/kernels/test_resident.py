@@ -59,6 +59,10 @@ def test_halos(check_layers, tile, filters):
         ((2, 144, 13, 7), filters, (1, 2), {"dilation": (1, 3), "pads": (0, 1, 3, 0)}),
         ((2, 288, 5, 19), filters, (2, 1), {}),
         ((1, 16, 1, 1), filters, 5, {}),
+        ((2, 32, 67, 52), filters, 3, {"stride": 2}),
+        ((3, 48, 13, 40), filters, (4, 3), {"stride": (2, 1), "pads": (0, 1, 3, 0)}),
+        ((1, 64, 9, 23), filters, (1, 3), {"stride": (1, 2), "dilation": (1, 3)}),
+        ((2, 64, 18, 11), 2 * filters, 3, {"stride": 2, "group": 2}),
         ((2, 96, 17, 9), 3 * filters, 3, {"group": 3}),
         ((1, 240, 7, 7), 5 * filters, 3, {"group": 5}),
     ]

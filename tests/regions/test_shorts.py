@@ -75,12 +75,14 @@ def test_programs_round_as_a_division_does(device, to):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("kind", ["i16", "u16"])
-def test_depthwise_sums_are_exact(kind):
+@pytest.mark.parametrize("kernel", ["depthwise_bytes_7", "depthwise_bytes_4"])
+def test_depthwise_sums_are_exact(monkeypatch, kind, kernel):
+    monkeypatch.setenv("CONVPACK_PREFER_KERNEL", kernel)
     region = Region()
-    for size, stride in itertools.product((3, 5, 7), (1, 2)):
-        x = channels_last_input(region, 40, (11, 13), f"{kind}:0.0625:31099")
-        window = {"size": (size, size), "strides": (stride, stride), "pads": (1, 2, 3, 0)}
+    for image, stride in itertools.product([(19, 23), (3, 2)], (1, 2)):
+        x = channels_last_input(region, 40, image, f"{kind}:0.0625:31099")
+        window = {"size": (3, 3), "strides": (stride, stride), "pads": (1, 2, 3, 0)}
         y = region.integer_conv(x, 40, f"{kind}:0.25:25100", group=40, bits=16, **window)
         region.output(region.transpose(y, 0, 2, 3, 1))
-    assert {launch["kernel"] for launch in region.plan()["launches"]} == {"depthwise_strip"}
+    assert {launch["kernel"] for launch in region.plan()["launches"]} == {kernel}
     assert_same_on_both(region)

@@ -1,18 +1,13 @@
-// Depthwise convolution straight from global memory. A thread takes a run of channels of a strip
+// Depthwise convolution straight from global memory. A thread takes 16 bytes of channels of a strip
 // of pixels along a row, whose windows share their loads.
 #include "kernels/families/depthwise/direct.h"
 
 #include "kernels/families/support/for_each_output.cuh"
-#include "kernels/families/support/wide.cuh"
 
 namespace convpack::cuda {
 namespace {
 
 constexpr int kThreads = 128;
-
-// Sums of 16-bit integers take two registers each.
-template <class T>
-constexpr int kChannelsOf = kIsShort<T> ? 4 : kVectorWidth<T>;
 
 struct DepthwiseArguments {
   Convolution conv;
@@ -25,7 +20,7 @@ struct DepthwiseArguments {
 template <class T, int Size, int Strip, int Stride>
 __global__ void __launch_bounds__(kThreads, 4)
     depthwise_kernel(const __grid_constant__ DepthwiseArguments a) {
-  constexpr int kWidth = kChannelsOf<T>, kColumns = (Strip - 1) * Stride + Size;
+  constexpr int kWidth = kVectorWidth<T>, kColumns = (Strip - 1) * Stride + Size;
   // Unrolling hides latency, but beyond these sizes it runs out of registers.
   constexpr int kUnrolledRows = Size == 3 || (Size == 5 && Strip == 1) ? Size : 1;
   using Vector = Run<T, kWidth>;
@@ -37,37 +32,26 @@ __global__ void __launch_bounds__(kThreads, 4)
   Pixel first = a.strip_indexer(strip);
   first.w *= Strip;
   const Pixel origin = a.conv.window.origin(first);
-  const auto* weights = static_cast<const WeightOf<T>*>(a.conv.weights) + channel;
+  const T* weights = static_cast<const T*>(a.conv.weights) + channel;
   wait_for_previous_kernel();
   if (item >= a.items) return;
 
-  SumOf<T> sums[Strip * kWidth] = {};
-  if constexpr (kIsShort<T>) {
-    const auto* biases = reinterpret_cast<const int64_t*>(a.conv.epilogue.bytes.bias) + channel;
-#pragma unroll
-    for (int i = 0; i < Strip * kWidth; ++i) sums[i] = biases[i % kWidth];
-  }
+  float sums[Strip * kWidth] = {};
 #pragma unroll kUnrolledRows
   for (int r = 0; r < Size; ++r) {
     Vector inputs[kColumns];
 #pragma unroll
     for (int column = 0; column < kColumns; ++column) {
       const Pixel source = a.conv.window.tap(origin, r, column);
-      const bool exists = x.contains(source.h, source.w);
-      inputs[column] = Vector::load_or_zero(x.at<const T>(source, channel), exists);
-      if (kIsShort<T> && !exists) inputs[column] = Vector::filled(a.conv.padding<T>());
+      inputs[column] =
+          Vector::load_or_zero(x.at<const T>(source, channel), x.contains(source.h, source.w));
     }
 #pragma unroll
     for (int s = 0; s < Size; ++s) {
-      const auto weight = Run<WeightOf<T>, kWidth>::load(weights + (r * Size + s) * y.c);
+      const Vector weight = Vector::load(weights + (r * Size + s) * y.c);
 #pragma unroll
       for (int i = 0; i < Strip * kWidth; ++i) {
-        const Vector& input = inputs[i / kWidth * Stride + s];
-        if constexpr (kIsShort<T>) {
-          sums[i] = plus_product(sums[i], input.element[i % kWidth], weight.element[i % kWidth]);
-        } else {
-          sums[i] += input[i % kWidth] * weight[i % kWidth];
-        }
+        sums[i] += inputs[i / kWidth * Stride + s][i % kWidth] * weight[i % kWidth];
       }
     }
   }
@@ -79,16 +63,13 @@ __global__ void __launch_bounds__(kThreads, 4)
     pixels[i] = {first.n, first.h, first.w + i};
     exists[i] = pixels[i].w < y.w;
   }
-  float values[Strip * kWidth];
-#pragma unroll
-  for (int i = 0; i < Strip * kWidth; ++i) values[i] = sums[i];
-  a.conv.epilogue.finish<T>(values, pixels, exists, channel, VectorAccess<kWidth>{});
+  a.conv.epilogue.finish<T>(sums, pixels, exists, channel, VectorAccess<kWidth>{});
 }
 
 template <class T, int Size, int Strip, int Stride>
 void launch_instance(const Convolution& conv, const Queue& queue) {
   const Image& y = conv.epilogue.y;
-  const int strips = ceil_div(y.w, Strip), runs = y.c / kChannelsOf<T>;
+  const int strips = ceil_div(y.w, Strip), runs = y.c / kVectorWidth<T>;
   const int items = y.n * y.h * strips * runs;
   launch<depthwise_kernel<T, Size, Strip, Stride>>(
       {dim3(ceil_div(items, kThreads)), dim3(kThreads)}, queue,
@@ -97,9 +78,7 @@ void launch_instance(const Convolution& conv, const Queue& queue) {
 
 template <class T, int Size>
 void launch_unrolled(ConvPath path, const Convolution& conv, const Queue& queue) {
-  if constexpr (!kIsShort<T>) {
-    if (path == ConvPath::kDepthwisePixel) return launch_instance<T, Size, 1, 1>(conv, queue);
-  }
+  if (path == ConvPath::kDepthwisePixel) return launch_instance<T, Size, 1, 1>(conv, queue);
   conv.window.w.stride == 1 ? launch_instance<T, Size, kDepthwiseStrip, 1>(conv, queue)
                             : launch_instance<T, Size, kDepthwiseStrip, 2>(conv, queue);
 }
@@ -119,13 +98,12 @@ void launch_direct_depthwise(const ConvPlan& plan, const Convolution& conv, cons
     return with_element_type(
         conv.type, [&](auto element) { launch_any_window<decltype(element)>(conv, queue); });
   }
-  const auto launch_in = [&](auto element) {
+  with_float_type(conv.type, [&](auto element) {
     using T = decltype(element);
     if (conv.window.w.size == 3) return launch_unrolled<T, 3>(plan.path, conv, queue);
     if (conv.window.w.size == 5) return launch_unrolled<T, 5>(plan.path, conv, queue);
     launch_unrolled<T, 7>(plan.path, conv, queue);
-  };
-  conv.is_wide() ? with_short_type(conv.type, launch_in) : with_float_type(conv.type, launch_in);
+  });
 }
 
 }  // namespace convpack::cuda

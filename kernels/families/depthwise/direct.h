@@ -12,11 +12,6 @@ inline bool has_depthwise_vectors(const Convolution& conv) {
          is_aligned(conv.weights, kVectorBytes) && conv.epilogue.allows_vectors(conv.type);
 }
 
-inline bool has_short_vectors(const Convolution& conv) {
-  return conv.is_wide() && conv.has_usual_epilogue() && conv.variation == nullptr &&
-         has_depthwise_vectors(conv);
-}
-
 inline bool has_unrolled_window(const Window& window) {
   const int size = window.w.size;
   return window.h.size == size && (size == 3 || size == 5 || size == 7);

@@ -9,7 +9,8 @@ namespace convpack::cuda {
 
 void launch_plain(const Convolution& conv, const Queue& queue) {
   const Image& y = conv.epilogue.y;
-  if (has_short_vectors(conv)) {
+  if (conv.is_wide() && conv.has_usual_epilogue() && conv.variation == nullptr &&
+      has_depthwise_vectors(conv)) {
     return with_short_type(conv.type, [&](auto element) {
       for_each_output(y, 8, DepthwiseOutput<decltype(element), 8>{conv}, queue);
     });

@@ -50,10 +50,10 @@ CUtensorMap encoded(const Encode& encode) {
 
 template <int Rank>
 CUtensorMap boxes(Element element, const void* data, const cuuint64_t (&sizes)[Rank],
-                  const cuuint64_t (&strides)[Rank - 1], const cuuint32_t (&box)[Rank]) {
+                  const cuuint64_t (&strides)[Rank - 1], const cuuint32_t (&box)[Rank],
+                  const cuuint32_t (&steps)[5] = {1, 1, 1, 1, 1}) {
   static auto* const encode =
       driver_function<decltype(cuTensorMapEncodeTiled)>("cuTensorMapEncodeTiled");
-  const cuuint32_t steps[] = {1, 1, 1, 1, 1};
   return encoded([&](CUtensorMap* map) {
     return encode(map, element.code, Rank, const_cast<void*>(data), sizes, strides, box, steps,
                   CU_TENSOR_MAP_INTERLEAVE_NONE, element.swizzle,
@@ -111,14 +111,16 @@ CUtensorMap filters_of(const Convolution& conv, int filters) {
                   {element.per_slice, 1, cuuint32_t(filters)});
 }
 
-// The fifth axis is the groups, so that a box ends with its group.
+// The fifth axis is the groups, so that a box ends with its group. Its pixels lie strides apart.
 CUtensorMap group_rectangles_of(Element element, const Image& image, int groups, int rows,
-                                int columns) {
+                                int columns, const Window& window = {}) {
+  const cuuint32_t down = window.h.stride, across = window.w.stride;
   const cuuint64_t channels = image.c / groups, pitch = pixel_pitch(image) * element.bytes;
   const cuuint64_t w = image.w, h = image.h;
   return boxes<5>(element, image.data, {channels, w, h, cuuint64_t(image.n), cuuint64_t(groups)},
                   {pitch, w * pitch, h * w * pitch, channels * element.bytes},
-                  {element.per_slice, cuuint32_t(columns), cuuint32_t(rows), 1, 1});
+                  {element.per_slice, columns * across, rows * down, 1, 1},
+                  {1, across, down, 1, 1});
 }
 
 // Of every 16 filters of bytes, a box has the even ones and then the odd ones.
@@ -211,10 +213,10 @@ ResidentMaps::ResidentMaps(const ResidentLayout& layout, const Convolution& conv
                ? group_rectangles_of(result, image, conv.groups, pixels / kColumns, kColumns)
                : rows_of(result, image, pixels);
   };
-  x = layout.tile.has_halo
-          ? group_rectangles_of(element, conv.x, conv.groups, layout.box_rows, layout.box_columns)
-      : x_is_rows ? rows_of(element, conv.x, pixels)
-                  : windows_of(element, conv.x, conv.window, pixels);
+  x = layout.tile.has_halo ? group_rectangles_of(element, conv.x, conv.groups, layout.box_rows,
+                                                 layout.box_columns, conv.window)
+      : x_is_rows          ? rows_of(element, conv.x, pixels)
+                           : windows_of(element, conv.x, conv.window, pixels);
   filters = resident_filters_of(element, conv);
   y = patches_of(conv.epilogue.y);
   if (layout.patches > 1) residual = patches_of(conv.epilogue.residual);

@@ -5,6 +5,7 @@
 
 #include "kernels/families/gemm_sm90/pipeline.cuh"
 #include "kernels/families/support/pairs.cuh"
+#include "kernels/families/support/wide.cuh"
 
 namespace convpack::cuda {
 
@@ -437,9 +438,7 @@ class WarpEpilogue {
       for (int i = 0; i < 4; ++i) {
         const float* two = values + first + 2 * i;
         if constexpr (kIsShort<T>) {
-          fragments[i] = __byte_perm(epilogue_.bytes.short_bits(two[0]),
-                                     epilogue_.bytes.short_bits(two[1]), 0x5410) ^
-                         kSigns;
+          fragments[i] = packed_shorts<T>(epilogue_.bytes, two);
         } else {
           fragments[i] = narrowed<T>(two[0], two[1]);
         }

@@ -11,7 +11,7 @@ int slice_bytes_for(int pixel_bytes) {
 
 bool can_have_halo(const Window& window) {
   constexpr int kWidestSpan = 32;
-  return window.taps() > 1 && window.h.stride == 1 && window.w.stride == 1 &&
+  return window.taps() > 1 && std::max(window.h.stride, window.w.stride) <= 2 &&
          std::max(window.h.span(), window.w.span()) <= kWidestSpan;
 }
 
@@ -35,10 +35,11 @@ ResidentLayout::ResidentLayout(const ConvPlan& plan, const Convolution& conv, co
   slice_bytes = slice_bytes_for(pixel_bytes), slices = ceil_div(pixel_bytes, slice_bytes);
   steps_per_tap = ceil_div(pixel_bytes, kStepBytes), steps = conv.taps() * steps_per_tap;
 
-  box_rows = tile.has_halo ? conv.window.h.inputs_for(rows) : rows;
-  box_columns = tile.has_halo ? conv.window.w.inputs_for(kColumns) : kColumns;
+  const auto& [h, w] = conv.window;
+  box_rows = rows + tile.has_halo * (h.span() - 1) / h.stride;
+  box_columns = kColumns + tile.has_halo * (w.span() - 1) / w.stride;
   box_bytes = round_up(box_rows * box_columns * slice_bytes, kSwizzleBytes);
-  boxes = tile.has_halo ? slices : slices * conv.taps();
+  boxes = slices * (tile.has_halo ? h.stride * w.stride : conv.taps());
   stage_bytes = boxes * box_bytes;
   pass_bytes = conv.taps() * slices * kFilters * slice_bytes;
   patch_bytes = tile.pixels * kFilters * size_of(conv.type);
@@ -71,10 +72,11 @@ ResidentLayout::Step ResidentLayout::step_at(int step, const Window& window) con
   const int tap = step / steps_per_tap, byte = step % steps_per_tap * kStepBytes;
   const int slice = byte / slice_bytes, within = byte % slice_bytes;
   const Pixel moved = window.tap({}, tap / window.w.size, tap % window.w.size);
-  const int first =
-      tile.has_halo ? (moved.h * box_columns + moved.w) * slice_bytes : tap * slices * box_bytes;
+  const int down = window.h.stride, across = window.w.stride;
+  const int box = tile.has_halo ? moved.h % down * across + moved.w % across : tap;
+  const int pixel = tile.has_halo ? moved.h / down * box_columns + moved.w / across : 0;
   return {uint32_t((tap * slices + slice) * ResidentTile::kFilters * slice_bytes + within),
-          uint32_t(first + slice * box_bytes + within)};
+          uint32_t((box * slices + slice) * box_bytes + pixel * slice_bytes + within)};
 }
 
 }  // namespace convpack::cuda

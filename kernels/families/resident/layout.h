@@ -37,7 +37,8 @@ struct ResidentLayout {
   ResidentTile tile;
   int passes;  // Over a tile, each with kFilters.
 
-  // A stage has a box for each slice of the channels, and without a halo for each tap too.
+  // A stage has a box for each slice of the channels of each tap. With a halo, taps that lie whole
+  // strides apart share theirs.
   int slice_bytes, slices, steps_per_tap, steps;
   int box_rows, box_columns, box_bytes, boxes, stage_bytes;
   int pass_bytes, patch_bytes, patches;

@@ -16,6 +16,7 @@ struct ResidentArguments {
   PixelIndexer pixels, rectangles;
   Divisor box_columns;
   Sweep sweep;
+  Pixel reach;  // From the first pixel that a rectangle reads to the last.
   int x_height, x_width, group_filters;
   bool has_constant_weights, pads_with_zero_point;
   ResidentLayout::Step steps[ResidentLayout::kMaxSteps];  // In an operand's descriptor.
@@ -58,6 +59,17 @@ __device__ void load_filters(const ResidentArguments& a, int passes, uint32_t ta
   }
 }
 
+// Calls `function` with the first pixel of each box of a halo.
+template <class Function>
+__device__ void each_phase(const Window& window, Pixel origin, const Function& function) {
+#pragma unroll 1
+  for (int row = 0; row < window.h.stride; ++row) {
+#pragma unroll 1
+    for (int column = 0; column < window.w.stride; ++column)
+      function(Pixel{origin.n, origin.h + row, origin.w + column});
+  }
+}
+
 template <class T>
 __device__ void load_tile(const ResidentArguments& a, int tile, uint32_t target, Barrier filled) {
   const ResidentLayout& layout = a.layout;
@@ -70,8 +82,10 @@ __device__ void load_tile(const ResidentArguments& a, int tile, uint32_t target,
   };
   if (layout.tile.has_halo) {
     const Pixel origin = a.window.origin(corner_of(a, tile));
-    return each_slice([&](int channel) {
-      load_box(target, map, filled, {channel, origin.w, origin.h, origin.n, int(blockIdx.y)});
+    return each_phase(a.window, origin, [&](Pixel first) {
+      each_slice([&](int channel) {
+        load_box(target, map, filled, {channel, first.w, first.h, first.n, int(blockIdx.y)});
+      });
     });
   }
   const int first = first_pixel_of(a, tile);
@@ -107,14 +121,17 @@ inline __device__ bool pad_with_zero_point(const ResidentArguments& a, int tile,
   const int thread = threadIdx.x % 128;
   if (layout.tile.has_halo) {
     const Pixel origin = a.window.origin(corner_of(a, tile));
-    if (contains(origin.h, origin.w) &&
-        contains(origin.h + layout.box_rows - 1, origin.w + layout.box_columns - 1))
+    if (contains(origin.h, origin.w) && contains(origin.h + a.reach.h, origin.w + a.reach.w))
       return false;
+    each_phase(a.window, origin, [&](Pixel first) {
 #pragma unroll 1
-    for (int pixel = thread; pixel < layout.box_rows * layout.box_columns; pixel += 128) {
-      const auto [row, column] = a.box_columns.divide(pixel);
-      if (!contains(origin.h + row, origin.w + column)) fill(stage + pixel * layout.slice_bytes);
-    }
+      for (int pixel = thread; pixel < layout.box_rows * layout.box_columns; pixel += 128) {
+        const auto [row, column] = a.box_columns.divide(pixel);
+        if (!contains(first.h + row * a.window.h.stride, first.w + column * a.window.w.stride))
+          fill(stage + pixel * layout.slice_bytes);
+      }
+      stage += layout.slices * layout.box_bytes;
+    });
     return true;
   }
   const Pixel origin = a.window.origin(a.pixels(first_pixel_of(a, tile) + thread));

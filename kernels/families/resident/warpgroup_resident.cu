@@ -151,19 +151,22 @@ __global__ void __launch_bounds__(128 * ResidentTile::warpgroups(Pixels), 1)
 void launch_resident(const ConvPlan& plan, const Convolution& conv, const Queue& queue) {
   const ResidentLayout layout(plan, conv, queue.device);
   const Image& y = conv.epilogue.y;
-  ResidentArguments a{ResidentMaps(layout, conv),
-                      layout,
-                      conv.window,
-                      conv.epilogue,
-                      PixelIndexer(y.h, y.w),
-                      PixelIndexer(layout.tiles_down, layout.tiles_across),
-                      Divisor(layout.box_columns),
-                      Sweep::next(layout.tiles),
-                      conv.x.h,
-                      conv.x.w,
-                      conv.group_filters(),
-                      conv.has_constant_weights,
-                      conv.epilogue.bytes.x_zero_point != 0 && conv.window.has_padding()};
+  ResidentArguments a{
+      ResidentMaps(layout, conv),
+      layout,
+      conv.window,
+      conv.epilogue,
+      PixelIndexer(y.h, y.w),
+      PixelIndexer(layout.tiles_down, layout.tiles_across),
+      Divisor(layout.box_columns),
+      Sweep::next(layout.tiles),
+      {0, int(conv.window.h.inputs_for(layout.tile.pixels / ResidentTile::kColumns)) - 1,
+       int(conv.window.w.inputs_for(ResidentTile::kColumns)) - 1},
+      conv.x.h,
+      conv.x.w,
+      conv.group_filters(),
+      conv.has_constant_weights,
+      conv.epilogue.bytes.x_zero_point != 0 && conv.window.has_padding()};
   for (int step = 0; step < layout.steps; ++step) {
     const auto [filters, pixels] = layout.step_at(step, conv.window);
     a.steps[step] = {filters / 16, pixels / 16};

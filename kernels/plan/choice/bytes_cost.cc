@@ -48,8 +48,9 @@ double byte_strip_microseconds(const ConvPlan& plan, const Convolution& conv,
 
   const Image& y = conv.epilogue.y;
   const int rows = kByteStripRows[plan.tile], width = byte_strip_width(conv.window.w.stride);
-  const double blocks = std::ceil(1.0 * y.n * ceil_div(y.h, rows) * ceil_div(y.w, width) *
-                                  (y.c / 4) / kByteStripThreads / device.multiprocessors);
+  const double blocks =
+      std::ceil(1.0 * y.n * ceil_div(y.h, rows) * ceil_div(y.w, width) *
+                (y.c * size_of(conv.type) / 4) / kByteStripThreads / device.multiprocessors);
   return kStripLaunch +
          overlapped(blocks * (kStripSetup + rows * kStripRow), memory_microseconds(conv, device));
 }

@@ -103,6 +103,11 @@ void add_narrow(const Convolution& conv, const Device& device, std::vector<ConvP
   }
 }
 
+void add_byte_strips(std::vector<ConvPlan>& plans) {
+  for (int tile = 0; tile < int(std::size(kByteStripRows)); ++tile)
+    plans.push_back({ConvPath::kDepthwiseBytes, tile});
+}
+
 void add_depthwise(const Convolution& conv, const Device& device, std::vector<ConvPlan>& plans) {
   plans.push_back({ConvPath::kDepthwiseAny});
   if (size_of(conv.type) > 1 && has_depthwise_vectors(conv) && has_unrolled_window(conv.window)) {
@@ -112,8 +117,7 @@ void add_depthwise(const Convolution& conv, const Device& device, std::vector<Co
   if (suits_depthwise_tiles(conv)) add_depthwise_tiles(conv, device, plans);
   add_rolling(conv, device, plans);
   if (suits_bands(conv, device)) plans.push_back({ConvPath::kDepthwiseBanded});
-  for (int tile = 0; suits_depthwise_bytes(conv) && tile < int(std::size(kByteStripRows)); ++tile)
-    plans.push_back({ConvPath::kDepthwiseBytes, tile});
+  if (suits_depthwise_bytes(conv)) add_byte_strips(plans);
 }
 
 void add_streams(const Convolution& conv, const Device& device, std::vector<ConvPlan>& plans) {
@@ -142,10 +146,7 @@ void add_residents(const Convolution& conv, const Device& device, std::vector<Co
 
 // Few of the kernels that are not generated serve these types, or three dimensions.
 void add_unusual(const Convolution& conv, const Queue& queue, std::vector<ConvPlan>& plans) {
-  if (conv.depthwise() && has_short_vectors(conv) && has_unrolled_window(conv.window) &&
-      allows_strips(conv.window)) {
-    return plans.push_back({ConvPath::kDepthwiseStrip});
-  }
+  if (conv.depthwise() && suits_depthwise_bytes(conv)) return add_byte_strips(plans);
   // Two filters share a byte, and so must share a thread.
   const bool splits_bytes = bits_of(conv.type) == 4 && conv.group_filters() % 2 == 1 &&
                             !conv.epilogue.bytes.writes_floats;
