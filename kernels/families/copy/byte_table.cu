@@ -2,7 +2,9 @@
 #include <numeric>
 
 #include "kernels/families/copy/compiled.h"
+#include "kernels/families/support/integers.cuh"
 #include "kernels/families/support/launch.cuh"
+#include "kernels/families/support/ptx.cuh"
 #include "kernels/families/support/sweep.h"
 
 namespace convpack::cuda {
@@ -29,12 +31,9 @@ void fill_table(TableArguments& a) {
 }
 
 __global__ void __launch_bounds__(kThreads) table_kernel(const __grid_constant__ TableArguments a) {
-  __shared__ __align__(4) uint8_t table[kByteValues];
+  __shared__ __align__(kByteValues) uint8_t table[kByteValues];
   const Mapping& m = a.mapping;
-  if (threadIdx.x < kByteValues / 4) {
-    reinterpret_cast<uint32_t*>(table)[threadIdx.x] =
-        reinterpret_cast<const uint32_t*>(a.table)[threadIdx.x];
-  }
+  copy_lookup(table, a.table);
   using Words = Run<uint32_t, kWidth / 4>;
   Words words[kItems];
   int targets[kItems];
@@ -54,10 +53,7 @@ __global__ void __launch_bounds__(kThreads) table_kernel(const __grid_constant__
 #pragma unroll
   for (int i = 0; i < kItems; ++i) {
 #pragma unroll
-    for (uint32_t& word : words[i].element) {
-      const auto at = [&](int byte) { return table[__byte_perm(word, 0, 0x4440 + byte)]; };
-      word = __byte_perm(at(0) + 256 * at(1), at(2) + 256 * at(3), 0x5410);
-    }
+    for (uint32_t& word : words[i].element) word = looked_up(shared_address(table), word);
     words[i].store_if(exists[i],
                       reinterpret_cast<uint32_t*>(static_cast<char*>(m.y.data) + targets[i]));
   }

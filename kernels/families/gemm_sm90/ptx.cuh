@@ -284,13 +284,6 @@ __device__ __forceinline__ void load_pair_if(bool exists, int& first, int& secon
       : "l"(source), "r"(int{exists}));
 }
 
-// The `index`th byte of the word, through a table in shared memory. That is aligned to its size, so
-// the byte replaces the end of its address.
-__device__ __forceinline__ uint32_t looked_up(uint32_t table, uint32_t word, int index) {
-  const uint32_t place = __byte_perm(word, table, 0x7650 + index);
-  return *static_cast<const uint8_t*>(__cvta_shared_to_generic(place));
-}
-
 // A copy that the compiler cannot merge with those of other branches.
 __device__ __forceinline__ float copy_of(float value) {
   asm volatile("mov.f32 %0, %1;" : "=f"(value) : "f"(value));

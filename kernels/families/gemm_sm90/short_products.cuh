@@ -5,7 +5,6 @@
 #include "generated/wgmma.cuh"
 #include "kernels/families/gemm_sm90/pipeline.cuh"
 #include "kernels/families/support/mma.cuh"
-#include "kernels/families/support/wide.cuh"
 
 namespace convpack::cuda {
 
@@ -90,9 +89,8 @@ class ShortProducts {
 #pragma unroll
       for (int j = first; j < first + 2; ++j) {
         pin(high_[i][j]), pin(middle_[i][j]), pin(low_[i][j]);
-        sums[i][j] =
-            plus_product(plus_product(bias.element[j % 2] + low_[i][j], middle_[i][j], 1 << 8),
-                         high_[i][j], 1 << 16);
+        sums[i][j] = int64_t{high_[i][j]} * 65536 + int64_t{middle_[i][j]} * 256 + low_[i][j] +
+                     bias.element[j % 2];
       }
     }
   }

@@ -4,8 +4,8 @@
 #pragma once
 
 #include "kernels/families/gemm_sm90/pipeline.cuh"
+#include "kernels/families/support/integers.cuh"
 #include "kernels/families/support/pairs.cuh"
-#include "kernels/families/support/wide.cuh"
 
 namespace convpack::cuda {
 

@@ -4,10 +4,10 @@
 // high.
 #include "kernels/families/int8/depthwise.h"
 
+#include "kernels/families/support/integers.cuh"
 #include "kernels/families/support/launch.cuh"
 #include "kernels/families/support/ptx.cuh"
 #include "kernels/families/support/sweep.h"
-#include "kernels/families/support/wide.cuh"
 
 namespace convpack::cuda {
 namespace {
@@ -196,8 +196,7 @@ __global__ void __launch_bounds__(kByteStripThreads, 4)
       dot_shorts<T>(__byte_perm(pixels[0], pixels[1], c ? 0x7632 : 0x5410),
                     __byte_perm(weights[0], weights[1], c ? 0x7362 : 0x5140), low, high);
     }
-    values[i] =
-        float(plus_product(integer_bias.element[c] + low, high, 1 << 8)) * scale[c] + bias[c];
+    values[i] = float(int64_t{high} * 256 + low + integer_bias.element[c]) * scale[c] + bias[c];
   }
   epilogue.bytes.round_inner(values);
   epilogue.activate_shorts(values);

@@ -1,5 +1,6 @@
 #include "kernels/families/kernels.h"
 #include "kernels/families/support/for_each_output.cuh"
+#include "kernels/problem/quantizer.h"
 
 namespace convpack::cuda {
 namespace {
@@ -40,6 +41,8 @@ __device__ void include_words(PoolTotal<Width>& total, const GridImage& grid, Pi
 // A model's input: planes of floats become pixels of four bytes, four pixels at a time.
 struct QuantizedPlanes {
   Requantizing r;
+  Format grid{DataType::kUInt8, r.y.scale, int(r.y.zero) - lowest_of(r.y.type), 0, 255};
+  Quantizer quantizer{grid};
 
   __device__ void operator()(Pixel pixel, int) const {
     const Image& x = r.x.image;
@@ -52,10 +55,7 @@ struct QuantizedPlanes {
     Run<uint32_t, 4> words;
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      // A zero would take the division's slow path.
-      const auto step = [&](int c) {
-        return (c < x.c ? rintf(planes[c][i] / r.y.scale) : 0) + (r.y.zero + sign_bit);
-      };
+      const auto step = [&](int c) { return quantizer(planes[c][i]); };
       const uint32_t upper = Requantization::shifted_in(0, step(2), step(3));
       words.element[i] =
           Requantization::shifted_in(upper, step(0), step(1)) ^ 0x01010101u * sign_bit;
@@ -65,8 +65,8 @@ struct QuantizedPlanes {
 
   bool applies() const {
     const Image &x = r.x.image, &y = r.y.image;
-    return r.x.type == DataType::kFloat32 && bits_of(r.y.type) == 8 && y.c == 4 &&
-           y.stride_c == 1 && y.stride_w == 4 && x.stride_w == 1 &&
+    return r.x.type == DataType::kFloat32 && bits_of(r.y.type) == 8 && Quantizer::suits(grid) &&
+           y.c == 4 && y.stride_c == 1 && y.stride_w == 4 && x.stride_w == 1 &&
            (x.w | x.stride_n | x.stride_c | x.stride_h) % 4 == 0 &&
            (y.stride_n | y.stride_h) % kVectorBytes == 0 && is_aligned(x.data, kVectorBytes) &&
            is_aligned(y.data, kVectorBytes);

@@ -61,9 +61,9 @@ ResidentLayout::ResidentLayout(const ConvPlan& plan, const Convolution& conv, co
   stages = std::min({(room / warpgroups - patches * patch_bytes) / stage_bytes, kMaxStages,
                      ceil_div(rounds, warpgroups)});
 
-  stages_at = passes * pass_bytes;
-  patches_at = stages_at + warpgroups * stages * stage_bytes;
-  lookup_at = patches_at + warpgroups * patches * patch_bytes;
+  patches_at = warpgroups * stages * stage_bytes;
+  filters_at = patches_at + warpgroups * patches * patch_bytes;
+  lookup_at = filters_at + passes * pass_bytes;
   barriers_at = lookup_at + Requantization::kLookupBytes;
   bytes = barriers_at + barrier_bytes;
 }

@@ -18,7 +18,7 @@ struct ResidentTile {
 // Stored engines hold these positions.
 constexpr ResidentTile kResidentTiles[] = {{64, false}, {128, false}, {64, true}, {128, true}};
 
-// Shared memory holds the filters, each warpgroup's stages and patches, the lookup and the
+// Shared memory holds each warpgroup's stages and patches, the filters, the lookup and the
 // barriers.
 struct ResidentLayout {
   static constexpr int kMaxPasses = 4, kMaxSteps = 72, kMaxStages = 2;
@@ -45,7 +45,7 @@ struct ResidentLayout {
 
   int tiles_down, tiles_across, tiles, filter_blocks, pixel_blocks;
   int warpgroups, stages;
-  int stages_at, patches_at, lookup_at, barriers_at, bytes;
+  int patches_at, filters_at, lookup_at, barriers_at, bytes;
 };
 
 bool suits_resident(const Convolution& conv, const Device& device);

@@ -4,6 +4,7 @@
 
 #include "kernels/families/gemm_sm90/ptx.cuh"
 #include "kernels/families/resident/layout.h"
+#include "kernels/families/support/integers.cuh"
 #include "kernels/families/support/pairs.cuh"
 
 namespace convpack::cuda {
@@ -110,10 +111,7 @@ class ResidentResults {
         word = Requantization::shifted_in(upper, own[0], own[2]);
       });
       if (epilogue_.bytes.lookup != nullptr) {
-        each_word([&](uint32_t& word, const float*) {
-          const auto at = [&](int index) { return looked_up(lookup, word, index); };
-          word = __byte_perm(at(0) + 256 * at(1), at(2) + 256 * at(3), 0x5410);
-        });
+        each_word([&](uint32_t& word, const float*) { word = looked_up(lookup, word); });
       } else if (std::is_signed_v<T>) {
         each_word([](uint32_t& word, const float*) { word ^= 0x80808080; });
       }

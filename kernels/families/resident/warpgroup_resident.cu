@@ -39,7 +39,7 @@ __global__ void __launch_bounds__(128 * ResidentTile::warpgroups(Pixels), 1)
   // The shuffle tells the compiler that a warp agrees on these.
   const int block_warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
   const int warpgroup = block_warp / 4, warp = block_warp % 4;
-  const int stages_at = layout.stages_at + warpgroup * layout.stages * layout.stage_bytes;
+  const int stages_at = warpgroup * layout.stages * layout.stage_bytes;
   const uint32_t patches =
       memory + layout.patches_at + warpgroup * layout.patches * layout.patch_bytes;
   const Barrier has_filters{memory + layout.barriers_at};
@@ -64,7 +64,7 @@ __global__ void __launch_bounds__(128 * ResidentTile::warpgroups(Pixels), 1)
   __syncthreads();
   if (block_warp == 3) {
     wait_for_weights(a.has_constant_weights);
-    if (elect_one()) load_filters<T>(a, passes, memory, has_filters);
+    if (elect_one()) load_filters<T>(a, passes, memory + layout.filters_at, has_filters);
     if (threadIdx.x % 32 < 2 * passes) {
       const int filter =
           blockIdx.y * a.group_filters + first_filter_of(a, 0) + threadIdx.x % 32 * 32;
@@ -77,10 +77,7 @@ __global__ void __launch_bounds__(128 * ResidentTile::warpgroups(Pixels), 1)
   if (warp == 0 && has_residual && tile < layout.tiles && elect_one())
     load_residual(a, tile, 0, patches, delivered);
   if (kIsByte<T> && a.epilogue.bytes.lookup != nullptr) {
-    if (threadIdx.x < Requantization::kLookupBytes / 4) {
-      reinterpret_cast<uint32_t*>(swizzled_memory + layout.lookup_at)[threadIdx.x] =
-          reinterpret_cast<const uint32_t*>(a.epilogue.bytes.lookup)[threadIdx.x];
-    }
+    copy_lookup(swizzled_memory + layout.lookup_at, a.epilogue.bytes.lookup);
     __syncthreads();
   }
   has_filters.wait(0);
@@ -88,14 +85,18 @@ __global__ void __launch_bounds__(128 * ResidentTile::warpgroups(Pixels), 1)
   if (layout.stages > 1) load_stage(1, tile + tile_step);
 
   const int slice = layout.slice_bytes;
-  const uint64_t filters = operand_at(memory, 16, 8 * slice, slice);
+  const uint64_t filters = operand_at(memory + layout.filters_at, 16, 8 * slice, slice);
   const uint64_t pixels = operand_at(memory + stages_at, 16, layout.box_columns * slice, slice);
   const int group_start = blockIdx.y * a.group_filters;
   int stage = 0, parity = 0, pass = 0;
 #pragma unroll 1
   for (int count = 0; tile < layout.tiles; ++count) {
-    const ResidentResults<T, Pixels> results(a.epilogue,
-                                             group_start + first_filter_of(a, pass) + 16 * warp,
+    // A warp keeps to one quarter of a multiprocessor. So where filters are few, every other
+    // warpgroup has them in the second half of its rows, and drops what lies before them.
+    const int first_filter = first_filter_of(a, pass);
+    const int idle_warps = a.group_filters - first_filter <= 32 ? warpgroup % 2 * 2 : 0;
+    const int own_warp = (warp - idle_warps) & 3;
+    const ResidentResults<T, Pixels> results(a.epilogue, group_start + first_filter + 16 * own_warp,
                                              group_start + a.group_filters);
     if (pass == 0) {
       filled[stage].wait(parity);
@@ -107,7 +108,8 @@ __global__ void __launch_bounds__(128 * ResidentTile::warpgroups(Pixels), 1)
     }
     __syncwarp();
     SumOf<T> sums[Pixels / 2];
-    const uint64_t own_filters = moved_operand(filters, pass * layout.pass_bytes / 16);
+    const uint64_t own_filters =
+        moved_operand(filters, pass * layout.pass_bytes / 16 - idle_warps * slice);
     const uint64_t own_pixels = moved_operand(pixels, stage * layout.stage_bytes / 16);
     begin_products();
     start_first_product(WeightOf<T>{}, T{}, sums, own_filters, own_pixels);
@@ -136,7 +138,7 @@ __global__ void __launch_bounds__(128 * ResidentTile::warpgroups(Pixels), 1)
 
     if (has_residual) delivered[patch].wait(count / 2 % 2);
     __syncwarp();
-    results.finish(sums, patches + patch * layout.patch_bytes, warp, memory + layout.lookup_at);
+    results.finish(sums, patches + patch * layout.patch_bytes, own_warp, memory + layout.lookup_at);
     fence_for_engines();
     synchronize_warpgroups<1>(warpgroup);
     if (warp == 0 && elect_one()) store_patch(a, tile, pass, patches + patch * layout.patch_bytes);

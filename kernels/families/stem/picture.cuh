@@ -69,13 +69,17 @@ class PictureColumn {
         return each(
             [&](int byte, int i, int) { return Operand(is_inside(i) ? byte : picture.padding); });
       // The padding's zero is the zero point.
-      each([&](uint32_t bits, int, int) {
+      const auto quantized = [&](uint32_t bits, int, int) {
         const float value = conversion.quantizer(__uint_as_float(bits));
         if constexpr (kIsByte<Operand>) {
           return Operand(__float_as_uint(value + kRounder));
         } else {
           return Operand(value);
         }
+      };
+      if (picture.x.c == kChannels) return each(quantized);
+      each([&](uint32_t bits, int i, int c) {
+        return c + 1 < kChannels ? quantized(bits, i, c) : Operand{};
       });
     } else {
       const auto scaled = [&](float value, int i, int c) {

@@ -6,6 +6,7 @@
 
 #include "kernels/families/stem/picture.cuh"
 #include "kernels/families/support/filter_order.cuh"
+#include "kernels/families/support/integers.cuh"
 #include "kernels/families/support/launch.cuh"
 #include "kernels/families/support/pairs.cuh"
 #include "kernels/families/support/sweep.h"
@@ -182,11 +183,23 @@ __device__ int index_of(int row) { return threadIdx.x / 32 * 32 + 8 * row + thre
 // Eight filters of each of a lane's pixels.
 template <class T, Output Mode>
 __device__ void finish(const StemArguments& a, const SumOf<T> (&sums)[8 * kRows], Pixel corner,
-                       int filter, T* results) {
+                       int filter, T* results, uint32_t lookup) {
   const Epilogue& epilogue = a.conv.epilogue;
   float values[8 * kRows];
   if constexpr (Mode != Output::kAny)
     epilogue.transform<T>(values, sums, filter, VectorAccess<8>{});
+  uint32_t words[2 * kRows];
+  if constexpr (kIsByte<T> && Mode == Output::kRuns) {
+    epilogue.bytes.to_steps(values);
+    Requantization::saturate(words, values);
+    if (epilogue.bytes.lookup != nullptr) {
+#pragma unroll
+      for (uint32_t& word : words) word = looked_up(lookup, word);
+    } else if (std::is_signed_v<T>) {
+#pragma unroll
+      for (uint32_t& word : words) word ^= 0x80808080;
+    }
+  }
 #pragma unroll
   for (int i = 0; i < kRows; ++i) {
     const auto [down, across] = a.width.divide(index_of(i));
@@ -194,6 +207,10 @@ __device__ void finish(const StemArguments& a, const SumOf<T> (&sums)[8 * kRows]
     const bool exists = down < a.layout.height && epilogue.y.contains(pixel.h, pixel.w);
     if constexpr (Mode == Output::kPooled) {
       epilogue.rounded<T, 8>(values + 8 * i).store(results + index_of(i) * a.layout.result_pitch);
+    } else if constexpr (Mode == Output::kRuns && kIsByte<T>) {
+      if (exists)
+        *reinterpret_cast<uint2*>(epilogue.y.at<T>(pixel, filter)) = {words[2 * i],
+                                                                      words[2 * i + 1]};
     } else if constexpr (Mode == Output::kRuns) {
       if (exists) epilogue.rounded<T, 8>(values + 8 * i).store(epilogue.y.at<T>(pixel, filter));
     } else {
@@ -207,7 +224,8 @@ template <class T, int Filters, Output Mode>
 __global__ void __launch_bounds__(kMaxThreads, resident_blocks(Filters))
     stem_kernel(const __grid_constant__ StemArguments a) {
   using Sums = WarpSums<32, Filters, SumOf<T>>;
-  extern __shared__ __align__(16) char shared[];
+  extern __shared__ __align__(Requantization::kLookupBytes) char stem_memory[];
+  char* const shared = stem_memory;
   const StemLayout& layout = a.layout;
   const Epilogue& epilogue = a.conv.epilogue;
   const Window& window = a.conv.window;
@@ -235,6 +253,8 @@ __global__ void __launch_bounds__(kMaxThreads, resident_blocks(Filters))
   wait_for_weights(a.conv.has_constant_weights);
   load_filters<T, Filters>(a, shared, first_filter);
   wait_for_previous_kernel();
+  if (kIsByte<T> && epilogue.bytes.lookup != nullptr)
+    copy_lookup(shared + layout.lookup_at, epilogue.bytes.lookup);
 
   for (int tile = blockIdx.x; tile < a.tiles; tile += gridDim.x) {
     const Pixel corner = corner_of(tile);
@@ -250,7 +270,8 @@ __global__ void __launch_bounds__(kMaxThreads, resident_blocks(Filters))
       if (filter >= epilogue.y.c) continue;
       SumOf<T> values[8 * kRows];
       gather_runs(values, sums, group);
-      finish<T, Mode>(a, values, corner, filter, results + column);
+      finish<T, Mode>(a, values, corner, filter, results + column,
+                      shared_address(shared) + layout.lookup_at);
     }
     __syncthreads();
     if constexpr (Mode == Output::kPooled)

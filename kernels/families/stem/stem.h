@@ -7,8 +7,8 @@ namespace convpack::cuda {
 // Of a block, by ConvPlan::tile. Each thread stands for one pixel of a tile.
 constexpr int kStemThreads[] = {256, 128};
 
-// Shared memory holds the filters, each tap's offset into the patch, the patch, and the results
-// that a pool reads.
+// Shared memory holds the filters, a lookup, each tap's offset into the patch, the patch, and the
+// results that a pool reads.
 struct StemLayout {
   static constexpr int kChannels = 4;  // Fewer are padded with zeros.
 
@@ -20,7 +20,7 @@ struct StemLayout {
   int output_height, output_width;  // Of a tile, after the pool.
   int height, width;                // Of a tile, before it.
   int patch_height, patch_width;
-  int offsets_at, patch_at, results_at, result_pitch, bytes;
+  int lookup_at, offsets_at, patch_at, results_at, result_pitch, bytes;
 };
 
 inline bool suits_stem(const Convolution& conv) {

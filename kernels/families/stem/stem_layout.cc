@@ -26,7 +26,8 @@ StemLayout::StemLayout(const ConvPlan& plan, const Convolution& conv, const Devi
   patch_height = conv.window.h.inputs_for(height), patch_width = conv.window.w.inputs_for(width);
   steps = ceil_div(conv.window.taps() * pixel_bytes, kStepBytes);
   result_pitch = filters + kVectorBytes / size_of(conv.type);
-  offsets_at = steps * filters * kStepBytes;
+  lookup_at = steps * filters * kStepBytes;
+  offsets_at = lookup_at + (conv.epilogue.bytes.lookup != nullptr) * Requantization::kLookupBytes;
   patch_at = offsets_at + steps * 8 * sizeof(int);
   results_at = patch_at + round_up(patch_height * patch_width * pixel_bytes, kVectorBytes);
   bytes = results_at + (conv.pool_after() != nullptr) * pixels * result_pitch * size_of(conv.type);
