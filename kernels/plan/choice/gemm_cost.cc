@@ -7,6 +7,9 @@
 namespace convpack::cuda {
 namespace {
 
+// The constants of the kernels on warps are from floats.
+double slowdown_of_bytes(const Convolution& conv) { return size_of(conv.type) == 1 ? 1.17 : 1; }
+
 // Only the widest products hide much of it.
 double adjusting_microseconds(const Convolution& conv, const WarpgroupTile& tile, int slices) {
   constexpr double kGateStart = 0.3, kNormStart = 0.4, kPixelNormStart = 0.6;
@@ -64,8 +67,9 @@ double warp_gemm_microseconds(const ConvPlan& plan, const Convolution& conv, con
       split * kClusterLatency + has_residual * kResidualLatency * area +
       (conv.has<Join>()) * kSeekPart * slices;
   const double refetching = 1 + (conv.has<ShiftMap>()) * kShiftRefetch * std::log2(filter_tiles);
-  return kLaunch + overlapped((conv.is_wide() ? kWide : 1) * blocks * work + waves * latency,
-                              refetching * memory_microseconds(conv, device));
+  return slowdown_of_bytes(conv) *
+         (kLaunch + overlapped((conv.is_wide() ? kWide : 1) * blocks * work + waves * latency,
+                               refetching * memory_microseconds(conv, device)));
 }
 
 double warpgroup_gemm_microseconds(const ConvPlan& plan, const Convolution& conv,
@@ -138,15 +142,17 @@ double warpgroup_gemm_microseconds(const ConvPlan& plan, const Convolution& conv
 double halo_microseconds(const ConvPlan& plan, const Convolution& conv, const Device& device) {
   constexpr double kStart = 1.83, kCycle = 0.00055, kTap = 0.034, kTile = 0.56;
   constexpr double kFinishPatch = 0.92, kLoadByte = 1.7e-5;
-  constexpr double kByteTile = 0.3, kEdgeBiases = 0.7;
+  constexpr double kByteTile = 0.3, kEdgeBiases = 0.7, kActivateBytes = 0.04;
 
   const WarpgroupHaloTile& tile = kWarpgroupHaloTiles[plan.tile];
   const HaloLayout layout(tile, conv, device);
   const int tiles = ceil_div(layout.tiles, layout.blocks), products = tile.rows * tile.columns / 64;
   // With few filters, a product waits for its pixels to come from shared memory.
   const double cycles = products * layout.steps * std::max(tile.filters / 2, 16 + tile.filters / 4);
-  const double bytes = (size_of(conv.type) == 1) * kByteTile +
-                       (conv.epilogue.bytes.edge_biases != nullptr) * kEdgeBiases * products / 4;
+  const double bytes =
+      (size_of(conv.type) == 1) * (kByteTile + conv.epilogue.activation.weight() * kActivateBytes *
+                                                   products * tile.filters / 64) +
+      (conv.epilogue.bytes.edge_biases != nullptr) * kEdgeBiases * products / 4;
   const double multiply = kTile + bytes + conv.taps() * (kCycle * cycles + kTap * layout.slices);
   const double filters = kLoadByte * conv.taps() * layout.slices * tile.filters * kSliceBytes;
   const double load =
@@ -161,7 +167,7 @@ double narrow_microseconds(const ConvPlan& plan, const Convolution& conv, const 
   // For each warp.
   constexpr double kStep = 0.012, kFinish = 0.0373, kActivate = 0.00651, kResidual = 0.0556,
                    kCopy = 0.007;
-  constexpr double kFinishBytes = 0.08, kRoundOperands = 0.003;
+  constexpr double kFinishBytes = 0.08, kLookUp = 0.02, kRoundOperands = 0.003;
   // For each tile. A warp alone issues instructions more slowly than a multiprocessor does.
   constexpr double kTileLatency = 0.605, kStepLatency = 0.0544, kAlone = 2.89;
 
@@ -171,14 +177,15 @@ double narrow_microseconds(const ConvPlan& plan, const Convolution& conv, const 
   const int resident = std::min(tiles, layout.resident_blocks);
   const double finish = kFinish + epilogue.activation.weight() * kActivate +
                         (epilogue.residual_place != Residual::kNone) * kResidual +
-                        (size_of(conv.type) == 1) * kFinishBytes;
+                        (size_of(conv.type) == 1) * kFinishBytes +
+                        (epilogue.bytes.lookup != nullptr) * kLookUp;
   const int copies = layout.patch_height * ceil_div(layout.patch_width * layout.runs, 32);
   const double step = kStep + (size_of(conv.type) == 4) * kRoundOperands;
   const double work = layout.warps * (layout.steps * step + finish) + copies * kCopy;
   const double latency = kTileLatency + layout.steps * kStepLatency +
                          kAlone * (finish + copies * kCopy / layout.warps);
   return kStart + resident * layout.filter_groups * layout.steps * kLoadFilters +
-         overlapped(tiles * work + ceil_div(tiles, resident) * latency,
+         overlapped(slowdown_of_bytes(conv) * (tiles * work + ceil_div(tiles, resident) * latency),
                     memory_microseconds(conv, device));
 }
 

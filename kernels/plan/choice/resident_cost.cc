@@ -4,15 +4,15 @@
 namespace convpack::cuda {
 
 double resident_microseconds(const ConvPlan& plan, const Convolution& conv, const Device& device) {
-  constexpr double kStart = 2.02, kLoadFilterRow = 0.000755, kSplitFilterRow = 0.00128;
-  constexpr double kStepStart = 0.00843, kPass = 0.119, kPad = 0.457;
+  constexpr double kStart = 1.98, kLoadFilterRow = 0.000964, kSplitFilterRow = 0.00104;
+  constexpr double kStepStart = 0.00813, kPass = 0.111, kPad = 0.783;
   // For 64 pixels.
-  constexpr double kStep = 0.0139, kFinish = 0.116, kActivate = 0.0179;
-  constexpr double kLookUp = 0.126, kAddBytes = 0.174;
-  constexpr double kLoadRow = 0.000438, kSplitRow = 0.00109, kMoveByte = 6.59e-6;
+  constexpr double kStep = 0.0143, kFinish = 0.136, kActivate = 0.018;
+  constexpr double kLookUp = 0.134, kAddBytes = 0.196, kFewFilters = 0.75;
+  constexpr double kLoadRow = 0.000663, kSplitRow = 0.00088, kMoveByte = 4.08e-6;
   // Of the work that is not the busiest unit's, the shares that nothing hides.
-  constexpr double kFirstTile = 0.846, kEachTile = 0.335, kFewWarpgroups = 1.16;
-  constexpr double kFromDram = 0.724;
+  constexpr double kFirstTile = 0.612, kEachTile = 0.302, kFewWarpgroups = 1.62;
+  constexpr double kFromDram = 0.784;
 
   const ResidentLayout layout(plan, conv, device);
   const Epilogue& epilogue = conv.epilogue;
@@ -20,13 +20,17 @@ double resident_microseconds(const ConvPlan& plan, const Convolution& conv, cons
   const int waves = ceil_div(layout.filter_blocks * conv.groups, device.multiprocessors);
   const bool has_bytes = size_of(conv.type) == 1, has_residual = layout.patches > 1;
   const bool splits_sectors = conv.group_channels() * size_of(conv.type) % kStepBytes != 0;
-  const bool pads = epilogue.bytes.x_zero_point != 0 && conv.window.has_padding();
+  const double inner_tiles = 1.0 * std::max(layout.tiles_down - 2, 0) / layout.tiles_down *
+                             std::max(layout.tiles_across - 2, 0) / layout.tiles_across;
+  const double pads = (epilogue.bytes.x_zero_point != 0 && conv.window.has_padding()) *
+                      (1 - layout.tile.has_halo * inner_tiles);
 
   const double width = layout.tile.pixels / 64.0;
   const double multiply = layout.steps * (kStepStart + width * kStep);
-  const double finish = kPass + width * (kFinish + epilogue.activation.weight() * kActivate +
-                                         (epilogue.bytes.lookup != nullptr) * kLookUp +
-                                         (has_bytes && has_residual) * kAddBytes);
+  const double finish = kPass + width * (conv.group_filters() <= 32 ? kFewFilters : 1) *
+                                    (kFinish + epilogue.activation.weight() * kActivate +
+                                     (epilogue.bytes.lookup != nullptr) * kLookUp +
+                                     (has_bytes && has_residual) * kAddBytes);
   const double rows = layout.boxes * layout.box_rows * layout.box_columns;
   const double load =
       rows * (kLoadRow + splits_sectors * kSplitRow) +
@@ -36,8 +40,9 @@ double resident_microseconds(const ConvPlan& plan, const Convolution& conv, cons
   const double work =
       tiles * (busiest + kEachTile * rest) +
       (tiles - layout.warpgroups) * kFewWarpgroups * rest / (layout.warpgroups * layout.warpgroups);
-  const double filters = passes * layout.pass_bytes / layout.slice_bytes *
-                         (kLoadFilterRow + splits_sectors * kSplitFilterRow);
+  const double filters =
+      passes * layout.pass_bytes / layout.slice_bytes *
+      (kLoadFilterRow + splits_sectors * kSplitFilterRow * ceil_div(layout.slice_bytes, 64));
   return kStart + waves * (filters + kFirstTile * rest) +
          overlapped(waves * work, kFromDram * memory_microseconds(conv, device));
 }
