@@ -4,15 +4,15 @@
 namespace convpack::cuda {
 
 double resident_microseconds(const ConvPlan& plan, const Convolution& conv, const Device& device) {
-  constexpr double kStart = 1.98, kLoadFilterRow = 0.000964, kSplitFilterRow = 0.00104;
-  constexpr double kStepStart = 0.00813, kPass = 0.111, kPad = 0.783;
+  constexpr double kStart = 1.97, kLoadFilterRow = 0.000984, kSplitFilterRow = 0.00109;
+  constexpr double kStepStart = 0.00828, kPass = 0.108, kPad = 0.815;
   // For 64 pixels.
-  constexpr double kStep = 0.0143, kFinish = 0.136, kActivate = 0.018;
-  constexpr double kLookUp = 0.134, kAddBytes = 0.196, kFewFilters = 0.75;
-  constexpr double kLoadRow = 0.000663, kSplitRow = 0.00088, kMoveByte = 4.08e-6;
+  constexpr double kStep = 0.0137, kFinish = 0.137, kActivate = 0.0177;
+  constexpr double kLookUp = 0.133, kAddBytes = 0.193, kFewFilters = 0.75;
+  constexpr double kLoadRow = 0.00066, kSplitRow = 0.00087, kMoveByte = 3.92e-6;
   // Of the work that is not the busiest unit's, the shares that nothing hides.
-  constexpr double kFirstTile = 0.612, kEachTile = 0.302, kFewWarpgroups = 1.62;
-  constexpr double kFromDram = 0.784;
+  constexpr double kFirstTile = 0.654, kEachTile = 0.279, kFewWarpgroups = 1.65;
+  constexpr double kLastRound = 0.821, kFromDram = 0.777;
 
   const ResidentLayout layout(plan, conv, device);
   const Epilogue& epilogue = conv.epilogue;
@@ -37,9 +37,10 @@ double resident_microseconds(const ConvPlan& plan, const Convolution& conv, cons
       kMoveByte * (rows * layout.slice_bytes + passes * layout.patches * layout.patch_bytes);
   const double busiest = overlapped(passes * overlapped(multiply, finish), load);
   const double rest = passes * (multiply + finish) + load + pads * kPad - busiest;
-  const double work =
-      tiles * (busiest + kEachTile * rest) +
-      (tiles - layout.warpgroups) * kFewWarpgroups * rest / (layout.warpgroups * layout.warpgroups);
+  const double team = layout.warpgroups, idle = std::ceil(tiles / team) - tiles / team;
+  const double work = tiles * (busiest + kEachTile * rest) +
+                      (tiles - team) * kFewWarpgroups * rest / (team * team) +
+                      idle * kLastRound * passes * (multiply + finish);
   const double filters =
       passes * layout.pass_bytes / layout.slice_bytes *
       (kLoadFilterRow + splits_sectors * kSplitFilterRow * ceil_div(layout.slice_bytes, 64));
