@@ -107,6 +107,13 @@ class ParsedProblem {
       join.norm = has("norm") ? layer.table : nullptr;
       vary(join);
     }
+    if (has("next")) {
+      const Image& y = conv.epilogue.y;
+      Epilogue next = conv.epilogue;
+      next.y = image(memory.residual, false, y.n, number("next", 0), y.h, y.w);
+      next.residual_place = Residual::kNone;
+      vary(NextLayer{memory.constants, y.c, next, number("next", 1) != 0});
+    }
     if (has("pool")) {
       const int size = number("pool", 0), stride = number("pool", 1);
       const WindowAxis axis{size, stride, 1, (size - 1) / 2, (size - 1) / 2};

@@ -121,7 +121,8 @@ class RegionOperator final : public Operator {
     pointers.push_back(plan.scratch_bytes > 0 ? static_cast<char*>(host.scratch(plan.scratch_bytes))
                                               : nullptr);
     if (queue && !queue->choice.survey_file.empty())
-      return plan::survey(host.subject(), plan, sized->shapes, pointers, *queue);
+      plan::survey(host.subject(), plan, sized->shapes, pointers, *queue);
+    // Also after a survey, whose repeated launches add a residual more than once.
     runner->run(pointers, queue);
   }
 

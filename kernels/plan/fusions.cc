@@ -1,5 +1,6 @@
 // Joins steps into one launch. A fusion gets the step of the last result, and changes the layers if
 // it applies. scripts/fusion_gains.py measures what each gains.
+#include "kernels/plan/chaining.h"
 #include "kernels/plan/fusing.h"
 
 namespace convpack::plan {
@@ -131,6 +132,7 @@ constexpr std::pair<const char*, void (*)(Layers&, int)> kFusions[] = {
 std::vector<std::string> fusion_names() {
   std::vector<std::string> names;
   for (const auto& fusion : kFusions) names.push_back(fusion.first);
+  names.push_back(kChaining);
   return names;
 }
 

@@ -1,4 +1,5 @@
-// Every element is written once, so a launch waits only for the writers of what it reads.
+// Every element of a buffer is written once, so a launch waits only for the writers of what it
+// reads.
 #include "kernels/plan/schedule.h"
 
 #include <bitset>
@@ -37,9 +38,28 @@ std::vector<LaunchSet> order_launches(Plan& plan, const std::vector<Buffer>& buf
   return ancestors;
 }
 
+// The buffer of a residual that the only writer of buffer `id` may overwrite, if it is dead by
+// then. These kernels have read a residual before they write its result, and write that once.
+std::optional<int> residual_under(const Plan& plan, const std::vector<Buffer>& buffers, int id) {
+  const Buffer& buffer = buffers[id];
+  const Launch& writer = plan.launches[buffer.users.front()];
+  const auto* conv = std::get_if<Convolution>(&writer.problem);
+  const cuda::ConvPath path = writer.kernel.path;
+  if (buffer.writers != std::vector{buffer.users.front()} || !conv ||
+      !(writer.kernel.uses_warpgroups() || path == cuda::ConvPath::kHalo ||
+        path == cuda::ConvPath::kResident)) {
+    return std::nullopt;
+  }
+  Image residual = conv->epilogue.residual;
+  const auto address = Address::of(std::exchange(residual.data, Address{id, 0}.pointer()));
+  const bool is_alike = address && address->offset == 0 && residual == conv->epilogue.y;
+  return is_alike ? std::optional(address->buffer) : std::nullopt;
+}
+
 }  // namespace
 
-void schedule(Plan& plan, const std::vector<int64_t>& buffer_bytes, int edges, bool may_overlap) {
+void schedule(Plan& plan, const std::vector<int64_t>& buffer_bytes, int edges, bool may_overlap,
+              bool may_overwrite) {
   std::vector<Buffer> buffers(buffer_bytes.size());
   std::vector<int> by_first_use;
   for (int index = 0; index < int(plan.launches.size()); ++index) {
@@ -65,6 +85,13 @@ void schedule(Plan& plan, const std::vector<int64_t>& buffer_bytes, int edges, b
     }
     return true;
   };
+  const auto ends_in = [&](const Buffer& old, int last) {
+    const auto is_earlier = [&](int user) {
+      return user < last && (!plan.overlaps || ancestors[last][user]);
+    };
+    return old.users.back() == last &&
+           std::all_of(old.users.begin(), old.users.end() - 1, is_earlier);
+  };
   // The lowest free place, which is also the likeliest to be in L2 still.
   std::list<int> placed;  // By offset.
   plan.offsets.assign(buffers.size(), 0);
@@ -73,8 +100,13 @@ void schedule(Plan& plan, const std::vector<int64_t>& buffer_bytes, int edges, b
     int64_t& offset = plan.offsets[id];
     if (!plan.overlaps)
       placed.remove_if([&](int other) { return is_done_before(buffers[other], buffers[id]); });
+    // Better still is the place of its residual: the two then take half as much of L2.
+    const auto under = may_overwrite ? residual_under(plan, buffers, id) : std::nullopt;
+    const bool overwrites = under && *under >= edges && buffer_bytes[*under] == buffer_bytes[id] &&
+                            ends_in(buffers[*under], buffers[id].users.front());
+    if (overwrites) offset = plan.offsets[*under];
     for (int other : placed) {
-      if (plan.offsets[other] >= offset + bytes) break;
+      if (overwrites || plan.offsets[other] >= offset + bytes) break;
       if (!is_done_before(buffers[other], buffers[id]))
         offset =
             std::max(offset, round_up(plan.offsets[other] + buffer_bytes[other], kBufferAlignment));

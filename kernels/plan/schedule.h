@@ -5,7 +5,9 @@
 namespace convpack::plan {
 
 // Finds which launches may run side by side, and gives each buffer after the first `edges` a place
-// in the scratch memory that nothing else uses meanwhile.
-void schedule(Plan& plan, const std::vector<int64_t>& buffer_bytes, int edges, bool may_overlap);
+// in the scratch memory that nothing else uses meanwhile. If it may overwrite, a result can take
+// the place of its residual.
+void schedule(Plan& plan, const std::vector<int64_t>& buffer_bytes, int edges, bool may_overlap,
+              bool may_overwrite);
 
 }  // namespace convpack::plan

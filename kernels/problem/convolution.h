@@ -53,6 +53,12 @@ struct Convolution {
     return projects() ? block().depthwise : InnerLayer{weights, epilogue.table};
   }
 
+  // Its NextLayer, as a problem of its own.
+  Convolution following() const {
+    const NextLayer& next = *part<NextLayer>();
+    return {type, epilogue.y, next.weights, next.filter_stride, {}, 1, next.epilogue};
+  }
+
   const PoolAfter* pool_after() const {
     return has<StemEnds>() && part<StemEnds>()->after ? &*part<StemEnds>()->after : nullptr;
   }

@@ -1,6 +1,7 @@
 // A batch of images in any layout, and the ways to address it.
 #pragma once
 
+#include <tuple>
 #include <type_traits>
 
 #include "kernels/problem/divisor.h"
@@ -35,6 +36,14 @@ struct Image {
   void* data = nullptr;
   int n = 1, c = 1, h = 1, w = 1;
   int stride_n = 0, stride_c = 0, stride_h = 0, stride_w = 0;
+
+  bool operator==(const Image& other) const {
+    const auto fields = [](const Image& own) {
+      return std::tie(own.data, own.n, own.c, own.h, own.w, own.stride_n, own.stride_c,
+                      own.stride_h, own.stride_w);
+    };
+    return fields(*this) == fields(other);
+  }
 
   CONVPACK_PORTABLE int pixels() const { return n * h * w; }
 

@@ -5,7 +5,7 @@
 #include <variant>
 #include <vector>
 
-#include "kernels/problem/activation.h"
+#include "kernels/problem/epilogue.h"
 #include "kernels/problem/planes.h"
 #include "kernels/problem/quantizer.h"
 #include "kernels/problem/shift_map.h"
@@ -61,6 +61,14 @@ struct HiddenLayer {
   int channels;
 };
 
+// A 1x1 layer with no residual, which reads the convolution's result while that is on the chip.
+struct NextLayer {
+  const void* weights;
+  int filter_stride;
+  Epilogue epilogue;
+  bool reads_alone;  // Then that result need not be stored.
+};
+
 // A max-pool takes the convolution's result, which has no residual.
 struct PoolAfter {
   static constexpr int kMaxSize = 4;
@@ -83,7 +91,7 @@ struct StemEnds {
   std::optional<PoolAfter> after;
 };
 
-using Variation =
-    std::variant<ShiftMap, Join, Gate, DepthwiseBlock, StemEnds, Planes, HiddenLayer, PixelNorm>;
+using Variation = std::variant<ShiftMap, Join, Gate, DepthwiseBlock, StemEnds, Planes, HiddenLayer,
+                               PixelNorm, NextLayer>;
 
 }  // namespace convpack

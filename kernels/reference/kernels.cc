@@ -7,6 +7,11 @@ namespace convpack::reference {
 
 void run(const Convolution& conv) {
   if (conv.partial_means.data != nullptr) return convolve_and_average(conv);
+  if (conv.has<NextLayer>()) {
+    Convolution first = conv;
+    first.variation = nullptr;
+    return run(first), run(conv.following());
+  }
   if (conv.variation != nullptr && !conv.has<ShiftMap>() && !conv.has<Planes>())
     return convolve_layers(conv);
   const Image& y = conv.epilogue.y;

@@ -3,7 +3,12 @@
 import pytest
 
 from support.cases import FULL_EPILOGUE, conv, conv_transpose, shift_conv
-from support.instances import generator, is_run_by_nodes, skip_unless_usable
+from support.instances import (
+    generator,
+    is_run_by_nodes,
+    is_run_by_regions_alone,
+    skip_unless_usable,
+)
 from support.merged_cases import concat_conv, gated_conv, norm_conv
 from support.quantized_cases import (
     EPILOGUE,
@@ -15,7 +20,11 @@ from support.quantized_cases import (
 
 # tests/ops has the weight gradient's instances, and those that only convpack.ops can reach.
 # tests/regions has those that only regions can.
-INSTANCES = [each for each in generator.instances() if is_run_by_nodes(each)]
+INSTANCES = [
+    each
+    for each in generator.instances()
+    if is_run_by_nodes(each) and not is_run_by_regions_alone(each)
+]
 
 
 def directions_in_runs(run):

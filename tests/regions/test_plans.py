@@ -145,6 +145,12 @@ def aligned_heads(region):
     return region.attention(heads, heads, heads)
 
 
+def next_pointwise(region):
+    x = region.transpose(region.input(2, 9, 8, 32), 0, 3, 1, 2)
+    y = region.conv(region.conv(x, 64, 3, "relu %0"), 32, 1, "silu %0 1")
+    return region.transpose(y, 0, 2, 3, 1)
+
+
 def aligned_concat(region):
     parts = (region.pool(region.input(2, channels, 6, 7)) for channels in (26, 13))
     return region.conv(region.concat(*parts), 16, 3)

@@ -5,14 +5,14 @@ import itertools
 import numpy as np
 import pytest
 
-from support.instances import generator, skip_without_wgmma
+from support.instances import generator, is_run_by_regions_alone, skip_without_wgmma
 from support.integer_regions import WINDOWS, channels_last_input
 from support.regions import Region
 
 ON_WARPGROUPS = [
     (each.kernel, each.type[0] + "16", each.shape["filters"])
     for each in generator.instances()
-    if each.family == "warpgroup" and "int16" in each.type
+    if is_run_by_regions_alone(each)
 ]
 
 

@@ -22,8 +22,11 @@ def is_run_by_nodes(instance):
         "int16",
         "volume",
     )
-    is_region_only = "int16" in instance.type and instance.path == "tma"
-    return instance.direction == "forward" and not is_direct_only and not is_region_only
+    return instance.direction == "forward" and not is_direct_only
+
+
+def is_run_by_regions_alone(instance):
+    return "int16" in instance.type and instance.path == "tma"
 
 
 def skip_without_tf32():

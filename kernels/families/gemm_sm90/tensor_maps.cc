@@ -206,7 +206,7 @@ ResidentMaps::ResidentMaps(const ResidentLayout& layout, const Convolution& conv
     : x_is_rows(reads_each_pixel_once(conv.window)) {
   constexpr int kColumns = ResidentTile::kColumns;
   const int pixels = layout.tile.pixels;
-  const Element element(conv.type, /*is_operand=*/true, layout.slice_bytes);
+  const Element element(conv.type, /*is_operand=*/true, layout.filters[0].slice_bytes);
   const Element result(conv.type, /*is_operand=*/false, ResidentTile::kFilters * element.bytes);
   const auto patches_of = [&](const Image& image) {
     return layout.tile.has_halo
@@ -217,9 +217,13 @@ ResidentMaps::ResidentMaps(const ResidentLayout& layout, const Convolution& conv
                                                  layout.box_columns, conv.window)
       : x_is_rows          ? rows_of(element, conv.x, pixels)
                            : windows_of(element, conv.x, conv.window, pixels);
-  filters = resident_filters_of(element, conv);
-  y = patches_of(conv.epilogue.y);
-  if (layout.patches > 1) residual = patches_of(conv.epilogue.residual);
+  filters[0] = resident_filters_of(element, conv), y[0] = patches_of(conv.epilogue.y);
+  if (conv.epilogue.residual_place != Residual::kNone)
+    residual = patches_of(conv.epilogue.residual);
+  if (conv.has<NextLayer>()) {
+    const Convolution next = conv.following();
+    filters[1] = resident_filters_of(result, next), y[1] = patches_of(next.epilogue.y);
+  }
 }
 
 bool suits_map(const Matrices& matrices, int rows) {

@@ -39,7 +39,7 @@ struct HaloMaps {
 struct ResidentMaps {
   ResidentMaps(const ResidentLayout& layout, const Convolution& conv);
 
-  CUtensorMap x, filters, y, residual{};
+  CUtensorMap x, residual{}, filters[2] = {}, y[2] = {};  // The second ones are a NextLayer's.
   bool x_is_rows;
 };
 

@@ -18,34 +18,47 @@ struct ResidentTile {
 // Stored engines hold these positions.
 constexpr ResidentTile kResidentTiles[] = {{64, false}, {128, false}, {64, true}, {128, true}};
 
-// Shared memory holds each warpgroup's stages and patches, the filters, the lookup and the
+// A block's filters of one layer. Each pass over a tile takes ResidentTile::kFilters of them.
+struct ResidentFilters {
+  ResidentFilters() = default;
+  ResidentFilters(const Convolution& conv, int slice_bytes, int passes);
+
+  int bytes() const { return passes * pass_bytes; }
+
+  int count = 0;  // In a group.
+  int taps = 0, slice_bytes = 0, slices = 0, steps_per_tap = 0, steps = 0;
+  int passes = 0, pass_bytes = 0;
+  int at = 0, lookup_at = 0;
+};
+
+// Shared memory holds each warpgroup's stages and patches, the filters, the lookups and the
 // barriers.
 struct ResidentLayout {
   static constexpr int kMaxPasses = 4, kMaxSteps = 72, kMaxStages = 2;
   static constexpr int kBarriers = kMaxStages + 2;  // Of a warpgroup. Two are for its residuals.
 
-  // Where a step starts, within a pass's filters and within a stage.
+  // Where a step starts, within a pass's filters and within a stage or the patches.
   struct Step {
     uint32_t filters, pixels;
   };
 
   ResidentLayout(const ConvPlan& plan, const Convolution& conv, const Device& device);
 
+  // Those of a NextLayer come last.
   Step step_at(int step, const Window& window) const;
 
   bool fits;
   ResidentTile tile;
-  int passes;  // Over a tile, each with kFilters.
+  ResidentFilters filters[2];  // The second are a NextLayer's.
 
   // A stage has a box for each slice of the channels of each tap. With a halo, taps that lie whole
   // strides apart share theirs.
-  int slice_bytes, slices, steps_per_tap, steps;
   int box_rows, box_columns, box_bytes, boxes, stage_bytes;
-  int pass_bytes, patch_bytes, patches;
+  int patch_bytes, patches;
 
   int tiles_down, tiles_across, tiles, filter_blocks, pixel_blocks;
   int warpgroups, stages;
-  int patches_at, filters_at, lookup_at, barriers_at, bytes;
+  int patches_at, barriers_at, bytes;
 };
 
 bool suits_resident(const Convolution& conv, const Device& device);

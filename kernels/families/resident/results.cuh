@@ -17,13 +17,13 @@ class ResidentResults {
   static constexpr int kFiltersApart = kIsByte<T> ? 1 : 8;
 
  public:
-  // `first_filter` is the warp's, and only those before `end` exist.
-  __device__ ResidentResults(const Epilogue& epilogue, int first_filter, int end)
-      : epilogue_(epilogue), exists_(first_filter < end) {
+  // The warp has the `warp`th 16 filters from `first` on, of which those before `end` exist.
+  __device__ ResidentResults(const Epilogue& epilogue, int first, int end, int warp)
+      : epilogue_(epilogue), warp_(warp), exists_(first + 16 * warp < end) {
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       const int filter =
-          min(first_filter + lane() / 4 * (kIsByte<T> ? 2 : 1) + i * kFiltersApart, end - 1);
+          min(first + 16 * warp + lane() / 4 * (kIsByte<T> ? 2 : 1) + i * kFiltersApart, end - 1);
       const auto from_row = [&](int row) { return epilogue.table[row * epilogue.y.c + filter]; };
       scales_[i] = from_row(0), biases_[i] = from_row(1);
       if constexpr (kIsByte<T>) {
@@ -34,12 +34,11 @@ class ResidentResults {
     }
   }
 
-  __device__ void finish(SumOf<T> (&sums)[kValues], uint32_t patch, int warp,
-                         uint32_t lookup) const {
+  __device__ void finish(SumOf<T> (&sums)[kValues], uint32_t patch, uint32_t lookup) const {
     if (!exists_) return;
     // Four fragments are 16 pixels of two runs of filters, or 32 of one.
     const int pixel = kIsByte<T> ? lane() : lane() / 16 * 8 + lane() % 8;
-    const int run = kIsByte<T> ? warp ^ pixel / 2 % 4 : (2 * warp + lane() / 8 % 2) ^ pixel % 8;
+    const int run = kIsByte<T> ? warp_ ^ pixel / 2 % 4 : (2 * warp_ + lane() / 8 % 2) ^ pixel % 8;
     const uint32_t row = patch + pixel * kRowBytes + 16 * run;
 
     if constexpr (kIsByte<T>) {
@@ -121,6 +120,7 @@ class ResidentResults {
   }
 
   const Epilogue& epilogue_;
+  int warp_;
   bool exists_;
   float scales_[2], biases_[2], post_scales_[2] = {}, post_biases_[2] = {};
   int integer_biases_[2] = {};

@@ -174,6 +174,10 @@ uint64_t fingerprint(const std::vector<ConvPlan>& plans, const Convolution& conv
   mix(conv.expands(), conv.projects(), conv.wants_partial_means);
   if (const auto* block = conv.part<DepthwiseBlock>())
     mix(2, block->expansion.activation.weight(), block->depthwise.activation.weight());
+  if (const auto* next = conv.part<NextLayer>()) {
+    mix(4, next->epilogue.y.c, next->epilogue.activation.weight(),
+        next->epilogue.bytes.lookup != nullptr, next->reads_alone);
+  }
   if (conv.pool_after() != nullptr) mix(3, conv.pool_after()->height, conv.pool_after()->width);
   return hash;
 }
@@ -288,6 +292,8 @@ std::vector<ConvPlan> conv_candidates(const Convolution& conv, const Queue& queu
     add_rolling(conv, queue.device, plans);
   } else if (conv.has<HiddenLayer>()) {
     plans.push_back({ConvPath::kHidden});
+  } else if (conv.has<NextLayer>()) {
+    if (suits_resident(conv, queue.device)) add_residents(conv, queue.device, plans);
   } else if (conv.has<StemEnds>()) {
     add_stems(conv, queue.device, plans);
   } else if (conv.has<Planes>() || conv.is_wide() || conv.is_mixed()) {

@@ -74,7 +74,7 @@ double warp_gemm_microseconds(const ConvPlan& plan, const Convolution& conv, con
 
 double warpgroup_gemm_microseconds(const ConvPlan& plan, const Convolution& conv,
                                    const Device& device) {
-  constexpr double kStart = 0.317;
+  constexpr double kStart = 0.317, kStartBytes = 0.7;
   constexpr double kMultiply = 0.0301;
   // For 64 rows. The last is extra, for a slice that the channels do not fill.
   constexpr double kLoadPixels = 0.069, kLoadWindows = 0.0544, kLoadShifted = 0.1;
@@ -135,7 +135,7 @@ double warpgroup_gemm_microseconds(const ConvPlan& plan, const Convolution& conv
   const double adjusting = conv.adjusts_pixels()
                                ? adjusting_microseconds(conv, tile, tiles * layout.slices_per_split)
                                : 0;
-  return kStart + is_cold * kColdShift * area +
+  return kStart + has_bytes * kStartBytes + is_cold * kColdShift * area +
          overlapped(compute + adjusting, refetching * memory_microseconds(conv, device));
 }
 
