@@ -22,7 +22,12 @@ bool can_follow(const Convolution& second, const Convolution& first) {
 // False if they are better apart.
 bool join(Launch& first, const Launch& second, bool reads_alone, const cuda::Queue& queue) {
   constexpr double kLeastGain = 0.95;
+  // Of the result between them. With fewer, no gain has been measured.
+  constexpr int64_t kLeastBytes = 2 << 20;
   const auto& next = std::get<Convolution>(second.problem);
+  const std::string& preferred = queue.choice.preferred_kernel;
+  if (preferred.empty() && int64_t{next.x.pixels()} * next.x.c * size_of(next.type) < kLeastBytes)
+    return false;
   Convolution both = std::get<Convolution>(first.problem);
   const double apart = cuda::estimated_cost(first.kernel, both, queue.device) +
                        cuda::estimated_cost(second.kernel, next, queue.device);
@@ -31,7 +36,6 @@ bool join(Launch& first, const Launch& second, bool reads_alone, const cuda::Que
   both.variation = variation.get();
   if (cuda::conv_candidates(both, queue).empty()) return false;
   const cuda::ConvPlan kernel = cuda::choose_conv_plan(both, queue);
-  const std::string& preferred = queue.choice.preferred_kernel;
   if (preferred.empty() ? cuda::estimated_cost(kernel, both, queue.device) > kLeastGain * apart
                         : preferred != kernel.name()) {
     return false;

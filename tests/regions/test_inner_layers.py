@@ -37,8 +37,7 @@ def test_an_mlp_with_several_rounds_of_tokens():
 
 
 @pytest.mark.parametrize(("tokens", "program"), [(100, "relu %0"), (20000, "mish %0")])
-def test_other_mlps_stay_apart(monkeypatch, tokens, program):
-    monkeypatch.setenv("CONVPACK_WITHOUT", "next_pointwise")
+def test_other_mlps_stay_apart(tokens, program):
     region = Region()
     region.output(region.matmul(region.matmul(region.input(tokens, 8), 32, program), 8))
     assert len(problems_of(region)) == 2

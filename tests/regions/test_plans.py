@@ -146,7 +146,7 @@ def aligned_heads(region):
 
 
 def next_pointwise(region):
-    x = region.transpose(region.input(2, 9, 8, 32), 0, 3, 1, 2)
+    x = region.transpose(region.input(2, 96, 96, 16), 0, 3, 1, 2)
     y = region.conv(region.conv(x, 64, 3, "relu %0"), 32, 1, "silu %0 1")
     return region.transpose(y, 0, 2, 3, 1)
 

@@ -74,7 +74,7 @@ double warp_gemm_microseconds(const ConvPlan& plan, const Convolution& conv, con
 
 double warpgroup_gemm_microseconds(const ConvPlan& plan, const Convolution& conv,
                                    const Device& device) {
-  constexpr double kStart = 0.317, kStartBytes = 0.7;
+  constexpr double kStart = 0.317, kStartBytes = 0.4;
   constexpr double kMultiply = 0.0301;
   // For 64 rows. The last is extra, for a slice that the channels do not fill.
   constexpr double kLoadPixels = 0.069, kLoadWindows = 0.0544, kLoadShifted = 0.1;
@@ -85,7 +85,8 @@ double warpgroup_gemm_microseconds(const ConvPlan& plan, const Convolution& conv
   constexpr double kByteTileWork = 0.27, kLongByteTileWork = 0.18, kActivateBytes = 0.03;
   constexpr double kFinishPatch = 0.157, kFinishResidual = 0.145, kFinishBytes = 0.103;
   constexpr double kCluster = 0.195, kExchange = 0.142;
-  // A lone team has nothing to overlap the long epilogue of bytes with.
+  // A lone team has nothing to overlap the long epilogue of bytes with. Three warpgroups hide all
+  // but a lookup.
   constexpr double kBytesAlone = 0.05;
   // A strided shift of an input beyond L2 gets its short pieces from DRAM, and a block has nothing
   // else to do while it waits for those of its first tile.
@@ -121,7 +122,9 @@ double warpgroup_gemm_microseconds(const ConvPlan& plan, const Convolution& conv
                                    (size_of(conv.type) == 1) * kFinishBytes) +
                         (plan.splits > 1) * (kCluster + kExchange * area * std::log2(plan.splits));
   const bool has_bytes = size_of(conv.type) == 1;
-  const double alone = (tile.teams == 1 && tile.warpgroups == 2 && has_bytes) * kBytesAlone;
+  const bool is_exposed = tile.warpgroups == 2 || conv.epilogue.bytes.lookup != nullptr;
+  const double alone =
+      (tile.teams == 1 && has_bytes && is_exposed) * (tile.warpgroups - 1) * kBytesAlone;
   const double work = !has_bytes
                           ? kTileWork
                           : kByteTileWork + conv.epilogue.activation.weight() * kActivateBytes +
