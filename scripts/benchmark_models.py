@@ -147,6 +147,11 @@ def build(name: str, precision: str) -> nn.Module:
         network.to(DEVICE).train()(
             random_images(min(FRAMES, setting.batches[-1]), setting.shape, "fp32")
         )
+    # Some networks cache a tensor in a plain attribute, which `to` does not reach.
+    for module in network.modules():
+        for key, value in vars(module).items():
+            if isinstance(value, torch.Tensor) and value.is_floating_point():
+                setattr(module, key, value.to(TYPES[precision]))
     return network.eval().to(TYPES[precision])
 
 

@@ -29,9 +29,17 @@ class GpuPool(ThreadPoolExecutor):
     def start(self, task: Callable[..., Outcome], *arguments: object) -> Future[Outcome]:
         def in_own_process() -> Outcome:
             with ProcessPoolExecutor(1, self._context, _share, (self._turn,)) as own:
-                return own.submit(task, *arguments).result()
+                return own.submit(_run, task, *arguments).result()
 
         return self.submit(in_own_process)
+
+
+def _run(task: Callable[..., Outcome], *arguments: object) -> Outcome:
+    """Some errors cannot be pickled, and so would not reach the pool."""
+    try:
+        return task(*arguments)
+    except Exception as error:
+        raise RuntimeError(repr(error)) from error
 
 
 def _share(turn: AbstractContextManager[object]) -> None:
