@@ -40,9 +40,10 @@ def test_padding_holds_the_zero_point(device, monkeypatch, kernel, kind, width):
     x = channels_last_input(region, 64, (9, 9), f"{name}:0.0625:0")
     y = region.integer_conv(x, filters, f"{name}:2:100", size=(3, 3))
     region.output(region.transpose(y, 0, 2, 3, 1))
-    kernels = [launch["kernel"] for launch in region.plan()["launches"]]
-    # Some of the windows take more shared memory than the resident kernel has.
-    assert kernels.count(kernel) >= len(kernels) - 2 * kernel.startswith("resident")
+    # Without a halo, the deepest windows take more shared memory than the resident kernel has.
+    too_deep = {"resident_64_by1": [1, 2], "resident_128_by1": [1, 2]}.get(kernel, [])
+    launches = enumerate(region.plan()["launches"])
+    assert [index for index, launch in launches if launch["kernel"] != kernel] == too_deep
     region.check(device, tolerance=0)
 
 
