@@ -148,6 +148,17 @@ def test_a_concatenation_shares_its_grid_with_the_parts_that_can_take_it(device)
         assert drift(original, session) < 0.03
 
 
+def test_heads_that_are_flattened_and_joined_stay_in_bytes(device):
+    g = Graph(x=["n", 3, 12, 12])
+    heads = [g.conv("x", 3, 16), g.conv(g.MaxPool("x", kernel_shape=[2, 2]), 3, 16)]
+    original = g.model(g.Sigmoid(g.Concat(*(g.Reshape(y, ints(0, 16, -1)) for y in heads), axis=2)))
+    assert run(original).exit_code == 0
+    rewritten, _ = convpack.rewrite(onnx.load("net.int8.onnx"))
+    (concat,) = steps(rewritten, "concat")
+    assert [part.kind for part in concat.reads()] == ["reshape"] * 2
+    assert drift(original, library_session(rewritten, device)) < 0.03
+
+
 def test_a_slice_leaves_the_rest_of_its_tensor_unrounded():
     g = Graph(x=["n", 3, 12, 12])
     wide = g.Mul("x", g.constant(np.float32([1, 1, 1000]).reshape(3, 1, 1)))

@@ -92,7 +92,7 @@ def _groups(graph: ir.Graph) -> list[list[ir.Node]]:
     for node in graph:
         if not _graph.is_standard(node, *MOVES):
             continue
-        sources = _of_type((x.producer() for x in images_of(node)), "DequantizeLinear")
+        sources = _of_type(map(_behind_views, images_of(node)), "DequantizeLinear")
         before = (_graph.first_input(dq).producer() for dq in sources)
         ends = _of_type([*before, *node.successors()], "QuantizeLinear")
         for q in ends:
@@ -109,8 +109,14 @@ def _groups(graph: ir.Graph) -> list[list[ir.Node]]:
     return groups
 
 
-def _of_type(nodes: Iterable[ir.Node | None], op_type: str) -> list[ir.Node]:
-    return [node for node in nodes if node is not None and _graph.is_standard(node, op_type)]
+def _behind_views(value: ir.Value) -> ir.Node | None:
+    while views := _of_type([value.producer()], "Reshape", "Flatten", "Transpose"):
+        value = _graph.first_input(views[0])
+    return value.producer()
+
+
+def _of_type(nodes: Iterable[ir.Node | None], *op_types: str) -> list[ir.Node]:
+    return [node for node in nodes if node is not None and _graph.is_standard(node, *op_types)]
 
 
 def _set_grid(editor: _graph.Editor, q: ir.Node, grid: _Grid) -> None:
