@@ -147,12 +147,16 @@ def build(name: str, precision: str) -> nn.Module:
         network.to(DEVICE).train()(
             random_images(min(FRAMES, setting.batches[-1]), setting.shape, "fp32")
         )
-    # Some networks cache a tensor in a plain attribute, which `to` does not reach.
+    return in_type(network.eval(), TYPES[precision])
+
+
+def in_type(network: nn.Module, dtype: torch.dtype) -> nn.Module:
+    """Some networks cache a tensor in a plain attribute, which `to` does not reach."""
     for module in network.modules():
         for key, value in vars(module).items():
             if isinstance(value, torch.Tensor) and value.is_floating_point():
-                setattr(module, key, value.to(TYPES[precision]))
-    return network.eval().to(TYPES[precision])
+                setattr(module, key, value.to(dtype))
+    return network.to(dtype)
 
 
 def random_images(batch: int, shape: Shape, precision: str) -> torch.Tensor:
@@ -190,7 +194,7 @@ def compiled(
     x = random_images(batch, shape, precision).contiguous(memory_format=layout)
     with torch.no_grad():
         with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-            exact = copy.deepcopy(network).float()(x.float())
+            exact = in_type(copy.deepcopy(network), torch.float32)(x.float())
         torch.backends.cudnn.benchmark = torch.backends.cuda.matmul.allow_tf32 = True
         function, graph = torch.compile(network, dynamic=False), torch.cuda.CUDAGraph()
         for _ in range(3):
