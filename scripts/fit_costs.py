@@ -26,6 +26,7 @@ TABLE = Path(__file__).parents[1] / "kernels/plan/choice/corrections.inc"
 _KERNEL_RIDGE, _FAMILY_RIDGE = 0.1, 0.01
 # An error that all of a layer's candidates share changes no choice, and so counts for less.
 _SHARED_ERROR = 0.2
+_BYTES = 100_000  # See correction_key.
 
 app = typer.Typer(help=__doc__)
 
@@ -50,14 +51,18 @@ def time(
 ) -> None:
     """Append the times of random layers to a file."""
     noise = np.random.default_rng(seed).standard_normal(POOL, np.float32)
-    pools: dict[ir.DataType, Array]
-    pools = {ir.DataType.FLOAT: noise, ir.DataType.FLOAT16: noise.astype(np.float16)}
+    pools: dict[ir.DataType | None, Array] = {
+        ir.DataType.FLOAT: noise,
+        ir.DataType.FLOAT16: noise.astype(np.float16),
+        ir.DataType.INT8: (20 * noise).astype(np.int8),
+        ir.DataType.UINT8: (40 * noise).clip(0, 255).astype(np.uint8),
+    }
     with (
         ProcessPoolExecutor(4) as workers,
         environment(CONVPACK_SURVEY=str(survey), CONVPACK_SURVEY_CANDIDATES=str(candidates)),
     ):
         for model in map(ir.from_proto, workers.map(random_region, range(seed, seed + regions))):
-            feeds = {"x0": pools[model.graph.inputs[0].dtype or ir.DataType.FLOAT]}
+            feeds = {"x0": pools[model.graph.inputs[0].dtype]}
             DeviceRun(model, feeds, {}, library=True, warm_up_runs=1)
 
 
@@ -118,7 +123,7 @@ def fit(surveys: list[Path], table: Path = TABLE) -> None:
     print(f"On {len(unseen)} of {len(layers)} layers, the choice takes {before:.3f} times as long")
     print(f"as the fastest kernel. With a fit to the others, it takes {after:.3f} times.")
     names = {
-        kernel: name.split("_split")[0].split("_by")[0]
+        kernel: name.split("_split")[0].split("_by")[0] + ", bytes" * (kernel >= _BYTES)
         for layer in layers
         for kernel, name in zip(layer.kernels, layer.names, strict=True)
     }

@@ -29,7 +29,7 @@ def main(path: Path) -> None:
 
     whole = measure("")
     print(f"{path.stem}: {whole:.3f} ms", flush=True)
-    for name in (*_library.describe()["fusions"], "overlap", "overwrite"):
+    for name in (*_library.describe()["fusions"], "overlap", "overwrite", "sweeps"):
         if plan(name) != plan(""):
             print(f"{path.stem}, without {name}: {measure(name) / whole - 1:+.0%}", flush=True)
 

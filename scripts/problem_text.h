@@ -107,13 +107,7 @@ class ParsedProblem {
       join.norm = has("norm") ? layer.table : nullptr;
       vary(join);
     }
-    if (has("next")) {
-      const Image& y = conv.epilogue.y;
-      Epilogue next = conv.epilogue;
-      next.y = image(memory.residual, false, y.n, number("next", 0), y.h, y.w);
-      next.residual_place = Residual::kNone;
-      vary(NextLayer{memory.constants, y.c, next, number("next", 1) != 0});
-    }
+    if (has("next") || has("shortcut")) read_chained(memory);
     if (has("pool")) {
       const int size = number("pool", 0), stride = number("pool", 1);
       const WindowAxis axis{size, stride, 1, (size - 1) / 2, (size - 1) / 2};
@@ -121,6 +115,26 @@ class ParsedProblem {
           std::nullopt,
           PoolAfter{{axis, axis}, conv.epilogue.y.h * stride, conv.epilogue.y.w * stride}});
     }
+  }
+
+  void read_chained(const Memory& memory) {
+    const Image& y = conv.epilogue.y;
+    Epilogue other = conv.epilogue;
+    other.residual_place = Residual::kNone, other.activation = {};
+    Chained chained;
+    if (has("shortcut")) {
+      const int channels = number("shortcut", 0), stride = number("shortcut", 1);
+      chained.shortcut = {image(memory.residual, false, y.n, channels, y.h * stride, y.w * stride),
+                          {{1, stride}, {1, stride}},
+                          memory.constants,
+                          channels,
+                          other};
+    }
+    if (has("next")) {
+      other.y = image(memory.residual, false, y.n, number("next", 0), y.h, y.w);
+      chained.next = {memory.constants, y.c, other, number("next", 1) != 0};
+    }
+    vary(chained);
   }
 
   void read_shift() {

@@ -19,7 +19,10 @@ _WIDTHS += [120, 232, 440, 728]  # Their rows split sectors.
 _SIDES = (7, 8, 12, 14, 14, 16, 20, 24, 28, 28, 32, 40, 48, 56, 56, 64, 80, 96, 112, 128, 256, 512)
 _ACTIVATIONS = ("", "relu {}", "relu {}", "silu {} 1", "gelu {} 0.7071")
 _KINDS = {"pointwise": 9, "window": 8, "narrow": 3, "depthwise": 3, "block": 5}
-_KINDS |= {"gated": 2, "normed": 2, "standardized": 2}
+_KINDS |= {"gated": 2, "normed": 2, "standardized": 2, "chained": 2}
+_BYTE_KINDS = {"pointwise": 10, "window": 8, "narrow": 3, "depthwise": 2, "chained": 4}
+_LIGHTNESS = {"depthwise": 30, "block": 15, "narrow": 3, "chained": 12}
+_TYPES = ("f16", "u8:0.05:0", "f16", "f32", "f16", "i8:0.05:-115")
 _NARROW_WIDTHS = (8, 16, 16, 24, 24, 32, 32, 32, 40, 48, 64)
 
 Shape = tuple[int, int, int, int]
@@ -27,7 +30,8 @@ Shape = tuple[int, int, int, int]
 
 class _Region:
     def __init__(self, seed: int) -> None:
-        self.random, self.dtype = random.Random(seed), "f32" if seed % 4 == 3 else "f16"
+        self.random, self.dtype = random.Random(seed), _TYPES[seed % len(_TYPES)]
+        self.has_bytes = ":" in self.dtype
         self.lines: list[str] = []
         self.constants: list[Array] = []
         self._noise = np.random.default_rng(seed).standard_normal(2**16).astype(np.float32)
@@ -38,7 +42,8 @@ class _Region:
         return f"t{len(self.lines) - 1}"
 
     def constant(self, dtype: str, *shape: int) -> str:
-        self.constants.append(np.resize(self._noise / math.prod(shape[1:]) ** 0.5, shape))
+        scale = 30 if dtype == "i8" else math.prod(shape[1:]) ** -0.5
+        self.constants.append(np.resize(self._noise * scale, shape))
         return self.step(f"constant {dtype} shape={','.join(map(str, shape))}")
 
     def image(self, shape: Shape, start: int = 0) -> str:
@@ -57,28 +62,32 @@ class _Region:
         stride: int = 1,
         groups: int = 1,
         residual: str = "",
+        activations: tuple[str, ...] = _ACTIVATIONS,
     ) -> str:
-        w = self.constant(self.dtype, filters, channels // groups, size, size)
+        weights = "i8" if self.has_bytes else self.dtype
+        w = self.constant(weights, filters, channels // groups, size, size)
         program = [f"add %0 {residual}"] * bool(residual)
-        if activation := self.random.choice(_ACTIVATIONS[:2] if residual else _ACTIVATIONS):
+        if activation := self.random.choice(activations[:2] if residual else activations):
             program.append(activation.format(f"%{len(program)}"))
         window = f"strides={stride},{stride} dilations=1,1 pads={','.join([str(size // 2)] * 4)}"
         head = f"conv {self.dtype} x={x} w={w} group={groups} {window}"
+        if self.has_bytes and program and self.random.random() < 0.6:
+            # As quantizers write it, with a rounding before the program too.
+            rounded = self.step(head)
+            return self.step(" | ".join([f"map {self.dtype}", *program]).replace("%0", rounded))
         return self.step(" | ".join([head, *program]))
 
     def sizes(self, kind: str) -> tuple[Shape, int, int, int]:
         """Of the input, the filters, the window and the stride. Their work is log-uniform."""
         pick = self.random.choice
-        work = 10 ** self.random.uniform(7.3, 10.7) / {
-            "depthwise": 30,
-            "block": 15,
-            "narrow": 3,
-        }.get(kind, 1)
+        work = 10 ** self.random.uniform(7.3 + 0.7 * self.has_bytes, 10.8) / _LIGHTNESS.get(kind, 1)
         while True:
             n, side = pick((1, 1, 1, 2, 4, 8, 16, 32, 64, 64)), pick(_SIDES)
             channels, filters, size, stride = pick(_WIDTHS), pick(_WIDTHS), 1, 1
             if kind == "narrow" or (kind == "block" and pick((True, False))):
                 channels, filters = pick(_NARROW_WIDTHS), pick((*_NARROW_WIDTHS, 96, 128))
+            if kind == "chained":
+                channels, filters = pick((16, 32, 64, 64, 128)), pick((64, 96, 128, 256, 256, 512))
             if kind in ("window", "narrow", "depthwise", "block"):
                 size, stride = pick((3,) * 6 + (5, 7)), pick((1, 1, 1, 1, 2))
                 filters = pick((filters, filters, channels, pick((8, 32, 64))))
@@ -91,12 +100,14 @@ class _Region:
                 0.5 < pixels / stride**2 * depth * filters / work < 2
                 and pixels * max(channels, filters) <= POOL // 2
                 and depth * filters <= 2**22
+                and depth <= 2**16
                 and (kind != "block" or channels <= 192)
             ):
                 return (n, channels, side, side), filters, size, stride
 
     def add_layer(self) -> None:
-        (kind,) = self.random.choices(list(_KINDS), list(_KINDS.values()))
+        kinds = _BYTE_KINDS if self.has_bytes else _KINDS
+        (kind,) = self.random.choices(list(kinds), list(kinds.values()))
         shape, filters, size, stride = self.sizes(kind)
         n, channels, side, _ = shape
         x = self.image(shape)
@@ -113,9 +124,17 @@ class _Region:
             if kind == "block" and channels <= 32 and self.random.random() < 0.7:
                 y = self.conv(y, filters, channels)
         else:
-            adds = stride == 1 and kind != "standardized" and self.random.random() < 0.3
+            adds = (
+                stride == 1
+                and kind != "standardized"
+                and self.random.random() < (0.7 if kind == "chained" else 0.3)
+            )
             residual = self.image((n, filters, side, side), POOL // 2) if adds else ""
+            if adds and kind == "chained" and self.random.random() < 0.6:
+                residual = self.conv(x, channels, filters, activations=("",))
             y = self.conv(x, channels, filters, size, stride, residual=residual)
+            if kind == "chained" and self.random.random() < 0.7:
+                y = self.conv(y, filters, channels)
         self.step(f"output x={self.step(f'transpose x={y} perm=0,2,3,1')}")
 
 

@@ -14,6 +14,7 @@
 #include "kernels/families/narrow/narrow.h"
 #include "kernels/families/resident/layout.h"
 #include "kernels/families/stem/pooled.h"
+#include "kernels/families/stem/rolling.h"
 #include "kernels/families/stem/stem.h"
 #include "kernels/plan/choice/tuning.h"
 
@@ -33,6 +34,8 @@ void run_conv_plan(const ConvPlan& plan, const Convolution& conv, const Queue& q
     launch_stem(plan, conv, queue);
   } else if (plan.path == ConvPath::kPooledStem) {
     launch_pooled_stem(conv, queue);
+  } else if (plan.path == ConvPath::kRollingStem) {
+    launch_rolling_stem(conv, queue);
   } else if (plan.path == ConvPath::kPlain) {
     launch_plain(conv, queue);
   } else if (plan.path == ConvPath::kStreamed) {

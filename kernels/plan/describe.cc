@@ -19,7 +19,7 @@ void write_estimates(std::ostream& out, const Convolution& conv, const cuda::Que
   for (const cuda::ConvPlan& plan : cuda::conv_candidates(conv, queue)) {
     const double modelled = cuda::modelled_cost(plan, conv, queue.device);
     out << std::exchange(separator, ", ") << '"' << plan.name() << "\": ["
-        << plan.tactic() - plan.splits << ", " << modelled;
+        << cuda::correction_key(plan, conv) << ", " << modelled;
     for (float trait : cuda::traits_of(plan, conv, queue.device, modelled))
       out << ", " << (std::isfinite(trait) ? trait : 0);
     out << ']';
@@ -47,6 +47,7 @@ std::string describe(const Plan& plan, const cuda::Queue& queue, const char* lin
         << kind_of(launch.problem) << '"';
     write_list(out, "steps", launch.steps);
     if (plan.overlaps) write_list(out, "after", launch.after);
+    if (launch.sweeps_against) out << ", \"sweeps_against\": " << *launch.sweeps_against;
     if (const auto* conv = std::get_if<Convolution>(&launch.problem)) {
       out << ", \"problem\": \"" << cuda::problem_text(*conv, queue) << "\", \"kernel\": \""
           << launch.kernel.name() << '"';

@@ -132,7 +132,7 @@ constexpr std::pair<const char*, void (*)(Layers&, int)> kFusions[] = {
 std::vector<std::string> fusion_names() {
   std::vector<std::string> names;
   for (const auto& fusion : kFusions) names.push_back(fusion.first);
-  names.push_back(kChaining);
+  names.insert(names.end(), {kChainsShortcut, kChainsNext});
   return names;
 }
 

@@ -36,8 +36,9 @@ class Graph {
   bool is_global_average(int step) const;
 
   bool allows(const char* feature) const {
-    return (',' + job.queue.choice.without + ',').find(',' + std::string(feature) + ',') ==
-           std::string::npos;
+    return job.queue.choice.without.empty() ||
+           (',' + job.queue.choice.without + ',').find(',' + std::string(feature) + ',') ==
+               std::string::npos;
   }
 
   const Job& job;

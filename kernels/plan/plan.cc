@@ -58,7 +58,10 @@ void Launch::for_each_tensor(const Visit& visit) {
   std::visit([&](auto& own) { visit_tensors(own, visit); }, problem);
   if (auto* gate = std::get_if<Gate>(variation.get()))
     visit(const_cast<void*&>(gate->factors), false);
-  if (auto* next = std::get_if<NextLayer>(variation.get())) visit_tensors(next->epilogue, visit);
+  if (auto* chained = std::get_if<Chained>(variation.get())) {
+    if (chained->shortcut) visit(chained->shortcut->x.data, false);
+    if (chained->next) visit_tensors(chained->next->epilogue, visit);
+  }
   if (auto* join = std::get_if<Join>(variation.get())) {
     for (Image& input : join->inputs) visit(input.data, false);
   }
@@ -72,12 +75,14 @@ Plan make_plan(const Job& job) {
   fuse(layers);
   Builder builder(graph, layers);
   Plan plan{builder.build()};
-  if (graph.allows(kChaining)) chain_launches(plan.launches, job);
+  if (graph.allows(kChainsShortcut)) chain_shortcuts(plan.launches, job);
+  if (graph.allows(kChainsNext)) chain_next_layers(plan.launches, job);
   const std::vector<int64_t>& bytes = builder.placement().buffer_bytes();
   const bool is_small = std::accumulate(bytes.begin(), bytes.end(), 0.0) <=
                         1.0 * kMostBytesToOverlap * plan.launches.size();
   schedule(plan, bytes, job.edges.size(), graph.allows("overlap") && is_small,
            graph.allows("overwrite"));
+  if (graph.allows("sweeps")) choose_sweeps(plan, bytes, job.queue.device.l2_bytes);
   return plan;
 }
 

@@ -58,6 +58,7 @@ struct Launch {
   cuda::ConvPlan kernel{};               // Likewise.
   std::vector<int> steps;                // That it works for.
   std::vector<int> after;                // The launches that it must wait for, if branches overlap.
+  std::optional<int> sweeps_against;     // An earlier launch, or else the latest. See Sweep.
 };
 
 struct Plan {

@@ -1,5 +1,6 @@
 #include "kernels/plan/runner.h"
 
+#include "kernels/families/support/sweep.h"
 #include "kernels/launch.h"
 
 namespace convpack::plan {
@@ -26,6 +27,31 @@ void issue(const Launch& own, const cuda::Queue* queue) {
   conv&& queue ? cuda::run_conv_plan(own.kernel, *conv, *queue) : launch(own.problem, queue);
 }
 
+namespace {
+
+// Issues each launch of one run once.
+class Issuer {
+ public:
+  Issuer(const Plan& plan, const Pointers& pointers, const cuda::Queue* queue)
+      : plan_(plan), pointers_(pointers), queue_(queue), went_backwards_(plan.launches.size()) {}
+
+  void operator()(int index) {
+    const Launch& launch = plan_.launches[index];
+    bool& latest = cuda::Sweep::latest_went_backwards();
+    if (launch.sweeps_against) latest = went_backwards_[*launch.sweeps_against];
+    issue(bound(plan_, launch, pointers_), queue_);
+    went_backwards_[index] = latest;
+  }
+
+ private:
+  const Plan& plan_;
+  const Pointers& pointers_;
+  const cuda::Queue* queue_;
+  std::vector<bool> went_backwards_;
+};
+
+}  // namespace
+
 Runner::Runner(Plan plan) : plan_(std::move(plan)), gains_by_replay_(plan_.launches.size() > 2) {
   // A norm in training allocates, and in a graph that would hold memory of its own.
   for (const Launch& launch : plan_.launches) {
@@ -44,12 +70,13 @@ void Runner::run(const Pointers& pointers, const cuda::Queue* queue) {
 
 // Without a GPU, branches run in the reverse of their order, so that tests see a missing wait.
 void Runner::issue_in_order(const Pointers& pointers, const cuda::Queue* queue) const {
+  Issuer issue_launch(plan_, pointers, queue);
   std::vector<bool> done(plan_.launches.size());
   const std::function<void(int)> complete = [&](int index) {
     if (done[index]) return;
     done[index] = true;
     for (int source : plan_.launches[index].after) complete(source);
-    issue(bound(plan_, plan_.launches[index], pointers), queue);
+    issue_launch(index);
   };
   const int count = done.size();
   for (int i = 0; i < count; ++i) complete(plan_.overlaps && !queue ? count - 1 - i : i);
@@ -58,6 +85,7 @@ void Runner::issue_in_order(const Pointers& pointers, const cuda::Queue* queue) 
 void Runner::issue_to_capture(const Pointers& pointers, const cuda::Queue& queue) const {
   if (!plan_.overlaps) return issue_in_order(pointers, &queue);
   const cuda::Frontier start = cuda::frontier_of(queue.stream);
+  Issuer issue_launch(plan_, pointers, &queue);
   std::vector<cuda::Frontier> ends;
   std::vector<bool> is_awaited(plan_.launches.size());
   for (const Launch& launch : plan_.launches) {
@@ -67,7 +95,7 @@ void Runner::issue_to_capture(const Pointers& pointers, const cuda::Queue& queue
       is_awaited[source] = true;
     }
     cuda::set_frontier(queue.stream, sources);
-    issue(bound(plan_, launch, pointers), &queue);
+    issue_launch(ends.size());
     ends.push_back(cuda::frontier_of(queue.stream));
   }
   cuda::Frontier last;

@@ -119,4 +119,26 @@ void schedule(Plan& plan, const std::vector<int64_t>& buffer_bytes, int edges, b
   }
 }
 
+void choose_sweeps(Plan& plan, const std::vector<int64_t>& buffer_bytes, int64_t l2_bytes) {
+  std::vector<std::optional<int>> latest_users(buffer_bytes.size());
+  std::vector<int64_t> traffic_until;  // The end of each launch.
+  int64_t traffic = 0;
+  for (Launch& launch : plan.launches) {
+    const int64_t before = traffic;
+    int64_t largest = 0;
+    std::vector<int> used;
+    launch.for_each_tensor([&](void*& pointer, bool is_written) {
+      const auto address = Address::of(pointer);
+      if (!address) return;
+      const int64_t bytes = buffer_bytes[address->buffer];
+      const std::optional<int> user = latest_users[address->buffer];
+      if (!is_written && user && before - traffic_until[*user] < l2_bytes && bytes > largest)
+        largest = bytes, launch.sweeps_against = user;
+      traffic += bytes, used.push_back(address->buffer);
+    });
+    for (int buffer : used) latest_users[buffer] = traffic_until.size();
+    traffic_until.push_back(traffic);
+  }
+}
+
 }  // namespace convpack::plan

@@ -10,4 +10,8 @@ namespace convpack::plan {
 void schedule(Plan& plan, const std::vector<int64_t>& buffer_bytes, int edges, bool may_overlap,
               bool may_overwrite);
 
+// Each launch goes against the latest to touch the largest of its inputs that L2 may still hold a
+// part of. For a residual, that is not the launch before it.
+void choose_sweeps(Plan& plan, const std::vector<int64_t>& buffer_bytes, int64_t l2_bytes);
+
 }  // namespace convpack::plan

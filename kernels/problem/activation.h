@@ -66,6 +66,7 @@ class Activation {
     return is(kSilu) ? 10 : 14;
   }
 
+  bool is_identity() const { return is(kIdentity); }
   bool is_lean() const { return is(kIdentity) || flag_ == 1 << kRelu; }
 
   // For a kernel that has no room for the code of the others.

@@ -53,10 +53,22 @@ struct Convolution {
     return projects() ? block().depthwise : InnerLayer{weights, epilogue.table};
   }
 
-  // Its NextLayer, as a problem of its own.
+  const NextLayer* next() const {
+    return has<Chained>() && part<Chained>()->next ? &*part<Chained>()->next : nullptr;
+  }
+
+  const Shortcut* shortcut() const {
+    return has<Chained>() && part<Chained>()->shortcut ? &*part<Chained>()->shortcut : nullptr;
+  }
+
+  // Those two, as problems of their own.
   Convolution following() const {
-    const NextLayer& next = *part<NextLayer>();
-    return {type, epilogue.y, next.weights, next.filter_stride, {}, 1, next.epilogue};
+    return {type, epilogue.y, next()->weights, next()->filter_stride, {}, 1, next()->epilogue};
+  }
+
+  Convolution preceding() const {
+    const auto& [from, own_window, own_weights, stride, own_epilogue] = *shortcut();
+    return {type, from, own_weights, stride, own_window, 1, own_epilogue};
   }
 
   const PoolAfter* pool_after() const {
@@ -153,9 +165,11 @@ struct DenseOutput {
 };
 
 // `Width` channels of one pixel of a depthwise convolution with any window.
-// More than one needs vector access, and as many filters as channels.
-template <class T, int Width>
+// More than one needs vector access, and `Multiplier` times as many filters as channels.
+template <class T, int Width, int Multiplier = 1>
 struct DepthwiseOutput {
+  using Channels = Run<T, Width / Multiplier>;
+
   Convolution conv;
   Divisor filters_per_channel{conv.group_filters()};
 
@@ -168,12 +182,13 @@ struct DepthwiseOutput {
       for (int s = 0; s < conv.window.w.size; ++s, weights += conv.epilogue.y.c) {
         const Pixel source = conv.window.tap(origin, r, s);
         const bool inside = conv.x.contains(source.h, source.w);
-        auto x = Run<T, Width>::load_or_zero(conv.x.at<const T>(source, channel), inside);
-        if (std::is_integral_v<T> && !inside) x = Run<T, Width>::filled(conv.padding<T>());
+        auto x = Channels::load_or_zero(conv.x.at<const T>(source, channel), inside);
+        if (std::is_integral_v<T> && !inside) x = Channels::filled(conv.padding<T>());
         const auto weight = Run<WeightOf<T>, Width>::load(weights);
         CONVPACK_UNROLL
         for (int i = 0; i < Width; ++i) {
-          sums[i] += static_cast<SumOf<T>>(x.element[i]) * static_cast<SumOf<T>>(weight.element[i]);
+          sums[i] += static_cast<SumOf<T>>(x.element[i / Multiplier]) *
+                     static_cast<SumOf<T>>(weight.element[i]);
         }
       }
     }

@@ -150,7 +150,7 @@ struct Epilogue {
   }
 
   template <int Count>
-  CONVPACK_PORTABLE void activate_shorts(float (&values)[Count]) const {
+  CONVPACK_PORTABLE void activate_with_rounded_gate(float (&values)[Count]) const {
     if (bytes.gate_scale == 0) return activation.apply(values);
     activation.apply_gate(values, [&](float gate) { return bytes.rounded_gate(gate); });
   }
@@ -205,7 +205,7 @@ struct Epilogue {
 
   template <class T, int Count, class Access>
   CONVPACK_PORTABLE void activate(float (&values)[Count], int channel, Access access) const {
-    if constexpr (kIsShort<T>) return activate_shorts(values);
+    if constexpr (kIsShort<T>) return activate_with_rounded_gate(values);
     activation.apply<T>(values);
     if (!post_affine) return;
     const float* row = table + 2 * y.c + channel;

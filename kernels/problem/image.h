@@ -125,6 +125,10 @@ struct alignas(sizeof(T) * Width < kVectorBytes ? sizeof(T) * Width : kVectorByt
       asm volatile("{.reg .pred p; setp.ne.b32 p, %2, 0; @p st.global.b32 [%0], %1;}" ::"l"(target),
                    "r"(*reinterpret_cast<const Bits*>(this)), "r"(int{exists}));
       return;
+    } else if constexpr (kBytes == 2) {
+      asm volatile("{.reg .pred p; setp.ne.b32 p, %2, 0; @p st.global.b16 [%0], %1;}" ::"l"(target),
+                   "h"(*reinterpret_cast<const Bits*>(this)), "r"(int{exists}));
+      return;
     }
 #endif
     if (exists) store(target);

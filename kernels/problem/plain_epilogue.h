@@ -52,7 +52,7 @@ CONVPACK_PORTABLE void finish_plainly(const Epilogue& e, DataType type, const Su
     for (int i = 0; i < 2; ++i) values[i] += (addends[i] - zero) * q.residual_scale;
   };
   if (e.residual_place == Residual::kBefore) add_residual();
-  e.activate_shorts(values);
+  e.activate_with_rounded_gate(values);
   if (e.residual_place == Residual::kAfter) add_residual();
   if (!q.writes_floats) {
     const float zero = kRounder - q.y_zero - q.sign_bit;

@@ -16,14 +16,21 @@ class Quantizer {
         highest_((grid.highest - grid.zero) * grid.scale),
         zero_(kRounder - grid.zero) {}
 
-  // One correction by the remainder rounds the quotient as a division would (Markstein, 1990).
-  CONVPACK_PORTABLE float operator()(float x) const {
-    x = fminf(fmaxf(x, lowest_), highest_);
-    const float rough = x * reciprocal_;
-    return fmaf(fmaf(-rough, step_, x), reciprocal_, rough) + kRounder - zero_;
+  CONVPACK_PORTABLE float operator()(float x) const { return steps(x) + kRounder - zero_; }
+
+  // The integer is in the low bits.
+  CONVPACK_PORTABLE float beside_rounder(float x) const {
+    return steps(x) + kRounder + (kRounder - zero_);
   }
 
  private:
+  // One correction by the remainder rounds the quotient as a division would (Markstein, 1990).
+  CONVPACK_PORTABLE float steps(float x) const {
+    x = fminf(fmaxf(x, lowest_), highest_);
+    const float rough = x * reciprocal_;
+    return fmaf(fmaf(-rough, step_, x), reciprocal_, rough);
+  }
+
   float step_, reciprocal_, lowest_, highest_, zero_;
 };
 

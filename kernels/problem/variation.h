@@ -69,6 +69,22 @@ struct NextLayer {
   bool reads_alone;  // Then that result need not be stored.
 };
 
+// A 1x1 layer on bytes with only a scale and a bias, whose result is the convolution's residual and
+// is never stored. So its y and that residual have no address.
+struct Shortcut {
+  Image x;
+  Window window;
+  const void* weights;
+  int filter_stride;
+  Epilogue epilogue;
+};
+
+// At least one of the two.
+struct Chained {
+  std::optional<Shortcut> shortcut;
+  std::optional<NextLayer> next;
+};
+
 // A max-pool takes the convolution's result, which has no residual.
 struct PoolAfter {
   static constexpr int kMaxSize = 4;
@@ -92,6 +108,6 @@ struct StemEnds {
 };
 
 using Variation = std::variant<ShiftMap, Join, Gate, DepthwiseBlock, StemEnds, Planes, HiddenLayer,
-                               PixelNorm, NextLayer>;
+                               PixelNorm, Chained>;
 
 }  // namespace convpack

@@ -23,6 +23,13 @@ struct Window {
   bool has_padding() const { return h.pad_before | h.pad_after | w.pad_before | w.pad_after; }
   bool is_pointwise() const { return taps() == 1 && !has_padding(); }
 
+  bool is_square(int size, int stride) const {
+    return h.size == size && w.size == size && h.stride == stride && w.stride == stride &&
+           h.dilation == 1 && w.dilation == 1;
+  }
+
+  bool reads_each_pixel_once() const { return is_pointwise() && h.stride == 1 && w.stride == 1; }
+
   CONVPACK_PORTABLE Pixel origin(Pixel output) const {
     return {output.n, h.origin(output.h), w.origin(output.w)};
   }

@@ -5,13 +5,28 @@
 
 namespace convpack::reference {
 
+namespace {
+
+void run_chained(const Convolution& conv) {
+  Convolution own = conv;
+  own.variation = nullptr;
+  std::vector<char> residual;
+  if (conv.shortcut()) {
+    Convolution first = conv.preceding();
+    Image& y = first.epilogue.y;
+    residual.resize(y.offset({y.n - 1, y.h - 1, y.w - 1}) + y.c);
+    y.data = own.epilogue.residual.data = residual.data();
+    run(first);
+  }
+  run(own);
+  if (conv.next()) run(conv.following());
+}
+
+}  // namespace
+
 void run(const Convolution& conv) {
   if (conv.partial_means.data != nullptr) return convolve_and_average(conv);
-  if (conv.has<NextLayer>()) {
-    Convolution first = conv;
-    first.variation = nullptr;
-    return run(first), run(conv.following());
-  }
+  if (conv.has<Chained>()) return run_chained(conv);
   if (conv.variation != nullptr && !conv.has<ShiftMap>() && !conv.has<Planes>())
     return convolve_layers(conv);
   const Image& y = conv.epilogue.y;

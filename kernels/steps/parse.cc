@@ -494,25 +494,6 @@ class Parser {
 
 }  // namespace
 
-float Constant::operator[](int index) const { return load_any<float>(type, data, index); }
-
-std::vector<int> Step::reads() const {
-  std::vector<int> tensors = is<Concat>() ? as<Concat>()->parts : std::vector<int>{};
-  if (x != kNone && !is_size()) tensors.push_back(x);
-  if (const auto* product = as<Multiplication>()) tensors.push_back(product->y);
-  if (const auto* attention = as<Attention>()) {
-    for (int other : {attention->k, attention->v, attention->bias, attention->mask}) {
-      if (other != kNone) tensors.push_back(other);
-    }
-  }
-  for (const Instruction& instruction : program) {
-    for (const Operand& operand : instruction.operands) {
-      if (operand.kind == Operand::kTensor) tensors.push_back(operand.index);
-    }
-  }
-  return tensors;
-}
-
 Region Region::parse(std::string_view text, const Weights& weights) {
   require(text.size() <= kMaxText, "its steps take more than the limit of ", kMaxText, " bytes");
   const size_t count = std::count(text.begin(), text.end(), '\n');

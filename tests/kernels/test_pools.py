@@ -11,6 +11,8 @@ WINDOWS = [
     {"size": (3, 5), "stride": (3, 1), "pads": (2, 0, 1, 3)},
     {"size": 3, "dilation": 2, "pads": 1},
     {"size": (9, 10), "pads": 0},
+    {"size": 3, "pads": (0, 2, 1, 0)},
+    {"size": 5, "pads": (4, 0, 2, 3)},
     {"size": (2, 3), "stride": 2, "auto_pad": "SAME_UPPER"},
     {"size": (2, 3), "stride": 2, "auto_pad": "SAME_LOWER"},
 ]

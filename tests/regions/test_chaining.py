@@ -1,4 +1,4 @@
-"""A 1x1 layer that takes its input from the chip, and results that overwrite their residuals."""
+"""1x1 layers whose input or result stays on the chip, and what spares L2 beside a residual."""
 
 import pytest
 
@@ -20,9 +20,9 @@ def output(region, *tensors):
     region.output(*(region.transpose(y, 0, 2, 3, 1) for y in tensors))
 
 
-def chained(region):
+def chained(region, word="next="):
     return [
-        each["problem"] for each in region.plan()["launches"] if "next=" in each.get("problem", "")
+        each["problem"] for each in region.plan()["launches"] if word in each.get("problem", "")
     ]
 
 
@@ -67,6 +67,49 @@ def test_bytes(device, monkeypatch, kind, tile, adds):
     region.check(device, tolerance=0)
 
 
+# The channels and the stride of the layer and of its shortcut, and their filters.
+SHORTCUTS = [((64, 1), (64, 1), 256), ((16, 1), (144, 2), 208), ((48, 2), (32, 1), 224)]
+
+
+@pytest.mark.parametrize("kind", ["i8", "u8"])
+@pytest.mark.parametrize("tile", ["64_by1", "128_by2", "64_by4"])
+@pytest.mark.parametrize("rounds", [False, True])
+def test_a_shortcut_is_rounded_on_the_chip(device, monkeypatch, kind, tile, rounds):
+    """With all filters in one block, the next layer joins too."""
+    monkeypatch.setenv("CONVPACK_PREFER_KERNEL", f"resident_{tile}")
+    region = Region()
+
+    def layer(images, filters, channels, stride, to, program=""):
+        grid, image = f"{kind}:0.0625:{channels // 16}", (11 * stride, 13 * stride)
+        x = channels_last_input(region, channels, image, grid, images)
+        return region.integer_conv(x, filters, to, program, strides=(stride, stride))
+
+    for index, (own, other, filters) in enumerate(SHORTCUTS):
+        result, to = (500 if device == "cuda" and index == 1 else 2, filters), f"{kind}:0.5:20"
+        shortcut = layer(*result, *other, f"{kind}:0.5:{100 + index}")
+        if rounds:
+            y = layer(*result, *own, f"{kind}:1:100")
+            y = region.map(f"add {y} {shortcut} | relu %1", y.shape, to)
+        else:
+            y = layer(*result, *own, to, f"add %0 {shortcut} | relu %1")
+        output(region, y, region.integer_conv(y, 48, f"{kind}:4:90"))
+    assert len(chained(region, "shortcut=")) == len(SHORTCUTS)
+    assert len(chained(region)) == len(SHORTCUTS) * (tile == "64_by4")
+    region.check(device, tolerance=0)
+
+
+@pytest.mark.parametrize("reason", ["output", "activation"])
+def test_other_shortcuts_are_stored(device, monkeypatch, reason):
+    monkeypatch.setenv("CONVPACK_PREFER_KERNEL", "resident_64_by1")
+    region = Region()
+    x = channels_last_input(region, 32, (9, 7), "u8:0.0625:0")
+    shortcut = region.integer_conv(x, 64, "u8:0.5:100", "relu %0" * (reason == "activation"))
+    y = region.integer_conv(x, 64, "u8:0.5:20", f"add %0 {shortcut}")
+    output(region, y, *[shortcut] * (reason == "output"))
+    assert not chained(region, "shortcut=")
+    region.check(device, tolerance=0)
+
+
 @pytest.mark.parametrize("reader", ["", "pool", "slice"])
 def test_a_result_is_stored_if_anything_else_reads_it(device, monkeypatch, reader):
     monkeypatch.setenv("CONVPACK_PREFER_KERNEL", "resident_64_by2")
@@ -97,3 +140,14 @@ def test_only_a_dead_residual_is_overwritten(device, monkeypatch, kernel, reader
     scratch = region.plan()["scratch_bytes"]
     monkeypatch.setenv("CONVPACK_WITHOUT", "overwrite")
     assert (scratch < region.plan()["scratch_bytes"]) == (not reader)
+
+
+@pytest.mark.parametrize(("images", "against"), [(64, 1), (512, 2)])
+def test_a_sweep_starts_where_the_latest_reader_of_its_residual_ended(monkeypatch, images, against):
+    """Unless L2 has been filled since."""
+    monkeypatch.setenv("CONVPACK_WITHOUT", "next_pointwise")
+    region = Region()
+    x = region.conv(channels_last_input(region, 8, (28, 28), "f16", images), 256)
+    output(region, region.conv(region.conv(region.conv(x, 64), 64, 3), 256, 1, f"add %0 {x}"))
+    *_, last = launches = region.plan()["launches"]
+    assert len(launches) == 4 and last["sweeps_against"] == against

@@ -145,6 +145,13 @@ def aligned_heads(region):
     return region.attention(heads, heads, heads)
 
 
+def byte_shortcut(region):
+    x = region.transpose(region.input(4, 96, 96, 16, dtype="u8:0.0625:0"), 0, 3, 1, 2)
+    shortcut = region.integer_conv(x, 64, "u8:0.5:101")
+    y = region.integer_conv(x, 64, "u8:0.25:0", f"add %0 {shortcut} | relu %1")
+    return region.transpose(y, 0, 2, 3, 1)
+
+
 def next_pointwise(region):
     x = region.transpose(region.input(2, 96, 96, 16), 0, 3, 1, 2)
     y = region.conv(region.conv(x, 64, 3, "relu %0"), 32, 1, "silu %0 1")

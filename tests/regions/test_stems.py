@@ -71,7 +71,8 @@ def test_a_stem_on_bytes(device, shape, filters, size, pads, grid, form):
     region.output(region.map(f"copy {y}", y.shape))
     kernels = kernels_of(region)
     assert len(kernels) == (3 if form == "pools" else 2)
-    assert kernels[-2].startswith("stem" if form == "rounds" else "pooled_stem")
+    unpooled = "rolling_stem" if size == 3 else "stem"
+    assert kernels[-2].startswith(unpooled if form == "rounds" else "pooled_stem")
     region.check(device, tolerance=0)
 
 
@@ -87,3 +88,56 @@ def test_a_picture_is_rounded_as_a_division_does(device, monkeypatch, step):
     region.output(region.map(f"copy {y}", y.shape))
     assert kernels_of(region)[0].startswith("stem")
     region.check(device, tolerance=0)
+
+
+# The picture, the filters and the pads.
+ROLLING = [
+    ((2, 3, 61, 75), 32, (1, 1, 1, 1)),
+    ((1, 4, 8, 260), 104, (0, 0, 1, 1)),
+    ((3, 1, 37, 31), 8, (0, 0, 0, 0)),
+    ((300, 2, 90, 5), 24, (2, 3, 4, 2)),
+]
+
+
+@pytest.mark.parametrize(("shape", "filters", "_"), ROLLING)
+@pytest.mark.parametrize("dtype", ["f16", "bf16"])
+@pytest.mark.parametrize("picture", [None, "f32", "u8:1:0"])
+def test_the_rolling_stem(device, monkeypatch, shape, filters, _, dtype, picture):
+    monkeypatch.setenv("CONVPACK_PREFER_KERNEL", "rolling_stem")
+    region = Region(dtype)
+    x = region.input(*shape, dtype=picture)
+    if picture:
+        scales, means = (region.constant(shape[1], 1, 1, scale=each) for each in (0.02, 1))
+        x = region.map(f"affine {x} {scales} {means}", shape)
+    channels_last_output(region, region.conv(x, filters, 3, "silu %0 1", stride=2))
+    assert kernels_of(region)[0] == "rolling_stem"
+    region.check(device)
+
+
+@pytest.mark.parametrize(("shape", "filters", "pads"), ROLLING)
+@pytest.mark.parametrize("grid", ["i8:0.03125:-9", "u8:0.03125:0"])
+@pytest.mark.parametrize("zero", [0, 40, 41])
+@pytest.mark.parametrize("looks_up", [False, True])
+def test_the_rolling_stem_on_bytes(device, monkeypatch, shape, filters, pads, grid, zero, looks_up):
+    """Many results are ties, and a zero point that moves into the bias must leave them even."""
+    monkeypatch.setenv("CONVPACK_PREFER_KERNEL", "rolling_stem")
+    region = Region("f32")
+    x = region.map(f"copy {region.input(*shape)}", shape, grid)
+    to = f"u8:0.03125:{zero}"
+    y = region.integer_conv(x, filters, to, size=(3, 3), strides=(2, 2), pads=pads)
+    if looks_up:
+        y = region.map(f"leaky_relu {y} -0.5", y.shape, "u8:0.015625:3")
+    region.output(region.map(f"copy {y}", y.shape))
+    assert kernels_of(region) == ["rolling_stem", "map"]
+    region.check(device, tolerance=0)
+
+
+@pytest.mark.parametrize("column", [30, 31, 32, 33])
+def test_an_infinity_reaches_only_the_rolling_windows_that_hold_it(device, monkeypatch, column):
+    monkeypatch.setenv("CONVPACK_PREFER_KERNEL", "rolling_stem")
+    region = Region()
+    x = region.input(1, 3, 40, 44)
+    region.feeds["x0"][0, 2, column - 3, column] = np.inf
+    channels_last_output(region, region.conv(x, 16, 3, stride=2))
+    rows, columns = (abs(2 * np.arange(n) - at) <= 1 for n, at in ((20, column - 3), (22, column)))
+    assert (np.isfinite(region.run(device)[0]) != np.outer(rows, columns)[..., None]).all()

@@ -1,10 +1,9 @@
 // The interpreter waits for each load in turn. This starts all loads of a few items first.
 #include "kernels/families/copy/chain.h"
 #include "kernels/families/copy/compiled.h"
+#include "kernels/families/support/grid_runs.cuh"
 #include "kernels/families/support/launch.cuh"
 #include "kernels/families/support/sweep.h"
-#include "kernels/problem/quantizer.h"
-#include "kernels/problem/requantization.h"
 
 namespace convpack::cuda {
 namespace {
@@ -15,54 +14,12 @@ constexpr int kThreads = 128, kShortRank = 3, kLongRank = 6;
 template <class T>
 constexpr int kItemsOf = 4 / sizeof(T);
 
-// A word of such elements.
-template <class T>
-constexpr uint32_t kOnes = kIsByte<T> ? 0x01010101 : 0x00010001;
-
 struct ChainArguments {
   Mapping mapping;  // Its tensors are in the chain's order.
   Chain chain;
-  Quantizer quantizer;  // Counts from the result's lowest value.
+  RunWriter writer;
   Sweep sweep;
 };
-
-// Integers of either sign are unsigned here. Conversions are slow, so they go through a float's low
-// bits.
-template <class T, int Width>
-__device__ float value_of(const Run<T, Width>& run, int index, const Format& format) {
-  if constexpr (std::is_integral_v<T>) {
-    const uint32_t word = reinterpret_cast<const uint32_t*>(run.element)[index * sizeof(T) / 4];
-    const int sign_bit = -lowest_of(format.type);
-    const uint32_t bits = __byte_perm(word ^ kOnes<T> * sign_bit, __float_as_uint(kRounder),
-                                      kIsByte<T> ? 0x7640 + index % 4 : 0x7610 + index % 2 * 0x22);
-    return __fmul_rn(__uint_as_float(bits) - (kRounder + (format.zero + sign_bit)), format.scale);
-  } else {
-    return run[index];
-  }
-}
-
-template <class T, int Width>
-__device__ void store(T* target, const float* values, const ChainArguments& a) {
-  if constexpr (std::is_integral_v<T>) {
-    const auto step = [&](int i) { return a.quantizer(values[i]); };
-    const auto word_at = [&](int i) {
-      if constexpr (kIsByte<T>) {
-        const uint32_t upper = Requantization::shifted_in(0, step(i + 2), step(i + 3));
-        return Requantization::shifted_in(upper, step(i), step(i + 1));
-      } else {
-        return __byte_perm(__float_as_uint(step(i) + kRounder),
-                           __float_as_uint(step(i + 1) + kRounder), 0x5410);
-      }
-    };
-    Run<uint32_t, Width * sizeof(T) / 4> words;
-#pragma unroll
-    for (int i = 0; i < Width; i += 4 / sizeof(T))
-      words.element[i * sizeof(T) / 4] = word_at(i) ^ kOnes<T> * -a.mapping.y.format.lowest;
-    words.store(reinterpret_cast<uint32_t*>(target));
-  } else {
-    Run<T, Width>::rounded(values).store(target);
-  }
-}
 
 template <class T, int Width, int Rank>
 __global__ void __launch_bounds__(kThreads, kIsByte<T> ? 5 : 6)
@@ -123,7 +80,7 @@ __global__ void __launch_bounds__(kThreads, kIsByte<T> ? 5 : 6)
       }
     }
     T* target = static_cast<T*>(m.y.data) + offsets[i][Chain::kMostTensors];
-    if (columns[i] < m.padded_columns) store<T, Width>(target, values + i * Width, a);
+    if (columns[i] < m.padded_columns) a.writer.store<Width>(target, values + i * Width);
   }
 }
 
@@ -141,24 +98,16 @@ void launch_with(ChainArguments& a, const Queue& queue) {
 bool launch_chain(const Mapping& mapping, const Queue& queue) {
   const std::optional<Chain> chain = Chain::of(mapping.program);
   const DataType type = mapping.y.format.type;
-  const Format& grid = mapping.y.format;
-  const bool has_integers = is_integer(type) && grid.lowest == lowest_of(type) &&
-                            grid.highest == highest_of(type) && Quantizer::suits(grid) &&
-                            mapping.width == 8;
-  if (!chain || (is_integer(type) && !has_integers) || !mapping.y.has_runs ||
-      mapping.walk.rank > kLongRank)
+  if (!chain || !RunWriter::suits(mapping.y.format) || (is_integer(type) && mapping.width != 8) ||
+      !mapping.y.has_runs || mapping.walk.rank > kLongRank)
     return false;
-  ChainArguments a{
-      mapping, *chain,
-      Quantizer({type, grid.scale, grid.zero - grid.lowest, 0, grid.highest - grid.lowest})};
+  ChainArguments a{mapping, *chain, RunWriter(mapping.y.format)};
   for (int t = 0; t < chain->tensor_count; ++t) {
     const Strided& tensor = a.mapping.tensors[t] = mapping.tensors[chain->tensors[t]];
-    const DataType own = tensor.format.type;
-    const bool is_alike =
-        has_integers ? is_integer(own) && size_of(own) == size_of(type) : own == type;
-    if (!is_alike || !(tensor.has_runs || tensor.step == 0)) return false;
+    if (!are_alike(tensor.format.type, type) || !(tensor.has_runs || tensor.step == 0))
+      return false;
   }
-  if (has_integers) {
+  if (is_integer(type)) {
     size_of(type) == 1 ? launch_with<uint8_t, 8>(a, queue) : launch_with<uint16_t, 8>(a, queue);
   } else {
     with_float_type(type, [&](auto element) {

@@ -9,6 +9,7 @@ namespace convpack::cuda {
 
 bool launch_byte_table(const Mapping& mapping, const Queue& queue);
 bool launch_chain(const Mapping& mapping, const Queue& queue);
+bool launch_transposition(const Mapping& mapping, const Queue& queue);
 bool launch_image_resampling(const Resampling& resampling, const Queue& queue);
 
 }  // namespace convpack::cuda

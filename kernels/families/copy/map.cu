@@ -58,7 +58,9 @@ void launch_resample(const Resampling& r, const Queue& queue) {
 }  // namespace
 
 void run(const Mapping& mapping, const Queue& queue) {
-  if (launch_byte_table(mapping, queue) || launch_chain(mapping, queue)) return;
+  if (launch_byte_table(mapping, queue) || launch_chain(mapping, queue) ||
+      launch_transposition(mapping, queue))
+    return;
   mapping.width == 8 ? launch_map<8>(mapping, queue) : launch_map<4>(mapping, queue);
 }
 

@@ -86,6 +86,8 @@ void launch_unrolled(ConvPath path, const Convolution& conv, const Queue& queue)
 template <class T>
 void launch_any_window(const Convolution& conv, const Queue& queue) {
   constexpr int kWidth = kRunWidth<T>;
+  if (has_depthwise_vectors(conv, 2))
+    return for_each_output(conv.epilogue.y, kWidth, DepthwiseOutput<T, kWidth, 2>{conv}, queue);
   has_depthwise_vectors(conv)
       ? for_each_output(conv.epilogue.y, kWidth, DepthwiseOutput<T, kWidth>{conv}, queue)
       : for_each_output(conv.epilogue.y, 1, DepthwiseOutput<T, 1>{conv}, queue);

@@ -7,8 +7,9 @@ namespace convpack::cuda {
 constexpr int kDepthwiseStrip = 4;
 
 // Whether each thread can take a run of channels.
-inline bool has_depthwise_vectors(const Convolution& conv) {
-  return conv.group_filters() == 1 && conv.x.has_runs_of(run_bytes(conv.type), conv.type) &&
+inline bool has_depthwise_vectors(const Convolution& conv, int multiplier = 1) {
+  return conv.group_filters() == multiplier &&
+         conv.x.has_runs_of(run_bytes(conv.type) / multiplier, conv.type) &&
          is_aligned(conv.weights, kVectorBytes) && conv.epilogue.allows_vectors(conv.type);
 }
 

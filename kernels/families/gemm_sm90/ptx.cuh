@@ -109,6 +109,17 @@ __device__ __forceinline__ void load_box(uint32_t target, const CUtensorMap& map
       : "memory");
 }
 
+// It leaves L2 before anything else does.
+__device__ __forceinline__ void load_box_once(uint32_t target, const CUtensorMap& map,
+                                              Barrier barrier, int channel, int row) {
+  asm volatile(
+      "{ .reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy, 1.0;"
+      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1, {%3, %4}], [%2], policy; }" ::"r"(target),
+      "l"(&map), "r"(barrier.address), "r"(channel), "r"(row)
+      : "memory");
+}
+
 // One tap of each window, from the window at `origin` on.
 __device__ __forceinline__ void load_taps(uint32_t target, const CUtensorMap& map, Barrier barrier,
                                           int channel, Pixel origin, Pixel tap) {
@@ -262,8 +273,8 @@ __device__ __forceinline__ void pin(float& value) { asm volatile("" : "+f"(value
 
 __device__ __forceinline__ void pin(int& value) { asm volatile("" : "+r"(value)::"memory"); }
 
-template <int Count>
-__device__ __forceinline__ void pin_all(float (&sums)[Count]) {
+template <class Sum, int Count>
+__device__ __forceinline__ void pin_all(Sum (&sums)[Count]) {
 #pragma unroll
   for (int i = 0; i < Count; ++i) pin(sums[i]);
 }

@@ -134,10 +134,6 @@ CUtensorMap resident_filters_of(Element element, const Convolution& conv) {
       {element.per_slice, each, ways, ResidentTile::kFilters / (each * ways), 1});
 }
 
-bool reads_each_pixel_once(const Window& window) {
-  return window.is_pointwise() && window.h.stride == 1 && window.w.stride == 1;
-}
-
 WindowAxis around_shift(int stride) {
   return {2 * ShiftRuns::kReach + 1, stride, 1, ShiftRuns::kReach, ShiftRuns::kReach};
 }
@@ -158,7 +154,7 @@ PixelMap::PixelMap(const Convolution& conv, int pixels)
   const Element element(conv.type);
   const Image& x = conv.has<Join>() ? conv.part<Join>()->inputs[0] : conv.x;
   if (conv.has<ShiftMap>()) window = {around_shift(window.h.stride), around_shift(window.w.stride)};
-  is_rows = reads_each_pixel_once(window) && is_matrix(x) && !has_planes;
+  is_rows = window.reads_each_pixel_once() && is_matrix(x) && !has_planes;
   if (is_rows) {
     map = rows_of(element, x, pixels);
   } else if (!conv.has<ShiftMap>()) {
@@ -203,7 +199,7 @@ HaloMaps::HaloMaps(const WarpgroupHaloTile& tile, const Convolution& conv) {
 }
 
 ResidentMaps::ResidentMaps(const ResidentLayout& layout, const Convolution& conv)
-    : x_is_rows(reads_each_pixel_once(conv.window)) {
+    : x_is_rows(conv.window.reads_each_pixel_once()) {
   constexpr int kColumns = ResidentTile::kColumns;
   const int pixels = layout.tile.pixels;
   const Element element(conv.type, /*is_operand=*/true, layout.filters[0].slice_bytes);
@@ -213,16 +209,30 @@ ResidentMaps::ResidentMaps(const ResidentLayout& layout, const Convolution& conv
                ? group_rectangles_of(result, image, conv.groups, pixels / kColumns, kColumns)
                : rows_of(result, image, pixels);
   };
+  const auto pixels_of = [&](const Element& operand, const Convolution& layer) {
+    return layer.window.reads_each_pixel_once()
+               ? rows_of(operand, layer.x, pixels)
+               : windows_of(operand, layer.x, layer.window, pixels);
+  };
   x = layout.tile.has_halo ? group_rectangles_of(element, conv.x, conv.groups, layout.box_rows,
                                                  layout.box_columns, conv.window)
-      : x_is_rows          ? rows_of(element, conv.x, pixels)
-                           : windows_of(element, conv.x, conv.window, pixels);
-  filters[0] = resident_filters_of(element, conv), y[0] = patches_of(conv.epilogue.y);
-  if (conv.epilogue.residual_place != Residual::kNone)
+                           : pixels_of(element, conv);
+  filters[kOwnLayer] = resident_filters_of(element, conv);
+  y[kOwnLayer] = patches_of(conv.epilogue.y);
+  if (conv.shortcut()) {
+    const Convolution shortcut = conv.preceding();
+    const Element operand(conv.type, /*is_operand=*/true,
+                          layout.filters[kShortcutLayer].slice_bytes);
+    filters[kShortcutLayer] = resident_filters_of(operand, shortcut);
+    residual = pixels_of(operand, shortcut);
+    shortcut_is_rows = shortcut.window.reads_each_pixel_once();
+  } else if (conv.epilogue.residual_place != Residual::kNone) {
     residual = patches_of(conv.epilogue.residual);
-  if (conv.has<NextLayer>()) {
+  }
+  if (conv.next()) {
     const Convolution next = conv.following();
-    filters[1] = resident_filters_of(result, next), y[1] = patches_of(next.epilogue.y);
+    filters[kNextLayer] = resident_filters_of(result, next);
+    y[kNextLayer] = patches_of(next.epilogue.y);
   }
 }
 

@@ -39,8 +39,9 @@ struct HaloMaps {
 struct ResidentMaps {
   ResidentMaps(const ResidentLayout& layout, const Convolution& conv);
 
-  CUtensorMap x, residual{}, filters[2] = {}, y[2] = {};  // The second ones are a NextLayer's.
-  bool x_is_rows;
+  CUtensorMap x, filters[kResidentLayers] = {}, y[kShortcutLayer] = {};
+  CUtensorMap residual{};  // Or the input of the shortcut that gives it.
+  bool x_is_rows, shortcut_is_rows = false;
 };
 
 CUtensorMap map_of_rows(const Image& image, DataType type, int rows);

@@ -409,7 +409,7 @@ class WarpEpilogue {
   __device__ void finish_shorts(float (&values)[kValues], int part) const {
     epilogue_.bytes.round_inner(values);
     if (epilogue_.residual_place == Residual::kBefore) add_halves(values, part);
-    epilogue_.activate_shorts(values);
+    epilogue_.activate_with_rounded_gate(values);
     if (epilogue_.residual_place == Residual::kAfter) add_halves(values, part);
     put_halves(values, part);
   }

@@ -199,7 +199,7 @@ __global__ void __launch_bounds__(kByteStripThreads, 4)
     values[i] = float(int64_t{high} * 256 + low + integer_bias.element[c]) * scale[c] + bias[c];
   }
   epilogue.bytes.round_inner(values);
-  epilogue.activate_shorts(values);
+  epilogue.activate_with_rounded_gate(values);
 #pragma unroll
   for (int row = 0; row < Rows; ++row) {
     uint32_t words[kWidth];

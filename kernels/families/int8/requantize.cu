@@ -1,40 +1,39 @@
 #include "kernels/families/kernels.h"
 #include "kernels/families/support/for_each_output.cuh"
+#include "kernels/families/support/ptx.cuh"
 #include "kernels/problem/quantizer.h"
 
 namespace convpack::cuda {
 namespace {
 
-constexpr int kMostThreads = 1024;
+constexpr int kMostThreads = 1024, kInFlight = 8;
 
 template <int Width>
 struct WholeImage {
   RequantizedOutput<Width> output;
-  bool has_words;  // Whether x is bytes in runs of four, with its pixels at even distances.
+  bool adds_words;  // For a mean of bytes in runs of four, with their pixels at even distances.
 };
 
-// With the type out of the loop, its loads overlap.
+// Two bytes at a time add up in the halves of a word.
 template <int Width>
-__device__ void include_words(PoolTotal<Width>& total, const GridImage& grid, Pixel first,
-                              int channel) {
-  constexpr int kInFlight = 8;
+__device__ void add_words(PoolTotal<Width>& total, const GridImage& grid, Pixel first,
+                          int channel) {
   const Image& x = grid.image;
-  const uint32_t sign = grid.type == DataType::kInt8 ? 0x80 : 0;
+  const int sign = grid.type == DataType::kInt8 ? 0x80 : 0, zero = int(grid.zero) + sign;
   const char* source = x.at<const char>(first, channel);
   for (int pixel = threadIdx.y; pixel < x.h * x.w; pixel += kInFlight * blockDim.y) {
-    uint32_t words[kInFlight];
-#pragma unroll
-    for (int i = 0; i < kInFlight; ++i)
-      words[i] = *reinterpret_cast<const uint32_t*>(
-          source + min(pixel + i * int(blockDim.y), x.h * x.w - 1) * x.stride_w);
+    uint32_t pairs[2] = {};
 #pragma unroll
     for (int i = 0; i < kInFlight; ++i) {
-      float values[Width];
-#pragma unroll
-      for (int c = 0; c < Width; ++c)
-        values[c] = (int((words[i] >> 8 * c & 0xff) ^ sign) - (grid.zero + sign)) * grid.scale;
-      if (pixel + i * blockDim.y < x.h * x.w) total.include(values);
+      const int own = pixel + i * blockDim.y;
+      uint32_t word = 0x01010101u * (zero ^ sign);
+      load_if<uint32_t>(own < x.h * x.w, word, source, own * (x.stride_w / 4));
+      word ^= 0x01010101u * sign;
+      pairs[0] += word & 0x00ff00ff, pairs[1] += word >> 8 & 0x00ff00ff;
     }
+#pragma unroll
+    for (int c = 0; c < Width; ++c)
+      total.value[c] += (int(pairs[c % 2] >> c / 2 * 16 & 0xffff) - kInFlight * zero) * grid.scale;
   }
 }
 
@@ -88,8 +87,8 @@ __global__ void __launch_bounds__(kMostThreads)
             channel = (blockIdx.x % blocks * blockDim.x + threadIdx.x) * Width;
   PoolTotal<Width> total(r.reduction);
   wait_for_previous_kernel();
-  if (channel < x.c && Width == 4 && a.has_words) {
-    include_words(total, r.x, {n, 0, 0}, channel);
+  if (channel < x.c && Width == 4 && a.adds_words) {
+    add_words(total, r.x, {n, 0, 0}, channel);
   } else if (channel < x.c) {
     for (int i = threadIdx.y; i < pixels; i += blockDim.y) {
       float values[Width];
@@ -115,14 +114,14 @@ void launch_runs(const Requantizing& r, const Queue& queue) {
                         r.window.w.size == x.w && !r.window.has_padding() &&
                         r.y.image.pixels() == x.n;
   if (!is_whole) return for_each_output(r.y.image, Width, RequantizedOutput<Width>{r}, queue);
-  const bool has_words =
-      bits_of(r.x.type) == 8 && x.has_runs_of(4, r.x.type) && x.stride_h == x.w * x.stride_w;
+  const bool adds_words = r.reduction == Reduction::kAverage && bits_of(r.x.type) == 8 &&
+                          x.has_runs_of(4, r.x.type) && x.stride_h == x.w * x.stride_w;
   int sharers = 1;
-  while (sharers < 128 && 32 * sharers < x.h * x.w) sharers *= 2;
-  const int lanes = std::max(8, 128 / sharers);
+  while (sharers < 128 && kInFlight * sharers < x.h * x.w) sharers *= 2;
+  const int lanes = std::max(8, 256 / sharers);
   launch<whole_image_kernel<Width>>({dim3(x.n * ceil_div(x.c, lanes * Width)), dim3(lanes, sharers),
                                      lanes * sharers * int{sizeof(Run<float, Width>)}},
-                                    queue, WholeImage<Width>{{r}, has_words});
+                                    queue, WholeImage<Width>{{r}, adds_words});
 }
 
 }  // namespace

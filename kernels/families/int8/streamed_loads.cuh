@@ -112,17 +112,6 @@ __device__ void load_pixels(Fragments<Steps>& fragments, const StreamArguments& 
 }
 
 // From C++, the compiler makes three times as many instructions.
-__device__ __forceinline__ uint32_t load_unless(uint32_t is_missing, const char* start, int offset,
-                                                uint32_t otherwise) {
-  asm volatile(
-      "{ .reg .pred exists; .reg .b64 at; setp.eq.u32 exists, %1, 0; mad.wide.s32 at, %3, 4, %2;"
-      "@exists ld.global.u32 %0, [at]; }"
-      : "+r"(otherwise)
-      : "r"(is_missing), "l"(start), "r"(offset)
-      : "memory");
-  return otherwise;
-}
-
 __device__ __forceinline__ uint4 load_unless(uint32_t is_missing, const char* start, int offset,
                                              uint4 otherwise) {
   asm volatile(
@@ -150,7 +139,9 @@ class LaneWindows {
 
   // Of four channels.
   __device__ uint32_t word(int row, int2 tap) const {
-    return load_unless(missing_[row] & tap.y, starts_[row], tap.x, padding_);
+    uint32_t word = padding_;
+    load_if<uint32_t>((missing_[row] & tap.y) == 0, word, starts_[row], tap.x);
+    return word;
   }
 
   // Of 64 channels.

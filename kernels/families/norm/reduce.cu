@@ -1,4 +1,5 @@
 #include "kernels/families/kernels.h"
+#include "kernels/families/norm/short_softmax.h"
 #include "kernels/families/support/launch.cuh"
 
 namespace convpack::cuda {
@@ -176,6 +177,7 @@ void reduce_runs(const Reducing& r, const Queue& queue) {
 }  // namespace
 
 void run(const Reducing& r, const Queue& queue) {
+  if (launch_short_softmax(r, queue)) return;
   if (has_runs_of_results(r)) {
     return with_float_type(r.x.format.type,
                            [&](auto element) { reduce_runs<decltype(element)>(r, queue); });

@@ -1,4 +1,5 @@
 #include "kernels/families/kernels.h"
+#include "kernels/families/pool/packed.h"
 #include "kernels/families/support/for_each_output.cuh"
 
 namespace convpack::cuda {
@@ -67,60 +68,22 @@ bool covers_exactly(const WindowAxis& axis, int size) {
   return axis.size == size && axis.dilation == 1 && axis.pad_before == 0 && axis.pad_after == 0;
 }
 
-template <class T, int Width>
-void pool_runs(const Pooling& pooling, const Queue& queue) {
-  if (covers_exactly(pooling.window.h, pooling.x.h) &&
-      covers_exactly(pooling.window.w, pooling.x.w)) {
-    pool_whole_images<T, Width>(pooling, queue);
-  } else {
-    for_each_output(pooling.y, Width, PooledOutput<T, Width>{pooling}, queue);
-  }
+bool covers_images(const Pooling& pooling) {
+  return covers_exactly(pooling.window.h, pooling.x.h) &&
+         covers_exactly(pooling.window.w, pooling.x.w);
 }
 
-// Sixteen channels, with no dilation. A tap outside the image moves to the nearest one inside.
-struct LargestBytes {
-  Pooling pool;
-  uint32_t signs;
-
-  __device__ void operator()(Pixel pixel, int channel) const {
-    constexpr int kGroup = 3;
-    using Words = Run<uint32_t, 4>;
-    const Image& x = pool.x;
-    const Pixel origin = pool.window.origin(pixel);
-    const int last_row = min(origin.h + pool.window.h.size, x.h) - 1;
-    const int last_column = min(origin.w + pool.window.w.size, x.w) - 1;
-    Words even{}, odd{};  // The larger of two 16-bit numbers has the larger high byte.
-    for (int row = max(origin.h, 0); row <= last_row; row += kGroup) {
-      for (int column = max(origin.w, 0); column <= last_column; column += kGroup) {
-#pragma unroll
-        for (int i = 0; i < kGroup * kGroup; ++i) {
-          const Pixel source{pixel.n, min(row + i / kGroup, last_row),
-                             min(column + i % kGroup, last_column)};
-          const Words words =
-              Words::load(reinterpret_cast<const uint32_t*>(x.at<char>(source, channel)));
-#pragma unroll
-          for (int j = 0; j < 4; ++j) {
-            odd.element[j] = __vmaxu2(odd.element[j], words.element[j] ^ signs);
-            even.element[j] = __vmaxu2(even.element[j], (words.element[j] ^ signs) << 8);
-          }
-        }
-      }
-    }
-#pragma unroll
-    for (int j = 0; j < 4; ++j)
-      even.element[j] = __byte_perm(even.element[j], odd.element[j], 0x7351) ^ signs;
-    even.store(reinterpret_cast<uint32_t*>(pool.y.at<char>(pixel, channel)));
-  }
-};
+template <class T, int Width>
+void pool_runs(const Pooling& pooling, const Queue& queue) {
+  covers_images(pooling)
+      ? pool_whole_images<T, Width>(pooling, queue)
+      : for_each_output(pooling.y, Width, PooledOutput<T, Width>{pooling}, queue);
+}
 
 }  // namespace
 
 void run(const Pooling& pooling, const Queue& queue) {
-  if (is_integer(pooling.type) && pooling.x.has_runs_of(kVectorBytes, pooling.type) &&
-      pooling.y.has_runs_of(kVectorBytes, pooling.type)) {
-    const uint32_t signs = pooling.type == DataType::kInt8 ? 0x80808080 : 0;
-    return for_each_output(pooling.y, kVectorBytes, LargestBytes{pooling, signs}, queue);
-  }
+  if (!covers_images(pooling) && launch_packed_pool(pooling, queue)) return;
   with_element_type(pooling.type, [&](auto element) {
     using T = decltype(element);
     pooling.allows_vectors() ? pool_runs<T, kRunWidth<T>>(pooling, queue)

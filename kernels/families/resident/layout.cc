@@ -20,7 +20,9 @@ bool can_have_halo(const Window& window) {
 bool suits_resident(const Convolution& conv, const Device& device) {
   const int size = size_of(conv.type);
   return device.has_wgmma && (size == 1 || is_half(conv.type)) &&
-         (conv.has<NextLayer>() ? suits_resident(conv.following(), device) : !conv.variation) &&
+         (!conv.variation || conv.has<Chained>()) &&
+         (!conv.next() || suits_resident(conv.following(), device)) &&
+         (!conv.shortcut() || suits_resident(conv.preceding(), device)) &&
          conv.epilogue.patch_moments == nullptr && is_aligned(conv.weights, kVectorBytes) &&
          (conv.group_channels() | conv.group_filters()) * size % kVectorBytes == 0 &&
          conv.depth() > 0 && conv.depth() <= ResidentLayout::kMaxSteps * kStepBytes / size &&
@@ -43,21 +45,25 @@ ResidentLayout::ResidentLayout(const ConvPlan& plan, const Convolution& conv, co
   constexpr int kLeastWarpgroups = 2, kSwizzleBytes = 1024;
   const Image& y = conv.epilogue.y;
   const int size = size_of(conv.type), rows = tile.pixels / kColumns;
-  const bool has_next = conv.has<NextLayer>();
-  auto& [own, next] = filters;
+  const bool has_next = conv.next();
+  auto& [own, next, shortcut] = filters;
   own = {conv, slice_bytes_for(conv.group_channels() * size), plan.splits};
   if (has_next) {
     const Convolution following = conv.following();
     next = {following, kFilters * size,
             std::min(ceil_div(following.epilogue.y.c, kFilters), kMaxPasses)};
   }
+  if (conv.shortcut())
+    shortcut = {conv.preceding(), slice_bytes_for(conv.shortcut()->x.c * size), own.passes};
+  next.first_step = own.steps, shortcut.first_step = own.steps + next.steps;
 
   const auto& [h, w] = conv.window;
   box_rows = rows + tile.has_halo * (h.span() - 1) / h.stride;
   box_columns = kColumns + tile.has_halo * (w.span() - 1) / w.stride;
   box_bytes = round_up(box_rows * box_columns * own.slice_bytes, kSwizzleBytes);
   boxes = own.slices * (tile.has_halo ? h.stride * w.stride : own.taps);
-  stage_bytes = boxes * box_bytes;
+  shortcut_at = boxes * box_bytes;
+  stage_bytes = shortcut_at + shortcut.slices * shortcut.slice_bytes * tile.pixels;
   patch_bytes = tile.pixels * kFilters * size;
   patches = 1 + (has_next ? own.passes : conv.epilogue.residual_place != Residual::kNone);
 
@@ -68,11 +74,11 @@ ResidentLayout::ResidentLayout(const ConvPlan& plan, const Convolution& conv, co
 
   const int most = ResidentTile::warpgroups(tile.pixels), rounds = ceil_div(tiles, pixel_blocks);
   const int barrier_bytes = 8 * (1 + most * kBarriers);
-  const int room = device.shared_bytes_per_block - own.bytes() - next.bytes() -
+  const int room = device.shared_bytes_per_block - own.bytes() - next.bytes() - shortcut.bytes() -
                    2 * Requantization::kLookupBytes - barrier_bytes;
   const int possible = room / (stage_bytes + patches * patch_bytes);
-  fits = own.steps + next.steps <= kMaxSteps && possible >= kLeastWarpgroups &&
-         (tile.has_halo ? can_have_halo(conv.window) : conv.groups == 1) &&
+  fits = shortcut.first_step + shortcut.steps <= kMaxSteps && possible >= kLeastWarpgroups &&
+         (tile.has_halo ? can_have_halo(conv.window) && !conv.shortcut() : conv.groups == 1) &&
          (!has_next || (filter_blocks == 1 && next.count <= next.passes * kFilters));
   warpgroups = std::clamp(possible, 1, std::min(most, rounds));
   stages = std::min({(room / warpgroups - patches * patch_bytes) / stage_bytes, kMaxStages,
@@ -80,21 +86,21 @@ ResidentLayout::ResidentLayout(const ConvPlan& plan, const Convolution& conv, co
 
   patches_at = warpgroups * stages * stage_bytes;
   own.at = patches_at + warpgroups * patches * patch_bytes, next.at = own.at + own.bytes();
-  own.lookup_at = next.at + next.bytes();
+  shortcut.at = next.at + next.bytes();
+  own.lookup_at = shortcut.at + shortcut.bytes();
   next.lookup_at = own.lookup_at + Requantization::kLookupBytes;
   barriers_at = next.lookup_at + Requantization::kLookupBytes;
   bytes = barriers_at + barrier_bytes;
 }
 
-ResidentLayout::Step ResidentLayout::step_at(int step, const Window& window) const {
-  const bool is_next = step >= filters[0].steps;
-  const ResidentFilters& own = filters[is_next];
-  if (is_next) step -= filters[0].steps;
+ResidentLayout::Step ResidentLayout::step_at(int layer, int step, const Window& window) const {
+  const ResidentFilters& own = filters[layer];
   const int tap = step / own.steps_per_tap, byte = step % own.steps_per_tap * kStepBytes;
   const int slice = byte / own.slice_bytes, within = byte % own.slice_bytes;
   const uint32_t weights =
       (tap * own.slices + slice) * ResidentTile::kFilters * own.slice_bytes + within;
-  if (is_next) return {weights, uint32_t(slice * patch_bytes + within)};
+  if (layer != kOwnLayer)
+    return {weights, uint32_t(slice * tile.pixels * own.slice_bytes + within)};
 
   const Pixel moved = window.tap({}, tap / window.w.size, tap % window.w.size);
   const int down = window.h.stride, across = window.w.stride;

@@ -18,6 +18,9 @@ struct ResidentTile {
 // Stored engines hold these positions.
 constexpr ResidentTile kResidentTiles[] = {{64, false}, {128, false}, {64, true}, {128, true}};
 
+// The convolution itself, and those that are Chained to it.
+enum ResidentLayer { kOwnLayer, kNextLayer, kShortcutLayer, kResidentLayers };
+
 // A block's filters of one layer. Each pass over a tile takes ResidentTile::kFilters of them.
 struct ResidentFilters {
   ResidentFilters() = default;
@@ -26,7 +29,7 @@ struct ResidentFilters {
   int bytes() const { return passes * pass_bytes; }
 
   int count = 0;  // In a group.
-  int taps = 0, slice_bytes = 0, slices = 0, steps_per_tap = 0, steps = 0;
+  int taps = 0, slice_bytes = 0, slices = 0, steps_per_tap = 0, first_step = 0, steps = 0;
   int passes = 0, pass_bytes = 0;
   int at = 0, lookup_at = 0;
 };
@@ -44,16 +47,15 @@ struct ResidentLayout {
 
   ResidentLayout(const ConvPlan& plan, const Convolution& conv, const Device& device);
 
-  // Those of a NextLayer come last.
-  Step step_at(int step, const Window& window) const;
+  Step step_at(int layer, int step, const Window& window) const;
 
   bool fits;
   ResidentTile tile;
-  ResidentFilters filters[2];  // The second are a NextLayer's.
+  ResidentFilters filters[kResidentLayers];
 
   // A stage has a box for each slice of the channels of each tap. With a halo, taps that lie whole
-  // strides apart share theirs.
-  int box_rows, box_columns, box_bytes, boxes, stage_bytes;
+  // strides apart share theirs. A shortcut's pixels follow.
+  int box_rows, box_columns, box_bytes, boxes, shortcut_at, stage_bytes;
   int patch_bytes, patches;
 
   int tiles_down, tiles_across, tiles, filter_blocks, pixel_blocks;

@@ -36,20 +36,9 @@ class ResidentResults {
 
   __device__ void finish(SumOf<T> (&sums)[kValues], uint32_t patch, uint32_t lookup) const {
     if (!exists_) return;
-    // Four fragments are 16 pixels of two runs of filters, or 32 of one.
-    const int pixel = kIsByte<T> ? lane() : lane() / 16 * 8 + lane() % 8;
-    const int run = kIsByte<T> ? warp_ ^ pixel / 2 % 4 : (2 * warp_ + lane() / 8 % 2) ^ pixel % 8;
-    const uint32_t row = patch + pixel * kRowBytes + 16 * run;
-
-    if constexpr (kIsByte<T>) {
-      if (__any_sync(~0u, integer_biases_[0] | integer_biases_[1])) {
-#pragma unroll
-        for (int i = 0; i < kValues; ++i) sums[i] = uint32_t(sums[i]) + integer_biases_[own(i)];
-      }
-    }
+    const uint32_t row = row_in(patch);
     float values[kValues];
-#pragma unroll
-    for (int i = 0; i < kValues; ++i) values[i] = sums[i] * scales_[own(i)] + biases_[own(i)];
+    scale(values, sums);
     if constexpr (kIsByte<T>) epilogue_.bytes.round_inner(values);
     if (epilogue_.residual_place == Residual::kBefore) add_residuals(values, row);
     epilogue_.activation.apply<T>(values);
@@ -59,12 +48,15 @@ class ResidentResults {
         values[i] = epilogue_.post(values[i], post_scales_[own(i)], post_biases_[own(i)]);
     }
     if (epilogue_.residual_place == Residual::kAfter) add_residuals(values, row);
+    store</*MayLookUp=*/true>(values, row, lookup);
+  }
 
-    uint32_t words[kFours][4];
-    pack(words, values, lookup);
-#pragma unroll
-    for (int four = 0; four < kFours; ++four)
-      store_transposed_fragments(row + four * kFourBytes, words[four]);
+  // For an epilogue with nothing but a scale and a bias.
+  __device__ void finish_affine(SumOf<T> (&sums)[kValues], uint32_t patch) const {
+    if (!exists_) return;
+    float values[kValues];
+    scale(values, sums);
+    store</*MayLookUp=*/false>(values, row_in(patch));
   }
 
  private:
@@ -74,6 +66,24 @@ class ResidentResults {
 
   // Which of the lane's filters a sum belongs to.
   static __device__ constexpr int own(int sum) { return sum / 2 % 2; }
+
+  // Four fragments are 16 pixels of two runs of filters, or 32 of one.
+  __device__ uint32_t row_in(uint32_t patch) const {
+    const int pixel = kIsByte<T> ? lane() : lane() / 16 * 8 + lane() % 8;
+    const int run = kIsByte<T> ? warp_ ^ pixel / 2 % 4 : (2 * warp_ + lane() / 8 % 2) ^ pixel % 8;
+    return patch + pixel * kRowBytes + 16 * run;
+  }
+
+  __device__ void scale(float (&values)[kValues], SumOf<T> (&sums)[kValues]) const {
+    if constexpr (kIsByte<T>) {
+      if (__any_sync(~0u, integer_biases_[0] | integer_biases_[1])) {
+#pragma unroll
+        for (int i = 0; i < kValues; ++i) sums[i] = uint32_t(sums[i]) + integer_biases_[own(i)];
+      }
+    }
+#pragma unroll
+    for (int i = 0; i < kValues; ++i) values[i] = sums[i] * scales_[own(i)] + biases_[own(i)];
+  }
 
   __device__ void add_residuals(float (&values)[kValues], uint32_t row) const {
 #pragma unroll
@@ -97,8 +107,9 @@ class ResidentResults {
     }
   }
 
-  __device__ void pack(uint32_t (&words)[kFours][4], float (&values)[kValues],
-                       uint32_t lookup) const {
+  template <bool MayLookUp>
+  __device__ void store(float (&values)[kValues], uint32_t row, uint32_t lookup = 0) const {
+    uint32_t words[kFours][4];
     const auto each_word = [&](const auto& function) {
 #pragma unroll
       for (int i = 0; i < 4 * kFours; ++i) function(words[i / 4][i % 4], values + i * kWordValues);
@@ -109,14 +120,14 @@ class ResidentResults {
         const uint32_t upper = Requantization::shifted_in(0, own[1], own[3]);
         word = Requantization::shifted_in(upper, own[0], own[2]);
       });
-      if (epilogue_.bytes.lookup != nullptr) {
-        each_word([&](uint32_t& word, const float*) { word = looked_up(lookup, word); });
-      } else if (std::is_signed_v<T>) {
-        each_word([](uint32_t& word, const float*) { word ^= 0x80808080; });
-      }
+      to_stored_bytes<T>(reinterpret_cast<uint32_t (&)[4 * kFours]>(words),
+                         MayLookUp && epilogue_.bytes.lookup != nullptr, lookup);
     } else {
       each_word([](uint32_t& word, const float* own) { word = narrowed<T>(own[0], own[1]); });
     }
+#pragma unroll
+    for (int four = 0; four < kFours; ++four)
+      store_transposed_fragments(row + four * kFourBytes, words[four]);
   }
 
   const Epilogue& epilogue_;

@@ -11,8 +11,8 @@ namespace convpack::cuda {
 struct ResidentArguments {
   ResidentMaps maps;
   ResidentLayout layout;
-  Window window;
-  Epilogue epilogues[2];  // As for the filters.
+  Window window, shortcut_window;
+  Epilogue epilogues[kResidentLayers];
   PixelIndexer pixels, rectangles;
   Divisor box_columns;
   Sweep sweep;
@@ -89,12 +89,28 @@ __device__ void each_phase(const Window& window, Pixel origin, const Function& f
   }
 }
 
-template <class T>
+inline __device__ void load_shortcut_tile(const ResidentArguments& a, int tile, uint32_t target,
+                                          Barrier filled) {
+  const ResidentFilters& own = a.layout.filters[kShortcutLayer];
+  const int first = first_pixel_of(a, tile);
+  const Pixel origin = a.shortcut_window.origin(a.pixels(first));
+#pragma unroll 1
+  for (int slice = 0; slice < own.slices; ++slice) {
+    const int channel = slice * own.slice_bytes;
+    const uint32_t box = target + channel * a.layout.tile.pixels;
+    a.maps.shortcut_is_rows ? load_box(box, a.maps.residual, filled, channel, first)
+                            : load_taps(box, a.maps.residual, filled, channel, origin, {});
+  }
+}
+
+template <class T, bool HasShortcut>
 __device__ void load_tile(const ResidentArguments& a, int tile, uint32_t target, Barrier filled) {
   const ResidentLayout& layout = a.layout;
   const ResidentFilters& own = layout.filters[0];
   const CUtensorMap& map = a.maps.x;
-  filled.arrive_expecting(layout.boxes * layout.box_rows * layout.box_columns * own.slice_bytes);
+  filled.arrive_expecting(layout.boxes * layout.box_rows * layout.box_columns * own.slice_bytes +
+                          HasShortcut * (layout.stage_bytes - layout.shortcut_at));
+  if constexpr (HasShortcut) load_shortcut_tile(a, tile, target + layout.shortcut_at, filled);
   const auto each_slice = [&](const auto& load) {
 #pragma unroll 1
     for (int slice = 0; slice < own.slices; ++slice, target += layout.box_bytes)
@@ -109,6 +125,10 @@ __device__ void load_tile(const ResidentArguments& a, int tile, uint32_t target,
     });
   }
   const int first = first_pixel_of(a, tile);
+  // Beside a residual, x is most often dead, and its room in L2 is better spent on the results. In
+  // 16 bits that gains nothing.
+  if (kIsByte<T> && a.maps.x_is_rows && a.epilogues[kOwnLayer].residual_place != Residual::kNone)
+    return each_slice([&](int channel) { load_box_once(target, map, filled, channel, first); });
   if (a.maps.x_is_rows)
     return each_slice([&](int channel) { load_box(target, map, filled, channel, first); });
   const Pixel origin = a.window.origin(a.pixels(first));

@@ -9,7 +9,7 @@
 
 namespace convpack::cuda {
 
-template <class T, int Pixels>
+template <class T, int Pixels, bool HasShortcut>
 class ResidentWarpgroup {
   using Sums = SumOf<T>[Pixels / 2];
   using Results = ResidentResults<T, Pixels>;
@@ -28,7 +28,7 @@ class ResidentWarpgroup {
         delivered_(filled_[ResidentLayout::kMaxStages]),
         tile_(blockIdx.z + number_ * gridDim.z) {
     if (threadIdx.x <= layout_.warpgroups * ResidentLayout::kBarriers)
-      has_filters_[threadIdx.x].initialize(threadIdx.x == 0 ? layers : 1);
+      has_filters_[threadIdx.x].initialize(threadIdx.x == 0 ? layers + HasShortcut : 1);
     if (threadIdx.x == 32) prefetch_map(a.maps.x), prefetch_map(a.maps.y[layers - 1]);
     if (threadIdx.x == 64 && has_residual()) prefetch_map(a.maps.residual);
     publish_barriers();
@@ -40,10 +40,14 @@ class ResidentWarpgroup {
         if (elect_one()) load_filters<T>(a, layer, memory_, has_filters_);
         prefetch_table(a, layer);
       }
+      if constexpr (HasShortcut) {
+        if (elect_one()) load_filters<T>(a, kShortcutLayer, memory_, has_filters_);
+        prefetch_table(a, kShortcutLayer);
+      }
     }
     wait_for_previous_kernel();
     load_stage(tile_, 0);
-    if (has_residual() && has_tile() && moves_patches())
+    if (loads_residual() && has_tile() && moves_patches())
       load_residuals(a, tile_, 0, layers > 1 ? passes_of(a, 0) : 1, patch_at(0), delivered_);
     if constexpr (kIsByte<T>) copy_lookups(layers);
     has_filters_.wait(0);
@@ -57,21 +61,22 @@ class ResidentWarpgroup {
 #pragma unroll 1
     for (int count = 0, pass = 0; has_tile(); ++count) {
       const Results results = results_of(0, pass);
+      const int patch = has_residual() ? count % 2 : 0;
       if (pass == 0) wait_for_pixels();
+      compute_residual(pass, patch);
       Sums sums;
       start_products(sums, 0, pass, pixels());
       const bool is_last = pass + 1 == passes;
       const int next_tile = is_last ? tile_ + tile_step() : tile_, next = is_last ? 0 : pass + 1;
-      const int patch = has_residual() ? count % 2 : 0;
       if (moves_patches()) {
         wait_for_stores();
-        if (has_residual() && next_tile < layout_.tiles)
+        if (loads_residual() && next_tile < layout_.tiles)
           load_residuals(a_, next_tile, next, 1, patch_at(patch ^ 1), delivered_[patch ^ 1]);
       }
       end_products(sums);
       if (is_last || !has_residual()) synchronize();
       if (is_last) release_stage();
-      if (has_residual()) delivered_[patch].wait(count / 2 % 2);
+      if (loads_residual()) delivered_[patch].wait(count / 2 % 2);
       finish(results, sums, 0, pass, patch, true);
       tile_ = next_tile, pass = next;
     }
@@ -88,11 +93,12 @@ class ResidentWarpgroup {
       for (int pass = 0; pass < passes; ++pass) {
         const Results results = results_of(0, pass);
         if (pass == 0) wait_for_pixels();
+        compute_residual(pass, pass);
         Sums sums;
         start_products(sums, 0, pass, pixels());
         end_products(sums);
         if (pass + 1 == passes) synchronize(), release_stage();
-        if (pass == 0 && has_residual()) delivered_.wait(count % 2);
+        if (pass == 0 && loads_residual()) delivered_.wait(count % 2);
         finish(results, sums, 0, pass, pass, a_.stores_first);
       }
 #pragma unroll 1
@@ -104,7 +110,7 @@ class ResidentWarpgroup {
         end_products(sums);
         synchronize();
         const int next_tile = tile_ + tile_step();
-        if (pass + 1 == next_passes && has_residual() && next_tile < layout_.tiles &&
+        if (pass + 1 == next_passes && loads_residual() && next_tile < layout_.tiles &&
             moves_patches()) {
           load_residuals(a_, next_tile, 0, passes, patch_at(0), delivered_);
         }
@@ -116,6 +122,7 @@ class ResidentWarpgroup {
 
  private:
   __device__ bool has_residual() const { return a_.epilogues[0].residual_place != Residual::kNone; }
+  __device__ bool loads_residual() const { return has_residual() && !HasShortcut; }
   __device__ bool has_tile() const { return tile_ < layout_.tiles; }
   __device__ int tile_step() const { return layout_.warpgroups * gridDim.z; }
   __device__ bool moves_patches() const { return warp_ == 0 && elect_one(); }
@@ -134,6 +141,19 @@ class ResidentWarpgroup {
     return operand_at(memory_ + stage_at(stage_), 16, layout_.box_columns * slice, slice);
   }
 
+  // Each warp reads back only its own part of the patch.
+  __device__ void compute_residual(int pass, int patch) const {
+    if constexpr (HasShortcut) {
+      const int slice = layout_.filters[kShortcutLayer].slice_bytes;
+      const uint32_t pixels = memory_ + stage_at(stage_) + layout_.shortcut_at;
+      const Results results = results_of(kShortcutLayer, pass);
+      Sums sums;
+      start_products(sums, kShortcutLayer, pass, operand_at(pixels, 16, 8 * slice, slice));
+      end_products(sums);
+      results.finish_affine(sums, patch_at(patch));
+    }
+  }
+
   __device__ void copy_lookups(int layers) const {
     bool has_any = false;
 #pragma unroll
@@ -147,7 +167,7 @@ class ResidentWarpgroup {
 
   __device__ void load_stage(int tile, int stage) const {
     if (warp_ == 1 && tile < layout_.tiles && elect_one())
-      load_tile<T>(a_, tile, memory_ + stage_at(stage), filled_[stage]);
+      load_tile<T, HasShortcut>(a_, tile, memory_ + stage_at(stage), filled_[stage]);
   }
 
   __device__ void wait_for_pixels() const {
@@ -183,7 +203,7 @@ class ResidentWarpgroup {
     const int start =
         own.at + pass * own.pass_bytes - 16 * idle_warps(layer, pass) * own.slice_bytes;
     const uint64_t filters = operand_at(memory_ + start, 16, 8 * own.slice_bytes, own.slice_bytes);
-    const int first = layer == 0 ? 0 : layout_.filters[0].steps;
+    const int first = layer == kOwnLayer ? 0 : own.first_step;
     __syncwarp();
     begin_products();
     start_first_product(WeightOf<T>{}, T{}, sums, filters, pixels);

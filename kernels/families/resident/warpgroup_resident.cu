@@ -7,13 +7,13 @@
 namespace convpack::cuda {
 namespace {
 
-template <class T, int Pixels, int Layers>
+template <class T, int Pixels, int Layers, bool HasShortcut>
 __global__ void __launch_bounds__(128 * ResidentTile::warpgroups(Pixels), 1)
     resident_kernel(const __grid_constant__ ResidentArguments a) {
   extern __shared__ __align__(1024) char swizzled_memory[];
   // The shuffle tells the compiler that a warp agrees on this.
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
-  ResidentWarpgroup<T, Pixels> warpgroup(a, swizzled_memory, warp, Layers);
+  ResidentWarpgroup<T, Pixels, HasShortcut> warpgroup(a, swizzled_memory, warp, Layers);
   if constexpr (Layers == 1) {
     warpgroup.run_layer();
   } else {
@@ -21,10 +21,11 @@ __global__ void __launch_bounds__(128 * ResidentTile::warpgroups(Pixels), 1)
   }
 }
 
-template <class T, int Layers>
+template <class T, int Layers, bool HasShortcut = false>
 void launch_tile(const LaunchShape& shape, const ResidentArguments& a, const Queue& queue) {
-  a.layout.tile.pixels == 64 ? launch<resident_kernel<T, 64, Layers>>(shape, queue, a)
-                             : launch<resident_kernel<T, 128, Layers>>(shape, queue, a);
+  a.layout.tile.pixels == 64
+      ? launch<resident_kernel<T, 64, Layers, HasShortcut>>(shape, queue, a)
+      : launch<resident_kernel<T, 128, Layers, HasShortcut>>(shape, queue, a);
 }
 
 }  // namespace
@@ -33,11 +34,14 @@ void launch_resident(const ConvPlan& plan, const Convolution& conv, const Queue&
   const ResidentLayout layout(plan, conv, queue.device);
   const Image& y = conv.epilogue.y;
   const auto& [h, w] = conv.window;
-  const auto* next = conv.part<NextLayer>();
+  const NextLayer* next = conv.next();
+  const Shortcut* shortcut = conv.shortcut();
   ResidentArguments a{ResidentMaps(layout, conv),
                       layout,
                       conv.window,
-                      {conv.epilogue, next ? next->epilogue : Epilogue{}},
+                      shortcut ? shortcut->window : Window{},
+                      {conv.epilogue, next ? next->epilogue : Epilogue{},
+                       shortcut ? shortcut->epilogue : Epilogue{}},
                       PixelIndexer(y.h, y.w),
                       PixelIndexer(layout.tiles_down, layout.tiles_across),
                       Divisor(layout.box_columns),
@@ -49,14 +53,21 @@ void launch_resident(const ConvPlan& plan, const Convolution& conv, const Queue&
                       conv.has_constant_weights,
                       conv.epilogue.bytes.x_zero_point != 0 && conv.window.has_padding(),
                       !next || !next->reads_alone};
-  for (int step = 0; step < layout.filters[0].steps + layout.filters[1].steps; ++step) {
-    const auto [filters, pixels] = layout.step_at(step, conv.window);
-    a.steps[step] = {filters / 16, pixels / 16};
+  for (int layer = 0; layer < kResidentLayers; ++layer) {
+    for (int step = 0; step < layout.filters[layer].steps; ++step) {
+      const auto [filters, pixels] = layout.step_at(layer, step, conv.window);
+      a.steps[layout.filters[layer].first_step + step] = {filters / 16, pixels / 16};
+    }
   }
   const LaunchShape shape{dim3(layout.filter_blocks, conv.groups, layout.pixel_blocks),
                           dim3(128 * layout.warpgroups), layout.bytes};
   const auto launch_in = [&](auto element) {
     using T = decltype(element);
+    if constexpr (kIsByte<T>) {
+      if (shortcut)
+        return next ? launch_tile<T, 2, true>(shape, a, queue)
+                    : launch_tile<T, 1, true>(shape, a, queue);
+    }
     next ? launch_tile<T, 2>(shape, a, queue) : launch_tile<T, 1>(shape, a, queue);
   };
   is_half(conv.type) ? with_half_type(conv.type, launch_in) : with_byte_type(conv.type, launch_in);

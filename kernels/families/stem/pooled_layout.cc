@@ -3,17 +3,11 @@
 namespace convpack::cuda {
 
 bool suits_pooled_stem(const Convolution& conv, const Device& device) {
-  const auto is_square = [](const Window& window, int size) {
-    const auto suits = [&](const WindowAxis& axis) {
-      return axis.size == size && axis.stride == 2 && axis.dilation == 1;
-    };
-    return suits(window.h) && suits(window.w);
-  };
   // It pools the sums, which needs an epilogue that keeps their order.
   const Epilogue& epilogue = conv.epilogue;
   return device.has_wgmma && conv.pool_after() != nullptr &&
-         is_square(conv.pool_after()->window, 3) &&
-         (is_square(conv.window, 3) || is_square(conv.window, 7)) &&
+         conv.pool_after()->window.is_square(3, 2) &&
+         (conv.window.is_square(3, 2) || conv.window.is_square(7, 2)) &&
          epilogue.activation.keeps_order() && !epilogue.post_affine &&
          epilogue.bytes.lookup == nullptr && is_aligned(conv.weights, kVectorBytes);
 }

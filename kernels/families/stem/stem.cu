@@ -93,7 +93,7 @@ __device__ void load_patch(const StemArguments& a, char* patch, Pixel origin) {
       pixels.fetch(a.picture, {origin.n, origin.h + first, origin.w + column}, step,
                    origin.h + height);
       T* target = reinterpret_cast<T*>(patch) + kChannels * (first * width + column);
-      pixels.template hand_over<T>(a.picture, [&](int i, const auto& pixel) {
+      pixels.hand_over(a.picture, [&](int i, const auto& pixel) {
         if (first + i * step < height) pixel.store(target + i * kChannels * step * width);
       });
     }
@@ -192,13 +192,7 @@ __device__ void finish(const StemArguments& a, const SumOf<T> (&sums)[8 * kRows]
   if constexpr (kIsByte<T> && Mode == Output::kRuns) {
     epilogue.bytes.to_steps(values);
     Requantization::saturate(words, values);
-    if (epilogue.bytes.lookup != nullptr) {
-#pragma unroll
-      for (uint32_t& word : words) word = looked_up(lookup, word);
-    } else if (std::is_signed_v<T>) {
-#pragma unroll
-      for (uint32_t& word : words) word ^= 0x80808080;
-    }
+    to_stored_bytes<T>(words, epilogue.bytes.lookup != nullptr, lookup);
   }
 #pragma unroll
   for (int i = 0; i < kRows; ++i) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/families/support/launch.cuh"
+#include "kernels/families/support/sweep.h"
 #include "kernels/problem/image.h"
 
 namespace convpack::cuda {
@@ -16,12 +17,13 @@ struct EachOutput {
   bool channels_adjacent;
   int width;
   int items;
+  Sweep sweep;
 };
 
 template <class Output>
 __global__ void __launch_bounds__(EachOutput<Output>::kThreads)
     each_output_kernel(const __grid_constant__ EachOutput<Output> each) {
-  const int item = blockIdx.x * blockDim.x + threadIdx.x;
+  const int item = each.sweep(blockIdx.x) * blockDim.x + threadIdx.x;
   const auto [outer, inner] = each.inner.divide(item);
   const Pixel pixel = each.indexer(each.channels_adjacent ? outer : inner);
   wait_for_previous_kernel();
@@ -34,10 +36,11 @@ void for_each_output(const Image& y, int width, const Output& output, const Queu
   using Each = EachOutput<Output>;
   const bool channels_adjacent = y.stride_c == 1;
   const int runs = ceil_div(y.c, width), items = runs * y.pixels();
+  const int blocks = ceil_div(items, Each::kThreads);
   launch<each_output_kernel<Output>>(
-      {dim3(ceil_div(items, Each::kThreads)), dim3(Each::kThreads)}, queue,
+      {dim3(blocks), dim3(Each::kThreads)}, queue,
       Each{output, PixelIndexer(y.h, y.w), Divisor(channels_adjacent ? runs : y.pixels()),
-           channels_adjacent, width, items});
+           channels_adjacent, width, items, Sweep::next(blocks)});
 }
 
 }  // namespace convpack::cuda

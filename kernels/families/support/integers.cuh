@@ -25,6 +25,19 @@ __device__ __forceinline__ uint32_t looked_up(uint32_t table, uint32_t word) {
   return __byte_perm(at(0) + 256 * at(1), at(2) + 256 * at(3), 0x5410);
 }
 
+// From saturated steps to what memory holds.
+template <class T, int Count>
+__device__ __forceinline__ void to_stored_bytes(uint32_t (&words)[Count], bool looks_up,
+                                                uint32_t table) {
+  if (looks_up) {
+#pragma unroll
+    for (uint32_t& word : words) word = looked_up(table, word);
+  } else if (std::is_signed_v<T>) {
+#pragma unroll
+    for (uint32_t& word : words) word ^= 0x80808080;
+  }
+}
+
 template <class Short>
 __device__ __forceinline__ uint32_t packed_shorts(const Requantization& grid, const float* two) {
   return __byte_perm(grid.short_bits(two[0]), grid.short_bits(two[1]), 0x5410) ^

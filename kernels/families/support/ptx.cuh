@@ -115,6 +115,23 @@ __device__ __forceinline__ void load_transposed_fragments(uint32_t (&fragments)[
                : "r"(row));
 }
 
+// Of the `index`th `Bits`. From C++, the compiler makes three times as many instructions.
+template <class Bits>
+__device__ __forceinline__ void load_if(bool exists, uint32_t& bits, const char* start, int index) {
+#define CONVPACK_LOAD_IF(type)                                                           \
+  asm volatile(                                                                          \
+      "{ .reg .pred p; .reg .b64 at; setp.ne.b32 p, %1, 0; mad.wide.s32 at, %3, %4, %2;" \
+      "@p ld.global." type " %0, [at]; }"                                                \
+      : "+r"(bits)                                                                       \
+      : "r"(int{exists}), "l"(start), "r"(index), "n"(sizeof(Bits))                      \
+      : "memory")
+  if constexpr (sizeof(Bits) == 4) CONVPACK_LOAD_IF("u32");
+  if constexpr (sizeof(Bits) == 2) CONVPACK_LOAD_IF("u16");
+  if constexpr (std::is_same_v<Bits, uint8_t>) CONVPACK_LOAD_IF("u8");
+  if constexpr (std::is_same_v<Bits, int8_t>) CONVPACK_LOAD_IF("s8");
+#undef CONVPACK_LOAD_IF
+}
+
 // For a tensor that nothing will read again. It then leaves L2 before the results do.
 template <class T>
 __device__ __forceinline__ T load_once(const T* source) {

@@ -16,6 +16,7 @@
 #include "kernels/families/narrow/narrow.h"
 #include "kernels/families/resident/layout.h"
 #include "kernels/families/stem/pooled.h"
+#include "kernels/families/stem/rolling.h"
 #include "kernels/families/stem/stem.h"
 #include "kernels/plan/choice/tuning.h"
 #include "kernels/problem/require.h"
@@ -61,6 +62,7 @@ void add_gemms(const Convolution& conv, const Queue& queue, std::vector<ConvPlan
 
 void add_stems(const Convolution& conv, const Device& device, std::vector<ConvPlan>& plans) {
   if (suits_pooled_stem(conv, device)) plans.push_back({ConvPath::kPooledStem});
+  if (suits_rolling_stem(conv)) plans.push_back({ConvPath::kRollingStem});
   if (conv.pool_after() != nullptr && !is_half(conv.type)) return;
   for (int tile = 0; tile < int(std::size(kStemThreads)); ++tile) {
     const ConvPlan plan{ConvPath::kStem, tile};
@@ -174,7 +176,8 @@ uint64_t fingerprint(const std::vector<ConvPlan>& plans, const Convolution& conv
   mix(conv.expands(), conv.projects(), conv.wants_partial_means);
   if (const auto* block = conv.part<DepthwiseBlock>())
     mix(2, block->expansion.activation.weight(), block->depthwise.activation.weight());
-  if (const auto* next = conv.part<NextLayer>()) {
+  if (conv.shortcut()) mix(5, conv.shortcut()->x.c);
+  if (const auto* next = conv.next()) {
     mix(4, next->epilogue.y.c, next->epilogue.activation.weight(),
         next->epilogue.bytes.lookup != nullptr, next->reads_alone);
   }
@@ -230,7 +233,8 @@ const char* name_of(ConvPath path) {
                                     "hidden",
                                     "pooled_stem",
                                     "tmaadjusted",
-                                    "resident"};
+                                    "resident",
+                                    "rolling_stem"};
   return kPaths[static_cast<int>(path)];
 }
 
@@ -292,7 +296,7 @@ std::vector<ConvPlan> conv_candidates(const Convolution& conv, const Queue& queu
     add_rolling(conv, queue.device, plans);
   } else if (conv.has<HiddenLayer>()) {
     plans.push_back({ConvPath::kHidden});
-  } else if (conv.has<NextLayer>()) {
+  } else if (conv.has<Chained>()) {
     if (suits_resident(conv, queue.device)) add_residents(conv, queue.device, plans);
   } else if (conv.has<StemEnds>()) {
     add_stems(conv, queue.device, plans);

@@ -52,8 +52,9 @@ enum class ConvPath {
   kPooledStem,
   // The implicit GEMM on warpgroups again.
   kTmaAdjusted,
-  // A kernel of its own.
+  // Kernels of their own.
   kResident,
+  kRollingStem,
 };
 
 struct ConvPlan {

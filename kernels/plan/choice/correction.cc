@@ -9,7 +9,7 @@ namespace convpack::cuda {
 namespace {
 
 struct Correction {
-  int kernel;  // A tactic without its splits.
+  int key;
   Traits weights;
 };
 
@@ -19,7 +19,7 @@ constexpr Correction kCorrections[] = {
 
 // The fit knows only these, on sm_90. All candidates for a problem are corrected, or none.
 bool is_like_those_fitted(const Convolution& conv, const Device& device) {
-  return device.has_wgmma && !is_integer(conv.type) && !conv.is_wide() && !conv.has<ShiftMap>() &&
+  return device.has_wgmma && !conv.is_wide() && !conv.is_mixed() && !conv.has<ShiftMap>() &&
          !conv.has<Planes>() &&
          (conv.groups == 1 || conv.depthwise() || conv.has<DepthwiseBlock>());
 }
@@ -32,7 +32,7 @@ double correction_of(const ConvPlan& plan, const Convolution& conv, const Device
   constexpr float kLargest = 0.9;
   const auto* found =
       std::find_if(std::begin(kCorrections), std::end(kCorrections),
-                   [&](const auto& own) { return own.kernel == plan.tactic() - plan.splits; });
+                   [&](const auto& own) { return own.key == correction_key(plan, conv); });
   if (found == std::end(kCorrections) || !is_like_those_fitted(conv, device)) return 1;
   const Traits traits = traits_of(plan, conv, device, modelled);
   const float exponent =
@@ -42,6 +42,11 @@ double correction_of(const ConvPlan& plan, const Convolution& conv, const Device
 
 }  // namespace
 
+int correction_key(const ConvPlan& plan, const Convolution& conv) {
+  constexpr int kBytes = 100000;
+  return plan.tactic() - plan.splits + is_integer(conv.type) * kBytes;
+}
+
 Traits traits_of(const ConvPlan& plan, const Convolution& conv, const Device& device,
                  double modelled) {
   const Epilogue& epilogue = conv.epilogue;
@@ -50,7 +55,9 @@ Traits traits_of(const ConvPlan& plan, const Convolution& conv, const Device& de
                                              1.0 * epilogue.y.pixels() * epilogue.y.c);
   const int pixel_bytes = conv.x.c * size_of(conv.type);
   const bool has_residual = epilogue.residual_place != Residual::kNone;
-  const double activation = epilogue.activation.weight() / 14.0;
+  const double activation =
+      epilogue.bytes.lookup != nullptr ? 0.5 : epilogue.activation.weight() / 14.0;
+  const bool fills_borders = epilogue.bytes.x_zero_point != 0 && conv.window.has_padding();
   const double traits[] = {1,
                            std::min(memory / modelled, 1.0),
                            below(modelled, 4),
@@ -65,10 +72,12 @@ Traits traits_of(const ConvPlan& plan, const Convolution& conv, const Device& de
                            std::log2(plan.splits) / 3,
                            1 - 1.0 * pixel_bytes / round_up(pixel_bytes, kSliceBytes),
                            1.0 * (pixel_bytes % kStepBytes != 0),
-                           1.0 * !is_half(conv.type),
+                           1.0 * (size_of(conv.type) > 2),
                            1 - below(bytes, device.l2_bytes / 2),
                            below(epilogue.y.c, 64),
-                           1.0 * (conv.variation != nullptr)};
+                           1.0 * (conv.variation != nullptr),
+                           1.0 * fills_borders,
+                           1 - 1.0 * epilogue.y.c / round_up(epilogue.y.c, 64)};
   static_assert(std::size(traits) == std::tuple_size_v<Traits>);
   Traits result;
   std::copy_n(traits, result.size(), result.begin());

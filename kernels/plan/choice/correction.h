@@ -9,7 +9,10 @@
 namespace convpack::cuda {
 
 // Each lies between 0 and 1, so that a problem unlike any that was timed gets no wild correction.
-using Traits = std::array<float, 18>;
+using Traits = std::array<float, 20>;
+
+// A tactic without its splits. A kernel has a correction for floats, and another for bytes.
+int correction_key(const ConvPlan& plan, const Convolution& conv);
 
 Traits traits_of(const ConvPlan& plan, const Convolution& conv, const Device& device,
                  double modelled);

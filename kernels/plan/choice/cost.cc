@@ -17,6 +17,7 @@ double stem_rank(const ConvPlan& plan, const Convolution& conv, const Device& de
                              ? int64_t{conv.pool_after()->height} * conv.pool_after()->width
                              : y.h * y.w;
   if (pixels < 16 || suits_streams(conv)) return 1e30;
+  if (plan.path == ConvPath::kRollingStem) return 0;
   // Each block must first arrange the filters, which takes fewer threads longer.
   const bool is_small =
       pixels * y.n < int64_t{kStemThreads[0]} * device.multiprocessors && conv.window.taps() <= 25;
@@ -86,7 +87,8 @@ double modelled_cost(const ConvPlan& plan, const Convolution& conv, const Device
   if (plan.path == ConvPath::kStreamed) return streamed_microseconds(plan, conv, device);
   if (plan.path == ConvPath::kResident) return resident_microseconds(plan, conv, device);
   if (plan.path == ConvPath::kDepthwiseBytes) return byte_strip_microseconds(plan, conv, device);
-  if (plan.path == ConvPath::kStem) return stem_rank(plan, conv, device);
+  if (plan.path == ConvPath::kStem || plan.path == ConvPath::kRollingStem)
+    return stem_rank(plan, conv, device);
   if (plan.path == ConvPath::kNarrow) return narrow_microseconds(plan, conv, device);
   if (plan.path == ConvPath::kGrouped) return grouped_microseconds(conv, device);
   return depthwise_microseconds(plan, conv, device);

@@ -15,11 +15,11 @@ double resident_microseconds(const ConvPlan& plan, const Convolution& conv, cons
   constexpr double kLastRound = 0.821, kFromDram = 0.777;
 
   const ResidentLayout layout(plan, conv, device);
-  const auto& [own, next] = layout.filters;
-  const auto* next_layer = conv.part<NextLayer>();
+  const auto& [own, next, shortcut] = layout.filters;
+  const NextLayer* next_layer = conv.next();
   const int tiles = ceil_div(layout.tiles, layout.pixel_blocks);
   const int waves = ceil_div(layout.filter_blocks * conv.groups, device.multiprocessors);
-  const bool has_residual = conv.epilogue.residual_place != Residual::kNone;
+  const bool loads_residual = conv.epilogue.residual_place != Residual::kNone && !conv.shortcut();
   const bool stores_first = !next_layer || !next_layer->reads_alone;
   const bool splits_sectors = conv.group_channels() * size_of(conv.type) % kStepBytes != 0;
   const double inner_tiles = 1.0 * std::max(layout.tiles_down - 2, 0) / layout.tiles_down *
@@ -34,12 +34,14 @@ double resident_microseconds(const ConvPlan& plan, const Convolution& conv, cons
                           (epilogue.bytes.lookup != nullptr) * kLookUp + adds_bytes * kAddBytes;
     return filters.passes * (kPass + width * (filters.count <= 32 ? kFewFilters : 1) * values);
   };
-  const double multiply =
-      (own.passes * own.steps + next.passes * next.steps) * (kStepStart + width * kStep);
-  const double finish =
-      finish_of(own, conv.epilogue) + (next_layer ? finish_of(next, next_layer->epilogue) : 0);
-  const double rows = layout.boxes * layout.box_rows * layout.box_columns;
-  const int patches = own.passes * (stores_first + has_residual) + next.passes;
+  const double multiply = (own.passes * (own.steps + shortcut.steps) + next.passes * next.steps) *
+                          (kStepStart + width * kStep);
+  const double finish = finish_of(own, conv.epilogue) +
+                        (next_layer ? finish_of(next, next_layer->epilogue) : 0) +
+                        finish_of(shortcut, {});
+  const double rows =
+      layout.boxes * layout.box_rows * layout.box_columns + shortcut.slices * layout.tile.pixels;
+  const int patches = own.passes * (stores_first + loads_residual) + next.passes;
   const double load = rows * (kLoadRow + splits_sectors * kSplitRow) +
                       kMoveByte * (rows * own.slice_bytes + patches * layout.patch_bytes);
   const double busiest = overlapped(overlapped(multiply, finish), load);
@@ -56,6 +58,11 @@ double resident_microseconds(const ConvPlan& plan, const Convolution& conv, cons
     filters += next.bytes() / next.slice_bytes * kLoadFilterRow;
     memory += pass_microseconds(next_layer->epilogue.y, conv.type, device) -
               !stores_first * pass_microseconds(conv.epilogue.y, conv.type, device);
+  }
+  if (conv.shortcut()) {
+    filters += shortcut.bytes() / shortcut.slice_bytes * kLoadFilterRow;
+    memory += memory_microseconds(conv.preceding(), device) -
+              2 * pass_microseconds(conv.epilogue.y, conv.type, device);
   }
   return kStart + waves * (filters + kFirstTile * rest) +
          overlapped(waves * work, kFromDram * memory);

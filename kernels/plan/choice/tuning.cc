@@ -70,8 +70,9 @@ std::string problem_text(const Convolution& conv, const Queue& queue) {
   if (conv.has<Gate>()) text += " gate";
   if (conv.has<PixelNorm>()) text += " pixel_norm";
   if (conv.has<HiddenLayer>()) append(text, "hidden", {conv.part<HiddenLayer>()->channels});
-  if (const auto* next = conv.part<NextLayer>())
-    append(text, "next", {next->epilogue.y.c, next->reads_alone});
+  if (const auto* shortcut = conv.shortcut())
+    append(text, "shortcut", {shortcut->x.c, shortcut->window.w.stride});
+  if (const auto* next = conv.next()) append(text, "next", {next->epilogue.y.c, next->reads_alone});
   if (conv.expands()) text += " expand";
   if (conv.projects()) text += " project";
   if (conv.conversion() != nullptr) text += " converted";

@@ -1,0 +1,78 @@
+"""The faster kernels for transpositions, short softmaxes, pools and depthwise multipliers."""
+
+import numpy as np
+import pytest
+
+from support.integer_regions import channels_last_input
+from support.regions import Region
+
+
+@pytest.mark.parametrize("source", ["f16", "bf16", "f32", "u8:0.05:131", "i8:0.05:-3"])
+@pytest.mark.parametrize("dtype", ["f16", "bf16", "f32"])
+@pytest.mark.parametrize(("start", "end"), [(0, 48), (8, 29), (40, 45), (4, 44)])
+def test_channels_become_planes(device, source, dtype, start, end):
+    region = Region(dtype)
+    x = region.slice(channels_last_input(region, 48, (60, 76), source), 1, start, end)
+    region.output(region.map(f"mul {x} 0.5 | sigmoid %1 1", x.shape))
+    region.check(device)
+
+
+@pytest.mark.parametrize("dtype", ["f16", "f32"])
+@pytest.mark.parametrize("channels", [5, 19, 36, 72])
+def test_planes_become_padded_channels(device, dtype, channels):
+    region = Region(dtype)
+    x = region.input(3, channels, 60, 76, dtype="f32")
+    region.output(region.conv(region.map(f"sigmoid {x} 1", x.shape), 8))
+    region.check(device)
+
+
+@pytest.mark.parametrize("dtype", ["f16", "bf16", "f32"])
+@pytest.mark.parametrize("length", [8, 16, 24, 72, 256, 264])
+def test_short_softmax(device, dtype, length):
+    region = Region(dtype)
+    x = region.slice(region.input(3, 67, length + 16), 2, 8, length + 8)
+    region.feeds["x0"][1, :, 8:14] = -np.inf
+    region.feeds["x0"][2] -= 200
+    region.output(region.core("softmax", x.shape, x=x, axes=[2]))
+    region.check(device)
+
+
+@pytest.mark.parametrize("grids", [("u8:0.05:131", "i8:0.004:-128"), ("i8:0.1:3", "u8:0.002:0")])
+def test_short_softmax_on_bytes(device, grids):
+    region = Region("f32")
+    x = region.input(5, 61, 16, dtype=grids[0])
+    region.output(region.core("softmax", x.shape, to=grids[1], x=x, axes=[2]))
+    steps = abs(region.run(device)[0].astype(int) - region.expected()[0])
+    assert steps.max() <= 1 and steps.mean() < 0.01
+
+
+@pytest.mark.parametrize("grid", ["f16", "bf16", "u8:0.05:131", "i8:0.05:-3"])
+@pytest.mark.parametrize("image", [(1, 2), (13, 9)])
+def test_pools_at_stride_one(device, grid, image):
+    region = Region("f32" if ":" in grid else grid)
+    x = channels_last_input(region, 32, image, grid)
+    kinds = [("max", 3), ("max", 5), ("max", 7)] + [("average", 3)] * (":" not in grid)
+    for reduction, size in kinds:
+        region.output(region.transpose(region.pool(x, reduction, size, to=grid), 0, 2, 3, 1))
+    region.check(device)
+
+
+@pytest.mark.parametrize("size", [3, 5, 7])
+def test_a_largest_value_keeps_a_nan(device, size):
+    region = Region()
+    x = channels_last_input(region, 8, (12, 12), "f16", images=1)
+    region.feeds["x0"][0, 5, 6, 3] = np.nan
+    region.output(region.pool(x, "max", size))
+    assert np.isnan(region.run(device)[0]).sum((2, 3)).tolist() == [[0] * 3 + [size**2] + [0] * 4]
+
+
+@pytest.mark.parametrize("dtype", ["f16", "bf16", "f32", "u8:0.0625:7"])
+@pytest.mark.parametrize("channels", [4, 12, 48])
+def test_two_filters_for_each_channel(device, dtype, channels):
+    region = Region("f32" if ":" in dtype else dtype)
+    x = channels_last_input(region, channels, (13, 9), dtype)
+    if ":" in dtype:
+        y = region.integer_conv(x, 2 * channels, dtype, size=(3, 3), group=channels, pads=(1,) * 4)
+    else:
+        y = region.conv(x, 2 * channels, 7, "relu %0", stride=2, group=channels)
+    region.output(region.transpose(y, 0, 2, 3, 1)).check(device)
