@@ -15,7 +15,13 @@ LARGEST_FOLDED_CONSTANT = 2**18
 """In elements. Folding keeps a constant of any size, but grows none beyond this."""
 
 MOST_GATHERED = 2**25
-"""In all larger constants that are looked up in tables, as the biases of attention are."""
+"""In all larger constants that are looked up in tables, as the biases of attention are.
+Precomputed ones may add up to as much again."""
+
+MOST_HELD, MOST_PRECOMPUTED = 2**26, 2**30
+"""In elements of precomputed tensors: at one time, and in all."""
+
+MOST_PRECOMPUTED_PRODUCTS = 10**11
 
 
 def check_limits(model: ir.Model) -> None:

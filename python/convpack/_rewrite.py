@@ -22,6 +22,7 @@ from convpack._rewriter.canonical.fold import fold, shapes_at
 from convpack._rewriter.canonical.interface import DeclaredShapes
 from convpack._rewriter.canonical.opset import OLDEST_OPSET, normalized
 from convpack._rewriter.canonical.pairs import cancel_pairs
+from convpack._rewriter.canonical.precompute import precompute
 from convpack._rewriter.format import nodes
 from convpack._rewriter.format.steps import SMALLEST_HALF
 from convpack._rewriter.join import Region
@@ -232,6 +233,8 @@ class _Rewrite:
         # TensorRT reads each rounding to find which of its own layers are quantized.
         changed = cancel_pairs(model, self._is_allowed, roundings=not self._for_tensorrt)
         if not self._for_tensorrt and fake_quantization.straighten(model, self._is_allowed):
+            sizes = fold(model, self._is_allowed)
+        if precompute(model, self._is_allowed):
             sizes = fold(model, self._is_allowed)
         self._progress("Finding shifts")
         rolls = window_rolls(model, self._is_allowed)

@@ -16,6 +16,7 @@ from support.graphs import (
     rewritten,
     sessions_of,
     steps,
+    truly_rounded,
 )
 from support.sessions import library_session, stock_session
 
@@ -45,6 +46,25 @@ def test_standardized_weights_are_folded(dtype, tolerance):
     weights, *_ = g.BatchNormalization(*operands, training_mode=1, epsilon=1e-9, outputs=3)
     model = g.model(g.Conv("x", g.Reshape(weights, ints(8, 8, 3, 3))))
     assert is_one_region(rewritten(model, tolerance=tolerance))
+
+
+def test_a_constant_that_passes_through_fp16_stays_rounded():
+    g = Graph(x=X)
+    table = g.normal(*X)
+    rounded = g.Cast(g.Cast(table, to=onnx.TensorProto.FLOAT16), to=onnx.TensorProto.FLOAT)
+    result, _ = convpack.rewrite(g.model(g.conv(g.Add("x", rounded), 8, 8)))
+    stored = next(step.data for step in steps(result, "constant") if step.data.size == table.size)
+    np.testing.assert_array_equal(stored.ravel(), np.float32(table).astype(np.float16).ravel())
+
+
+@pytest.mark.parametrize("is_repeated", [False, True])
+def test_sines_of_large_angles_in_fp16(is_repeated):
+    """The angles' rounding moves them by far more than their own."""
+    g = Graph(x=["n", *X[1:]], dtype=np.float16)
+    places = g.Expand(g.normal(*X), g.Shape("x")) if is_repeated else g.normal(*X)
+    model = g.model(g.conv(g.Add("x", g.Sin(g.Mul(places, g.normal(5) * 300))), 8, 8))
+    result, feeds = convpack.rewrite(model)[0], random_feeds(model, x=(2, *X[1:]))
+    assert_close(stock_session(result).run(None, feeds), truly_rounded(model, feeds), 4e-3)
 
 
 def test_a_computed_position_embedding_is_folded():

@@ -96,22 +96,13 @@ class _Planner:
         layers = [unit for unit in units if isinstance(unit, Layer)]
         if self._policy.only_shifts:
             return [[layer] for layer in layers]
-        levels: dict[Unit, int] = {}
+        levels = self._levels(units, producers)
         neighbours: dict[Layer, list[Layer]] = defaultdict(list)
-        for unit in units:
-            sources = [producers[value] for value in _reads(unit) if value in producers]
-            leaves = not isinstance(unit, Layer)
-            levels[unit] = max(
-                (levels[x] + (leaves and isinstance(x, Layer)) for x in sources), default=0
-            )
-            for source in sources:
-                if (
-                    isinstance(unit, Layer)
-                    and isinstance(source, Layer)
-                    and levels[source] == levels[unit]
-                ):
-                    neighbours[unit].append(source)
-                    neighbours[source].append(unit)
+        for layer in layers:
+            for source in map(producers.get, _reads(layer)):
+                if isinstance(source, Layer) and levels[source] == levels[layer]:
+                    neighbours[layer].append(source)
+                    neighbours[source].append(layer)
         near = [layer for layer in layers if self._gains(layer)]
         reached = set(near)
         for layer in near:
@@ -123,6 +114,23 @@ class _Planner:
         for layer in filter(reached.__contains__, layers):
             by_level[levels[layer]].append(layer)
         return [part for group in by_level.values() for part in self._within_limits(group)]
+
+    def _levels(self, units: list[Unit], producers: dict[ir.Value, Unit]) -> dict[Unit, int]:
+        levels: dict[Unit, int] = {}
+        readers: dict[Unit, list[Unit]] = defaultdict(list)
+        for unit in units:
+            sources = [producers[value] for value in _reads(unit) if value in producers]
+            leaves = not isinstance(unit, Layer)
+            levels[unit] = max(
+                (levels[x] + (leaves and isinstance(x, Layer)) for x in sources), default=0
+            )
+            for source in sources:
+                readers[source].append(unit)
+        # A repeated constant costs nothing in its readers' region, and a copy anywhere else.
+        for layer in (unit for unit in units if isinstance(unit, Layer) and readers[unit]):
+            if all(isinstance(x, Layer) for x in readers[layer]) and _repeats_a_constant(layer):
+                levels[layer] = min(levels[reader] for reader in readers[layer])
+        return levels
 
     def _gains(self, layer: Layer) -> bool:
         steps = self.steps[layer]
@@ -177,6 +185,11 @@ class _Planner:
 
 def _reads(unit: Unit) -> Collection[ir.Value]:
     return unit.inputs.values() if isinstance(unit, Layer) else _graph.all_reads(unit)
+
+
+def _repeats_a_constant(layer: Layer) -> bool:
+    repeats = _graph.is_standard(layer.anchor, "Expand", "Tile")
+    return repeats and _graph.is_constant(_graph.first_input(layer.anchor))
 
 
 def _key(steps: list[Step]) -> object:

@@ -18,7 +18,7 @@ import onnx_ir as ir
 
 from convpack import _graph
 from convpack._graph import Array, attribute, first_input, is_standard
-from convpack._rewriter.canonical.fold import FOLDED_FROM
+from convpack._rewriter.canonical.origins import ORIGIN, origin_of
 from convpack._rewriter.format.steps import FLOAT, Type
 from convpack._rewriter.layers.grids import Dequantized, grid_of, note_grid
 from convpack._rewriter.shifts.movement import data_ports
@@ -100,7 +100,8 @@ def _move_weights(move: ir.Node, editor: _graph.Editor) -> None:
         return
     stored = first_input(source)
     moved = editor.initializer(move.graph, f"{stored.name}/moved", integers)
-    moved.meta.update(stored.meta)
+    if ORIGIN in stored.meta:
+        moved.meta[ORIGIN] = origin_of(move, moved, [stored.meta[ORIGIN]])
     per_axis = {"axis": places[0]} if weights.scale.size > 1 else {}
     _replace(move, [_like(move, "DequantizeLinear", [moved, *source.inputs[1:]], **per_axis)])
 
@@ -149,6 +150,6 @@ def _round_again(node: ir.Node, grid: Type, editor: _graph.Editor) -> ir.Value:
 def _restore_floats(product: ir.Node, editor: _graph.Editor) -> None:
     value = _graph.present_inputs(product)[1]
     weights, source = Dequantized.of(value), value.producer()
-    if weights and source and FOLDED_FROM in first_input(source).meta:
+    if weights and source and ORIGIN in first_input(source).meta:
         floats = editor.initializer(product.graph, f"{value.name}/floats", weights.floats())
         product.replace_input_with(1, floats)

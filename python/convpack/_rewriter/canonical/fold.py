@@ -16,13 +16,11 @@ from convpack import _graph
 from convpack._graph import Array
 from convpack._limits import LARGEST_FOLDED_CONSTANT, MOST_GATHERED
 from convpack._rewriter.canonical import bodies
+from convpack._rewriter.canonical.origins import ORIGIN, origin_of
 from convpack._rewriter.canonical.shapes import SAME_SHAPE_AS, Inference
 from convpack._rewriter.canonical.sizes import SizeTable
 from convpack._rewriter.layers.float8 import FLOAT8
 from convpack._rewriter.shifts.movement import MOVES
-
-FOLDED_FROM = "convpack.folded_from"
-"""In a constant's `meta`: the node that computed it."""
 
 # A DequantizeLinear of integers is not among them: runtimes fuse it, and its result is larger.
 _FOLDED = {
@@ -224,7 +222,8 @@ class _Folder:
             new.const_value = tensor
             old.replace_all_uses_with(new)
             if node.op_type != "Constant":
-                new.meta[FOLDED_FROM] = node
+                sources = (x.meta.get(ORIGIN) for x in _graph.present_inputs(node))
+                new.meta[ORIGIN] = origin_of(node, old, sources)
             if len(node.outputs) > 1 and any(y.is_graph_output() for y in node.outputs):
                 old.name = self._editor.name(old.name)
             graph.register_initializer(new)

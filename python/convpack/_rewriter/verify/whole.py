@@ -5,7 +5,7 @@ import contextlib
 import functools
 import gc
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import onnx_ir as ir
@@ -13,16 +13,18 @@ import onnx_ir as ir
 from convpack import _graph, _runtime
 from convpack._graph import Array
 from convpack._rewriter.arithmetic import count_products
-from convpack._rewriter.canonical.fold import FOLDED_FROM, shapes_at
+from convpack._rewriter.canonical.fold import shapes_at
+from convpack._rewriter.canonical.origins import ORIGIN, roundings_behind
 from convpack._rewriter.join import Region
 from convpack._rewriter.layers.translate import is_stepped
 from convpack._rewriter.verify.advice import Mismatch
 from convpack._rewriter.verify.compare import Agreement, relative_error, rounding_noise
+from convpack._rewriter.verify.constants import Folded, verify_constants, with_rounded_constants
 from convpack._rewriter.verify.evaluate import CannotRun, DoesNotEnd, Feeds, Runner, evaluate
 from convpack._rewriter.verify.feeds import Shapes, open_inputs, random_feeds, required_inputs
 from convpack._rewriter.verify.inline import runnable
 from convpack._rewriter.verify.probe import probing, within_reach
-from convpack._rewriter.verify.widen import widened
+from convpack._rewriter.verify.widen import round_after, widened
 
 # Looser than for one layer, because fp32's rounding grows through a deep network.
 TOLERANCE = 1e-3
@@ -95,23 +97,24 @@ class WholeModelCheck:
         self.outputs = [value.name or "" for value in graph.outputs if _is_array(value)]
         compared = (name for name in inner if name in known and name not in self.unstable)
         self._names = list(dict.fromkeys([*compared, *self.outputs]))
-        self._folded = {
-            name: value
-            for name, value in graph.initializers.items()
-            if FOLDED_FROM in value.meta and name in known and _is_array(value)
+        folded = {
+            value.meta[ORIGIN].name: value
+            for value in graph.initializers.values()
+            if ORIGIN in value.meta and value.meta[ORIGIN].name in known and _is_array(value)
         }
-        self._reference = _with_rounded_constants(original, self._folded)
+        self._reference = with_rounded_constants(original, folded)
         clip = math.lcm(*(step.get("frames", 1) for region in regions for step in region.steps))
-        self.runs, results = self._run_original(canonical, shapes, given, clip)
+        self.runs, results = self._run_original(canonical, folded, shapes, given, clip)
         self.expected = [dict(zip(self._names, each, strict=False)) for each in results]
-        self._verify_constants(results[0][len(self._names) :])
+        verify_constants(folded, results[0][len(self._names) :])
 
     def _run_original(
-        self, canonical: ir.Model, shapes: Shapes, given: Sequence[Feeds], clip: int
+        self, canonical: ir.Model, folded: Folded, shapes: Shapes, given: Sequence[Feeds], clip: int
     ) -> tuple[list[Feeds], list[list[Array]]]:
         if not self._names:
             raise CannotRun("it gives no tensor of numbers")
-        model = widened(probing(self._reference, [*self._names, *self._folded]))
+        model = widened(probing(self._reference, [*self._names, *folded]))
+        round_after(model, roundings_behind(x.meta[ORIGIN] for x in folded.values()))
         runner = Runner(model)
         if given:
             runs: list[Feeds] = [{name: in_fp32(x) for name, x in run.items()} for run in given]
@@ -139,27 +142,6 @@ class WholeModelCheck:
                         runs.append(other)
             return runs, results
         raise problems[0]
-
-    def _verify_constants(self, results: Sequence[Array]) -> None:
-        for (name, value), expected in zip(self._folded.items(), results, strict=True):
-            actual = _graph.constant(value)
-            assert actual is not None
-            # The original has been widened, and the constant has not.
-            tolerance = 2**-6 if value.dtype in _graph.HALF_TYPES else 1e-5
-            is_float = value.dtype is not None and value.dtype.is_floating_point()
-            is_rounded = value.dtype is not None and value.dtype.bitwidth <= 16 and not is_float
-            if is_float or is_rounded:
-                is_right = relative_error(expected, actual) <= (tolerance if is_float else 2**-6)
-            else:
-                is_right = np.array_equal(expected, actual)
-            if not is_right:
-                node = value.meta[FOLDED_FROM]
-                raise Mismatch(
-                    f"verification failed at node {node.name!r}: the constant {name!r} was folded "
-                    "wrongly",
-                    node,
-                )
-        self._folded = {}
 
     def verify(self, model: ir.Model, agreement: Agreement) -> None:
         """Of a model with drafts, in the original's types."""
@@ -227,30 +209,6 @@ def _sizes_to_try(model: ir.Model, shapes: Shapes, clip: int) -> Sequence[Sequen
 def in_fp32(array: Array) -> Array:
     is_half = array.dtype in [dtype.numpy() for dtype in _graph.HALF_TYPES]
     return array.astype(np.float32) if is_half else array
-
-
-def _with_rounded_constants(original: ir.Model, folded: Mapping[str, ir.Value]) -> ir.Model:
-    """Once widened, the original would no longer round the half constants that it computes.
-
-    So their readers get the folded ones. The nodes that compute them stay, to verify those.
-    """
-    halves = {name: x for name, x in folded.items() if x.dtype in _graph.HALF_TYPES}
-    if not halves:
-        return original
-    model = original.clone()
-    editor = _graph.Editor(model)
-    for value in [y for node in model.graph for y in node.outputs if y.name in halves]:
-        constant = halves[value.name or ""]
-        rounded = ir.Value(
-            name=editor.name(f"{value.name}/rounded"),
-            type=constant.type,
-            shape=constant.shape,
-            const_value=constant.const_value,
-        )
-        for reader, index in list(value.uses()):
-            reader.replace_input_with(index, rounded)
-        model.graph.register_initializer(rounded)
-    return model
 
 
 def _is_array(value: ir.Value) -> bool:

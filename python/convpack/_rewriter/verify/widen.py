@@ -1,5 +1,7 @@
 """Copies of a model that compute in fp32."""
 
+from collections.abc import Mapping
+
 import numpy as np
 import onnx_ir as ir
 
@@ -13,17 +15,25 @@ def with_true_rounding(model: ir.Model) -> ir.Model:
     ONNX Runtime's CPU provider carries fp32 from one fp16 node to the next, which hides overflow.
     """
     halves = {
-        value.name: value.dtype
+        value.name or "": value.dtype
         for node in model.graph.all_nodes()
         for value in node.outputs
-        if value.dtype in _graph.HALF_TYPES and isinstance(value.type, ir.TensorType)
+        if value.dtype
+        and value.dtype in _graph.HALF_TYPES
+        and isinstance(value.type, ir.TensorType)
     }
     model = widened(model)
+    round_after(model, halves)
+    return model
+
+
+def round_after(model: ir.Model, halves: Mapping[str, ir.DataType]) -> None:
+    """Rounds those results of a widened model to their types."""
     editor = _graph.Editor(model)
     for node in list(model.graph.all_nodes()):
-        for value in (value for value in node.outputs if halves.get(value.name)):
+        for value in (value for value in node.outputs if value.name and value.name in halves):
             assert node.graph is not None
-            rounded, dtype = _graph.twin(value), halves[value.name]
+            rounded, dtype = _graph.twin(value), halves[value.name or ""]
             value.name = editor.name(f"{value.name}/exact")
             value.replace_all_uses_with(rounded, replace_graph_outputs=True)
             there = editor.node(
@@ -32,7 +42,6 @@ def with_true_rounding(model: ir.Model) -> ir.Model:
             back = ir.node("Cast", there.outputs, {"to": ir.DataType.FLOAT}, outputs=[rounded])
             back.name = editor.name(f"{there.name}/back")
             node.graph.insert_after(node, [there, back])
-    return model
 
 
 def widened(model: ir.Model) -> ir.Model:
