@@ -1,9 +1,22 @@
 """Products of tokens, and the views, rolls and embeddings around them."""
 
 import numpy as np
+import onnx
 import pytest
 
-from support.graphs import Graph, ints, is_one_region, outline, reasons, rewritten, steps
+import convpack
+from support.graphs import (
+    Graph,
+    assert_close,
+    ints,
+    is_one_region,
+    outline,
+    random_feeds,
+    reasons,
+    rewritten,
+    steps,
+    truly_rounded,
+)
 from support.tokens import cores, cut, linear, only, size, whole
 
 
@@ -54,6 +67,24 @@ def test_a_gemm_of_two_tensors():
     g = Graph(x=[5, 3], y=[4, 5])
     y = g.Gemm("x", "y", transA=1, transB=1, alpha=0.5)
     assert cores(rewritten(g.model(y))) == ["product mul"]
+
+
+@pytest.mark.skipif(onnx.defs.onnx_opset_version() < 29, reason="needs a newer onnx")
+@pytest.mark.parametrize("shape", [(5,), (3, 5, 5), (2, 3, 5, 5)])
+@pytest.mark.parametrize("transposes", [0, 1])
+def test_a_gemm_with_any_axes_on_its_left(shape, transposes):
+    g = Graph(29, x=shape, w=[4, 5])
+    model = g.model(g.Gemm("x", "w", transA=transposes, transB=1))
+    result, feeds = convpack.rewrite(model)[0], random_feeds(model)
+    x = feeds["x"].swapaxes(-1, -2) if transposes and len(shape) > 1 else feeds["x"]
+    assert cores(result) == ["product"]
+    assert_close(truly_rounded(result, feeds), [x @ feeds["w"].T], 1e-5)
+
+
+def test_a_bias_with_a_beta_of_zero_counts_for_nothing():
+    g = Graph(x=[3, 5])
+    y = g.Gemm("x", g.normal(5, 4), np.full(4, np.inf), beta=0.0)
+    assert cores(rewritten(g.model(y))) == ["matmul"]
 
 
 def test_layers_of_one_input_are_one_product():

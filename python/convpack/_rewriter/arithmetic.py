@@ -31,7 +31,7 @@ def _products(node: ir.Node, shapes: KnownShapes) -> int:
         weights = dims(_graph.input_at(node, _WEIGHTS_INPUT[kind]))
         return math.prod([*(x if kind == "ConvTranspose" else y or weights[:1]), *weights[1:]])
     if _graph.is_standard(node, *_MATRIX_PRODUCTS):
-        return math.prod([*y, *(x[:1] if _graph.attribute(node, "transA") else x[-1:])])
+        return math.prod([*y, *(x[-2:][:1] if _graph.attribute(node, "transA") else x[-1:])])
     if _graph.is_standard(node, "LSTM", "GRU", "RNN"):
         return math.prod(x[:2]) * sum(math.prod(dims(w)) for w in node.inputs[1:3])
     if _graph.is_standard(node, "Attention"):

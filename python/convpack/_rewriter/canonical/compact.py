@@ -162,7 +162,7 @@ def _mixed_axes(node: ir.Node, index: int, rank: int) -> Iterable[int]:
     if index > 0:
         return () if (kind, index) == ("Gemm", 2) else range(rank)
     if kind == "Gemm":
-        return [0 if attribute(node, "transA") else 1]
+        return [-2 if attribute(node, "transA") and rank > 1 else -1]
     if kind in _FROM_AN_AXIS and "axis" in node.attributes:
         return range(attribute(node, "axis") % rank, rank)
     # Whichever axis those default to, it is not the first of several.

@@ -47,11 +47,9 @@ class Equation:
 def equation_of(node: ir.Node) -> Equation:
     """Of a MatMul, a Gemm or an Einsum."""
     ranks = [require_rank(_graph.rank(x), *range(1, 9)) for x in _graph.present_inputs(node)]
-    if node.op_type == "Gemm":
-        x, y = attribute(node, "transA"), attribute(node, "transB")
-        return Equation("ki" if x else "ik", "jk" if y else "kj", "ij")
-    if node.op_type == "MatMul":
-        x, y = "...ik" if ranks[0] > 1 else "k", "...kj" if ranks[1] > 1 else "k"
+    if node.op_type in ("Gemm", "MatMul"):
+        x = "k" if ranks[0] == 1 else "...ki" if attribute(node, "transA") else "...ik"
+        y = "k" if ranks[1] == 1 else "...jk" if attribute(node, "transB") else "...kj"
         text = f"{x},{y}->...{'i' * (ranks[0] > 1)}{'j' * (ranks[1] > 1)}"
     else:
         text = str(attribute(node, "equation", "")).replace(" ", "")

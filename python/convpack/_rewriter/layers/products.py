@@ -95,7 +95,8 @@ def translate_matmul(layer: Layer, node: ir.Node) -> None:
         raise Unsupported("its bias is not one for each column")
     if max(weights.shape) > LARGEST_SETTING:
         raise Unsupported("it has too many channels")
-    bias = np.resize(bias.astype(np.float64), filters) * attribute(node, "beta", 1.0)
+    beta = attribute(node, "beta", 1.0)  # At 0 even an infinite bias counts for nothing.
+    bias = np.resize(bias.astype(np.float64) * beta if beta else 0.0, filters)
     start = Affine(attribute(node, "alpha", 1.0), bias)
     _product(layer, "matmul", {"transposed": 1 if transposed else None}, weights, start)
 
