@@ -114,9 +114,11 @@ struct Convolution {
     return round_up(depth(), size_of(type) == 1 ? kByteFilterAlignment : kFilterAlignment);
   }
 
-  bool can_pad_with_zeros() const {
-    return epilogue.bytes.x_zero_point == 0 || !window.has_padding() || epilogue.bytes.edge_biases;
+  bool pads_with_zero_point() const {
+    return epilogue.bytes.x_zero_point != 0 && window.has_padding();
   }
+
+  bool can_pad_with_zeros() const { return !pads_with_zero_point() || epilogue.bytes.edge_biases; }
 
   CONVPACK_PORTABLE const int* edge_biases_at(const Overhangs& overhangs, Pixel output) const {
     return epilogue.bytes.edge_biases + overhangs.at(output, x) * epilogue.y.c;

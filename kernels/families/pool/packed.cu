@@ -169,10 +169,9 @@ bool launch_columns(const Pooling& pooling, const Queue& queue) {
 }
 
 template <class T, class Total>
-bool launch_largest(const Pooling& pooling, const Queue& queue) {
+void launch_largest(const Pooling& pooling, const Queue& queue) {
   if (!launch_columns<T, Total, 3>(pooling, queue) && !launch_columns<T, Total, 5>(pooling, queue))
     for_each_output(pooling.y, kVectorWidth<T>, LargestOutput<T, Total>{pooling}, queue);
-  return true;
 }
 
 }  // namespace
@@ -184,15 +183,15 @@ bool launch_packed_pool(const Pooling& pooling, const Queue& queue) {
       pooling.window.w.dilation > 1 || pooling.x.pixels() == 0) {
     return false;
   }
-  bool is_launched = false;
+  bool is_launched = true;
   const auto launch_for = [&](auto element) {
     using T = decltype(element);
     if constexpr (kIsByte<T>) {
-      is_launched = launch_largest<T, LargestBytes<T>>(pooling, queue);
+      launch_largest<T, LargestBytes<T>>(pooling, queue);
+    } else if (pooling.reduction == Reduction::kMax) {
+      launch_largest<T, Largest<T>>(pooling, queue);
     } else {
-      is_launched = pooling.reduction == Reduction::kMax
-                        ? launch_largest<T, Largest<T>>(pooling, queue)
-                        : launch_columns<T, Mean<T>, 3>(pooling, queue);
+      is_launched = launch_columns<T, Mean<T>, 3>(pooling, queue);
     }
   };
   is_half(type) ? with_half_type(type, launch_for) : with_byte_type(type, launch_for);

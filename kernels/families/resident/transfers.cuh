@@ -106,7 +106,7 @@ inline __device__ void load_shortcut_tile(const ResidentArguments& a, int tile, 
 template <class T, bool HasShortcut>
 __device__ void load_tile(const ResidentArguments& a, int tile, uint32_t target, Barrier filled) {
   const ResidentLayout& layout = a.layout;
-  const ResidentFilters& own = layout.filters[0];
+  const ResidentFilters& own = layout.filters[kOwnLayer];
   const CUtensorMap& map = a.maps.x;
   filled.arrive_expecting(layout.boxes * layout.box_rows * layout.box_columns * own.slice_bytes +
                           HasShortcut * (layout.stage_bytes - layout.shortcut_at));
@@ -146,8 +146,8 @@ __device__ void load_tile(const ResidentArguments& a, int tile, uint32_t target,
 // The engine pads with zeros, which the whole warpgroup then replaces. False if nothing changed.
 inline __device__ bool pad_with_zero_point(const ResidentArguments& a, int tile, char* stage) {
   const ResidentLayout& layout = a.layout;
-  const ResidentFilters& own = layout.filters[0];
-  const uint32_t word = 0x01010101u * uint8_t(a.epilogues[0].bytes.x_zero_point);
+  const ResidentFilters& own = layout.filters[kOwnLayer];
+  const uint32_t word = 0x01010101u * uint8_t(a.epilogues[kOwnLayer].bytes.x_zero_point);
   const auto contains = [&](int h, int w) {
     return in_range(h, a.x_height) && in_range(w, a.x_width);
   };
@@ -198,7 +198,7 @@ inline __device__ void load_residuals(const ResidentArguments& a, int tile, int 
   delivered.arrive_expecting(passes * a.layout.patch_bytes);
 #pragma unroll 1
   for (int pass = first; pass < first + passes; ++pass, patch += a.layout.patch_bytes) {
-    const int filter = first_filter_of(a, 0, pass);
+    const int filter = first_filter_of(a, kOwnLayer, pass);
     if (a.layout.tile.has_halo) {
       const Pixel corner = corner_of(a, tile);
       load_box(patch, a.maps.residual, delivered,

@@ -48,7 +48,8 @@ class ResidentWarpgroup {
     wait_for_previous_kernel();
     load_stage(tile_, 0);
     if (loads_residual() && has_tile() && moves_patches())
-      load_residuals(a, tile_, 0, layers > 1 ? passes_of(a, 0) : 1, patch_at(0), delivered_);
+      load_residuals(a, tile_, 0, layers > 1 ? passes_of(a, kOwnLayer) : 1, patch_at(0),
+                     delivered_);
     if constexpr (kIsByte<T>) copy_lookups(layers);
     has_filters_.wait(0);
     // It would have held up what is needed first.
@@ -57,15 +58,15 @@ class ResidentWarpgroup {
 
   // With a residual, two patches take turns, so that the next one is on its way.
   __device__ void run_layer() {
-    const int passes = passes_of(a_, 0);
+    const int passes = passes_of(a_, kOwnLayer);
 #pragma unroll 1
     for (int count = 0, pass = 0; has_tile(); ++count) {
-      const Results results = results_of(0, pass);
+      const Results results = results_of(kOwnLayer, pass);
       const int patch = has_residual() ? count % 2 : 0;
       if (pass == 0) wait_for_pixels();
       compute_residual(pass, patch);
       Sums sums;
-      start_products(sums, 0, pass, pixels());
+      start_products(sums, kOwnLayer, pass, pixels());
       const bool is_last = pass + 1 == passes;
       const int next_tile = is_last ? tile_ + tile_step() : tile_, next = is_last ? 0 : pass + 1;
       if (moves_patches()) {
@@ -77,7 +78,7 @@ class ResidentWarpgroup {
       if (is_last || !has_residual()) synchronize();
       if (is_last) release_stage();
       if (loads_residual()) delivered_[patch].wait(count / 2 % 2);
-      finish(results, sums, 0, pass, patch, true);
+      finish(results, sums, kOwnLayer, pass, patch, true);
       tile_ = next_tile, pass = next;
     }
     leave();
@@ -86,26 +87,28 @@ class ResidentWarpgroup {
   // Each pass of the first layer has a patch, and together they are the second layer's pixels.
   __device__ void run_both_layers() {
     constexpr int kRowBytes = ResidentTile::kFilters * sizeof(T);
-    const int passes = layout_.filters[0].passes, next_passes = layout_.filters[1].passes;
+    const int passes = layout_.filters[kOwnLayer].passes,
+              next_passes = layout_.filters[kNextLayer].passes;
 #pragma unroll 1
     for (int count = 0; has_tile(); ++count, tile_ += tile_step()) {
 #pragma unroll 1
       for (int pass = 0; pass < passes; ++pass) {
-        const Results results = results_of(0, pass);
+        const Results results = results_of(kOwnLayer, pass);
         if (pass == 0) wait_for_pixels();
         compute_residual(pass, pass);
         Sums sums;
-        start_products(sums, 0, pass, pixels());
+        start_products(sums, kOwnLayer, pass, pixels());
         end_products(sums);
         if (pass + 1 == passes) synchronize(), release_stage();
         if (pass == 0 && loads_residual()) delivered_.wait(count % 2);
-        finish(results, sums, 0, pass, pass, a_.stores_first);
+        finish(results, sums, kOwnLayer, pass, pass, a_.stores_first);
       }
 #pragma unroll 1
       for (int pass = 0; pass < next_passes; ++pass) {
-        const Results results = results_of(1, pass);
+        const Results results = results_of(kNextLayer, pass);
         Sums sums;
-        start_products(sums, 1, pass, operand_at(patch_at(0), 16, 8 * kRowBytes, kRowBytes));
+        start_products(sums, kNextLayer, pass,
+                       operand_at(patch_at(0), 16, 8 * kRowBytes, kRowBytes));
         if (moves_patches()) wait_for_stores();
         end_products(sums);
         synchronize();
@@ -114,14 +117,16 @@ class ResidentWarpgroup {
             moves_patches()) {
           load_residuals(a_, next_tile, 0, passes, patch_at(0), delivered_);
         }
-        finish(results, sums, 1, pass, passes, true);
+        finish(results, sums, kNextLayer, pass, passes, true);
       }
     }
     leave();
   }
 
  private:
-  __device__ bool has_residual() const { return a_.epilogues[0].residual_place != Residual::kNone; }
+  __device__ bool has_residual() const {
+    return a_.epilogues[kOwnLayer].residual_place != Residual::kNone;
+  }
   __device__ bool loads_residual() const { return has_residual() && !HasShortcut; }
   __device__ bool has_tile() const { return tile_ < layout_.tiles; }
   __device__ int tile_step() const { return layout_.warpgroups * gridDim.z; }
@@ -137,7 +142,7 @@ class ResidentWarpgroup {
   }
 
   __device__ uint64_t pixels() const {
-    const int slice = layout_.filters[0].slice_bytes;
+    const int slice = layout_.filters[kOwnLayer].slice_bytes;
     return operand_at(memory_ + stage_at(stage_), 16, layout_.box_columns * slice, slice);
   }
 

@@ -51,7 +51,7 @@ void launch_resident(const ConvPlan& plan, const Convolution& conv, const Queue&
                       conv.x.h,
                       conv.x.w,
                       conv.has_constant_weights,
-                      conv.epilogue.bytes.x_zero_point != 0 && conv.window.has_padding(),
+                      conv.pads_with_zero_point(),
                       !next || !next->reads_alone};
   for (int layer = 0; layer < kResidentLayers; ++layer) {
     for (int step = 0; step < layout.filters[layer].steps; ++step) {

@@ -57,7 +57,6 @@ Traits traits_of(const ConvPlan& plan, const Convolution& conv, const Device& de
   const bool has_residual = epilogue.residual_place != Residual::kNone;
   const double activation =
       epilogue.bytes.lookup != nullptr ? 0.5 : epilogue.activation.weight() / 14.0;
-  const bool fills_borders = epilogue.bytes.x_zero_point != 0 && conv.window.has_padding();
   const double traits[] = {1,
                            std::min(memory / modelled, 1.0),
                            below(modelled, 4),
@@ -76,7 +75,7 @@ Traits traits_of(const ConvPlan& plan, const Convolution& conv, const Device& de
                            1 - below(bytes, device.l2_bytes / 2),
                            below(epilogue.y.c, 64),
                            1.0 * (conv.variation != nullptr),
-                           1.0 * fills_borders,
+                           1.0 * conv.pads_with_zero_point(),
                            1 - 1.0 * epilogue.y.c / round_up(epilogue.y.c, 64)};
   static_assert(std::size(traits) == std::tuple_size_v<Traits>);
   Traits result;

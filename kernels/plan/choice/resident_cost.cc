@@ -24,8 +24,7 @@ double resident_microseconds(const ConvPlan& plan, const Convolution& conv, cons
   const bool splits_sectors = conv.group_channels() * size_of(conv.type) % kStepBytes != 0;
   const double inner_tiles = 1.0 * std::max(layout.tiles_down - 2, 0) / layout.tiles_down *
                              std::max(layout.tiles_across - 2, 0) / layout.tiles_across;
-  const double pads = (conv.epilogue.bytes.x_zero_point != 0 && conv.window.has_padding()) *
-                      (1 - layout.tile.has_halo * inner_tiles);
+  const double pads = conv.pads_with_zero_point() * (1 - layout.tile.has_halo * inner_tiles);
 
   const double width = layout.tile.pixels / 64.0;
   const auto finish_of = [&](const ResidentFilters& filters, const Epilogue& epilogue) {
