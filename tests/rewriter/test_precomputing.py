@@ -73,12 +73,14 @@ def test_sines_of_a_large_mask_of_ones(device):
     assert work(result) == ["map add", "matmul"]
 
 
-def test_a_mask_of_ones_that_is_indexed_by_the_image(device):
+@pytest.mark.parametrize("gather", ["Gather", "GatherND"])
+def test_a_mask_of_ones_that_is_indexed_by_the_image(device, gather):
     g = Graph(x=OPEN)
     mask = g.Cast(g.Expand(np.ones(1), with_batch(g, [], [6])), to=TO.BOOL)
     images = g.Range(np.array(0), g.Gather(g.Shape("x"), np.array(0)), np.array(1))
     indices = g.Add(g.Mul(g.Unsqueeze(images, ints(1, 2)), ints(6)), np.arange(6))
-    keeps = g.Gather(g.Reshape(mask, ints(-1)), indices)
+    indices = g.Unsqueeze(indices, ints(3)) if gather == "GatherND" else indices
+    keeps = getattr(g, gather)(g.Reshape(mask, ints(-1)), indices)
     scores = g.Where(keeps, g.MatMul("x", g.Transpose("x", perm=[0, 2, 1])), -np.inf)
     result = rewritten(g.model(g.MatMul(g.Softmax(scores), "x")), *BATCHES, device=device)
     (attention,) = steps(result, "attention")

@@ -22,6 +22,7 @@ from convpack._rewriter.instructions import INSTRUCTION_OF
 from convpack._rewriter.layers.arrangement import RESHAPES
 from convpack._rewriter.verify.evaluate import CannotRun, Runner
 
+_GATHERS = {"Gather", "GatherND", "GatherElements"}
 _CASTS = {"Cast", "CastLike"}
 _REDUCTIONS = {f"Reduce{kind}" for kind in ("Sum", "Mean", "Min", "Max", "L2", "SumSquare")}
 _ALONG_AN_AXIS = {"Concat", "Split", "Gather"}
@@ -31,7 +32,7 @@ _FOR_EACH_IMAGE = {"Conv", "ConvTranspose", "BatchNormalization", "InstanceNorma
 VIEWS = {*RESHAPES, "Identity", "Expand", "Tile", "ConstantOfShape", "Transpose", "Slice", "Split"}
 ELEMENTWISE = {*INSTRUCTION_OF, *_CASTS, "Gelu", "Mod"} - {"PRelu"}
 OPERATORS = VIEWS | ELEMENTWISE | _REDUCTIONS | _ALONG_AN_AXIS | _FROM_AN_AXIS | _FOR_EACH_IMAGE
-OPERATORS |= {"MatMul", "Gemm", "Einsum", "CumSum", "Resize", "Upsample", "Pad"}
+OPERATORS |= _GATHERS | {"MatMul", "Gemm", "Einsum", "CumSum", "Resize", "Upsample", "Pad"}
 
 
 class NotComputed(Exception):
@@ -147,7 +148,7 @@ def _only_picks(node: ir.Node) -> bool:
     if node.op_type in ("Resize", "Upsample"):
         crops = attribute(node, "coordinate_transformation_mode") == "tf_crop_and_resize"
         return bool(attribute(node, "mode", "nearest") == "nearest" and not crops)
-    return node.op_type in VIEWS or node.op_type == "Gather"
+    return node.op_type in VIEWS or node.op_type in _GATHERS
 
 
 def _mixed_axes(node: ir.Node, index: int, rank: int) -> Iterable[int]:
