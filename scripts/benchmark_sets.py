@@ -47,7 +47,7 @@ UNTUNED = {
     "tiny_vit_5m_224": Setting("TinyViT-5M", batches=(16,)),
     "ese_vovnet19b_dw": Setting("VoVNet-19, depthwise", batches=(16,)),
     "dla34": Setting("DLA-34", batches=(16,)),
-    "convit_tiny": Setting("ConViT-Ti", batches=(16,)),
+    "crossvit_small_240": Setting("CrossViT-S", (3, 240, 240), (16,)),
     "efficientformer_l1": Setting("EfficientFormer-L1", batches=(16,)),
 }
 
