@@ -215,7 +215,6 @@ def _reshaped(array: Array, x: ir.Value, y: ir.Value) -> Array:
     if starts[0][-1] != starts[1][-1]:
         raise NotComputed
     shared = set(starts[0]) & set(starts[1])
-
     runs_before, runs_after = (_runs_of(own, shared) for own in starts)
     varied = {run for run, size in zip(runs_before, array.shape, strict=True) if size > 1}
     axes = [axis for axis, run in enumerate(runs_before) if run in varied]

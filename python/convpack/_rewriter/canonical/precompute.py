@@ -60,6 +60,7 @@ class _Precomputation:
         self._model, self._graph, self._editor = model, model.graph, _graph.Editor(model)
         self._evaluator = compact.Evaluator(model.opset_imports[""], self._array_of)
         self._computed: dict[ir.Value, _Computed] = {}
+        self._constants: dict[ir.Value, Array] = {}  # Many nodes may look into one large table.
         self._held = self._written = 0
         self._open_sizes = {
             size: (x, axis)
@@ -72,11 +73,13 @@ class _Precomputation:
     def _array_of(self, value: ir.Value) -> Array:
         if (known := self._computed.get(value)) and known.array is not None:
             return known.array
-        array = _graph.constant(value)
-        # An empty one is how a Resize leaves an input out.
-        if array is None or (array.size and not _is_usable(value)):
-            raise NotComputed
-        return compact.compacted(array) if array.size else array
+        if value not in self._constants:
+            array = _graph.constant(value)
+            # An empty one is how a Resize leaves an input out.
+            if array is None or (array.size and not _is_usable(value)):
+                raise NotComputed
+            self._constants[value] = compact.compacted(array) if array.size else array
+        return self._constants[value]
 
     def _has_known_sizes(self, value: ir.Value) -> bool:
         return all(isinstance(size, int) or size in self._open_sizes for size in dims_of(value))
