@@ -5,7 +5,7 @@ import onnx
 import pytest
 
 import convpack
-from convpack._rewriter.canonical import compact, precompute
+from convpack._rewriter.canonical import compact, fold, precompute
 from support.graphs import (
     Graph,
     assert_close,
@@ -164,6 +164,18 @@ def test_a_wrong_constant_is_caught(monkeypatch):
     model = ending(g, g.Mul(g.Softmax(repeated(g, 6, 8)), 1e-6))
     with pytest.raises(convpack.ConvpackError, match="folded wrongly"):
         convpack.rewrite(model)
+
+
+def test_a_folded_constant_that_lost_its_repeats_is_caught(monkeypatch):
+    """Only one that the rewriter repeats again may be smaller than the original's."""
+
+    def spoilt(*arguments, own=fold._Folder._evaluated):
+        return [y[:1] for y in own(*arguments)]
+
+    monkeypatch.setattr(fold._Folder, "_evaluated", spoilt)
+    g = Graph(x=OPEN)
+    with pytest.raises(convpack.ConvpackError, match="folded wrongly"):
+        convpack.rewrite(ending(g, g.Expand(g.normal(8), ints(6, 8))))
 
 
 class Chain:

@@ -56,6 +56,11 @@ def compacted(array: Array) -> Array:
     return array if bits.shape == array.shape else bits.view(array.dtype).copy()
 
 
+def broadcasts_to(array: Array, dims: Sequence[int | str | None]) -> bool:
+    pairs = zip(array.shape, dims, strict=False)
+    return array.ndim == len(dims) and all(own in (1, size) for own, size in pairs)
+
+
 class Evaluator:
     def __init__(self, opset: int, array_of: Callable[[ir.Value], Array]) -> None:
         """`array_of` gives a value's compact array, or raises NotComputed."""

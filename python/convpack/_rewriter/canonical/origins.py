@@ -17,10 +17,12 @@ HALF_TOLERANCE = 2**-6
 class Origin:
     node: ir.Node
     name: str
-    """Of the node's result, to which the constant broadcasts."""
+    """Of the node's result."""
     dtype: ir.DataType | None
     sources: tuple["Origin", ...]
     tolerance: float
+    is_repeated: bool = False
+    """Whether the constant only broadcasts to that result."""
 
     @property
     def was_rounded(self) -> bool:

@@ -6,7 +6,7 @@ ones, and anything else that a model repeats for each image before it works on i
 
 import enum
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import onnx_ir as ir
@@ -152,7 +152,7 @@ class _Precomputation:
         if is_whole:
             array = np.broadcast_to(array, [size or 1 for size in _graph.static_dims(value)])
         new = self._editor.initializer(self._graph, f"{origin.name}/once", array)
-        new.meta[ORIGIN] = origin
+        new.meta[ORIGIN] = replace(origin, is_repeated=not is_whole)
         if not is_whole:
             inputs = [new, self._listed(dims_of(value), value)]
             new = self._insert("Expand", inputs, f"{origin.name}/repeated", value)
@@ -194,10 +194,5 @@ def _cost_of(node: ir.Node) -> _Cost:
 
 
 def _stands_for(value: ir.Value, array: Array) -> bool:
-    dims = dims_of(value)
     has_type = value.dtype is not None and array.dtype == value.dtype.numpy()
-    return (
-        has_type
-        and array.ndim == len(dims)
-        and all(own in (1, size) for own, size in zip(array.shape, dims, strict=True))
-    )
+    return has_type and compact.broadcasts_to(array, dims_of(value))

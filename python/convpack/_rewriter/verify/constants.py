@@ -7,6 +7,7 @@ import onnx_ir as ir
 
 from convpack import _graph
 from convpack._graph import Array
+from convpack._rewriter.canonical.compact import broadcasts_to
 from convpack._rewriter.canonical.origins import HALF_TOLERANCE, ORIGIN
 from convpack._rewriter.verify.advice import Mismatch
 from convpack._rewriter.verify.compare import relative_error
@@ -19,8 +20,7 @@ def verify_constants(folded: Folded, results: Sequence[Array]) -> None:
     for (name, value), expected in zip(folded.items(), results, strict=True):
         origin, actual = value.meta[ORIGIN], _graph.constant(value)
         assert actual is not None and value.dtype is not None
-        pairs = zip(actual.shape, expected.shape, strict=False)
-        if actual.ndim == expected.ndim and all(own in (1, size) for own, size in pairs):
+        if origin.is_repeated and broadcasts_to(actual, expected.shape):
             actual = np.broadcast_to(actual, expected.shape)
         if value.dtype.is_floating_point():
             is_right = relative_error(expected, actual) <= origin.tolerance
@@ -55,7 +55,7 @@ def with_rounded_constants(original: ir.Model, folded: Folded) -> ir.Model:
             const_value=constant.const_value,
         )
         model.graph.register_initializer(given)
-        if any(_graph.is_standard(reader, "Expand") for reader in constant.consumers()):
+        if constant.meta[ORIGIN].is_repeated:
             sizes = editor.node("Shape", [value], editor.name(f"{given.name}/sizes"), None, None)
             name = editor.name(f"{given.name}/repeated")
             repeat = editor.node("Expand", [given, *sizes.outputs], name, None, None)
