@@ -1,6 +1,7 @@
 """Small questions about nodes and values that every pass asks."""
 
 import itertools
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -73,6 +74,17 @@ def rank(value: ir.Value) -> int | None:
 def static_dims(value: ir.Value) -> list[int | None]:
     """None for each size that is not fixed. Some exporters write those as -1."""
     return [size if isinstance(size, int) and size >= 0 else None for size in value.shape or ()]
+
+
+def elements_of(value: ir.Value) -> float:
+    """Infinite unless every size is fixed."""
+    dims = [None] if value.shape is None else static_dims(value)
+    return math.prod(math.inf if size is None else size for size in dims)
+
+
+def constant_value(name: str, array: Array) -> ir.Value:
+    tensor = ir.Tensor(np.array(array, order="C", copy=None), name=name)
+    return ir.val(name, tensor.dtype, tensor.shape, const_value=tensor)
 
 
 def sole_consumer(value: ir.Value) -> ir.Node | None:
@@ -194,8 +206,7 @@ class Editor:
 
     def initializer(self, graph: ir.Graph | None, wish: str, array: Array) -> ir.Value:
         assert graph is not None
-        tensor = ir.Tensor(np.array(array, order="C", copy=None), name=self.name(wish))
-        value = ir.val(tensor.name, tensor.dtype, tensor.shape, const_value=tensor)
+        value = constant_value(self.name(wish), array)
         graph.register_initializer(value)
         return value
 

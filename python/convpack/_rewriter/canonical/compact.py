@@ -102,10 +102,8 @@ class Evaluator:
 
     def _run(self, node: ir.Node, operands: Sequence[Array | None], room: int) -> list[Array]:
         """In ONNX Runtime, since ONNX's reference has only the newest meaning of some operators."""
-        inputs = [
-            None if x is None else _constant(f"x{index}", x.astype(_wide(x.dtype), copy=False))
-            for index, x in enumerate(operands)
-        ]
+        wide = [x if x is None else x.astype(_wide(x.dtype), copy=False) for x in operands]
+        inputs = [x if x is None else _graph.constant_value(f"x{i}", x) for i, x in enumerate(wide)]
         types = [y.dtype.numpy() for y in node.outputs if y.dtype is not None]
         outputs = [ir.val(f"y{index}") for index in range(len(types))]
         if node.op_type in _CASTS:
@@ -116,7 +114,7 @@ class Evaluator:
         opsets = {"": self._opset}
         Inference(opsets, SizeTable()).infer(alone)
         products = count_products([alone], {})
-        if sum(map(elements_of, outputs)) > room or products > self._products_left:
+        if sum(map(_graph.elements_of, outputs)) > room or products > self._products_left:
             raise NotComputed
         self._products_left -= products
         graph = ir.Graph(
@@ -132,16 +130,6 @@ class Evaluator:
             raise NotComputed from error
         with np.errstate(over="ignore"):
             return [y.astype(dtype, copy=False) for y, dtype in zip(results, types, strict=True)]
-
-
-def elements_of(value: ir.Value) -> float:
-    dims = [None] if value.shape is None else _graph.static_dims(value)
-    return math.prod(math.inf if size is None else size for size in dims)
-
-
-def _constant(name: str, array: Array) -> ir.Value:
-    tensor = ir.Tensor(np.array(array, order="C", copy=None), name=name)
-    return ir.val(name, tensor.dtype, tensor.shape, const_value=tensor)
 
 
 def _wide(dtype: np.dtype) -> np.dtype:

@@ -5,7 +5,6 @@ results. This evaluates only operators that are not random and have kept their m
 opset, and verification compares each constant with the original's.
 """
 
-import math
 from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
@@ -170,8 +169,7 @@ class _Folder:
         if any(value.dtype in (None, ir.DataType.STRING) for value in (*inputs, *node.outputs)):
             return None
         # Some operators make far more than they read.
-        dims = [_graph.static_dims(y) if y.shape is not None else [None] for y in node.outputs]
-        written = sum(math.prod(math.inf if n is None else n for n in each) for each in dims)
+        written = sum(map(_graph.elements_of, node.outputs))
         read = sum(x.const_value.size for x in inputs if x.const_value is not None)
         if written > max(read, LARGEST_FOLDED_CONSTANT):
             if not node.op_type.startswith("Gather") or written > self._room_for_tables:

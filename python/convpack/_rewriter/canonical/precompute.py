@@ -148,7 +148,7 @@ class _Precomputation:
 
     def _replace(self, value: ir.Value, array: Array, origin: Origin) -> None:
         # Only a whole constant can be a layer's weights.
-        is_whole = compact.elements_of(value) <= max(array.size, LARGEST_FOLDED_CONSTANT)
+        is_whole = _graph.elements_of(value) <= max(array.size, LARGEST_FOLDED_CONSTANT)
         if is_whole:
             array = np.broadcast_to(array, [size or 1 for size in _graph.static_dims(value)])
         new = self._editor.initializer(self._graph, f"{origin.name}/once", array)
