@@ -99,6 +99,13 @@ const View& Builder::view_of(int step) {
   return views_[step].value();
 }
 
+View Builder::constant_rows(int step, const Format& format, int64_t width) {
+  const Shape& shape = graph_.shape(step);
+  const int last = shape.rank - 1;
+  const void* data = packer_.padded_rows(step, format.type, last < 0 ? 1 : shape[last], width);
+  return View::dense(const_cast<void*>(data), format, shape, last, width);
+}
+
 void Builder::for_each_piece(const std::vector<ImageBatch>& batches, int frames,
                              const Pieces& use) {
   const int64_t most = images_per_launch(batches, frames), images = batches[0].sizes[kN];

@@ -50,6 +50,9 @@ class Builder {
   void build_step(int step);
   const View& view_of(int step);
 
+  // A float constant in that format, with zeros up to `width` along its last axis.
+  View constant_rows(int step, const Format& format, int64_t width);
+
   // builder_views.cc: a view that cannot be made, or that a kernel cannot take, becomes a copy.
   View build_view(int step);
   View build_piece(int step, const Spacing& spacing);
@@ -65,6 +68,7 @@ class Builder {
                 bool is_dense = false);
 
   // builder_programs.cc
+  View operand_for(int tensor, const Program& program, const View& y);
   View repeated_in_runs(const View& operand, const View& y);
   void map(const Program& program, const View& y, std::vector<View> tensors);
   void copy(const View& x, const View& y);
@@ -104,8 +108,7 @@ class Builder {
   View with_rows(const View& view, const Format& format);
   View bias_of(int tensor, const Format& operands, int64_t keys);
   View scores_of(const Attention& a, Shape shape, const std::optional<View>& bias);
-  View room_like(int step, const View& like, const Format& format);
-  View finished(int step, const View& core);
+  View room_like(int step, const View& like, const Format& format, bool is_result);
 
   // builder_products.cc
   View build_layer(int step);

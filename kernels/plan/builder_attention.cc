@@ -47,6 +47,18 @@ std::vector<int> memory_order(const View& like) {
   return order;
 }
 
+// The number by which the program multiplies its core's result, if that is all that it does.
+std::optional<float> sole_factor(const std::vector<steps::Instruction>& program) {
+  using steps::Operand;
+  if (program.size() != 1 || (program[0].op != Op::kMul && program[0].op != Op::kDiv))
+    return std::nullopt;
+  Operand a = program[0].operands[0], b = program[0].operands[1];
+  if (program[0].op == Op::kMul && a.kind == Operand::kNumber) std::swap(a, b);
+  const float factor = program[0].op == Op::kMul ? b.number : 1 / b.number;
+  const bool fits = a.kind == Operand::kResult && b.kind == Operand::kNumber;
+  return fits && std::isnormal(factor) ? std::optional(factor) : std::nullopt;
+}
+
 }  // namespace
 
 View Builder::with_rows(const View& view, const Format& format) {
@@ -57,11 +69,11 @@ View Builder::with_rows(const View& view, const Format& format) {
 }
 
 // Heads that were cut from the channels of tokens thus go back together without a copy.
-View Builder::room_like(int step, const View& like, const Format& format) {
+View Builder::room_like(int step, const View& like, const Format& format, bool is_result) {
   const Shape shape = graph_.job.shapes.of_core(step);
   const int last = shape.rank - 1;
   const int64_t width = round_up<int64_t>(shape[last], 8);
-  if (graph_[step].program.empty() && format == graph_.format(step)) {
+  if (is_result) {
     const std::optional<View> home = placement_.home(step, last);
     if (home && is_written_by(*home, last, width)) return *home;
   }
@@ -72,21 +84,20 @@ View Builder::room_like(int step, const View& like, const Format& format) {
   return placement_.fresh(format, shape, wanted.value_or(own), width);
 }
 
-View Builder::finished(int step, const View& core) {
-  const bool is_whole = graph_[step].program.empty() && core.format == graph_.format(step);
-  return is_whole ? core : build_program(step, core);
-}
-
 View Builder::build_multiplication(int step) {
-  const Format format = graph_.format(graph_[step].x);
+  const Format format = graph_.format(graph_[step].x), result = graph_.format(step);
+  const Format stored = result == format ? format : Format{};
+  const std::optional<float> factor =
+      stored == result ? sole_factor(graph_[step].program) : std::nullopt;
+  const bool is_result = stored == result && (factor || graph_[step].program.empty());
   const View a = with_rows(view_of(graph_[step].x), format);
-  const View y = room_like(step, a, graph_.format(step) == format ? format : Format{});
+  const View y = room_like(step, a, stored, is_result);
   const View& right = view_of(graph_[step].as<steps::Multiplication>()->y);
   const View b = with_rows(transposed(right, swapping_last_two(right.shape.rank)), format);
   add(Multiplication{format.type, y.format.type, stack_of(y.shape), matrices_of(a), matrices_of(b),
                      matrices_of(y), int(rows_of(y.shape)), int(columns_of(y.shape)),
-                     int(columns_of(a.shape))});
-  return finished(step, y);
+                     int(columns_of(a.shape)), factor.value_or(1)});
+  return is_result ? y : build_program(step, y);
 }
 
 // With rows of `keys` elements, in the operands' type or in fp32.
@@ -97,9 +108,7 @@ View Builder::bias_of(int tensor, const Format& operands, int64_t keys) {
   const int last = shape.rank - 1;
   if (graph_[tensor].is<steps::Constant>() && shape[last] == keys &&
       format == graph_.format(tensor)) {
-    const int64_t width = round_up<int64_t>(keys, 8);
-    return View::dense(const_cast<void*>(packer_.padded_rows(tensor, keys, width)), format, shape,
-                       last, width);
+    return constant_rows(tensor, format, round_up<int64_t>(keys, 8));
   }
   shape[last] = keys;
   return with_rows(expanded(view_of(tensor), shape), format);
@@ -113,7 +122,7 @@ View Builder::scores_of(const Attention& a, Shape shape, const std::optional<Vie
   const auto room = [&] { return placement_.fresh(Format{}, shape, last, round_up(a.keys, 8)); };
   const View products = room(), scores = room();
   add(Multiplication{a.type, DataType::kFloat32, a.stack, a.q, a.k, matrices_of(products),
-                     a.queries, a.keys, a.depth});
+                     a.queries, a.keys, a.depth, 1});
   Program program{bias ? 2 : 1};
   program.instructions[0] = {Op::kMul, false, {{Operand::kTensor}, {Operand::kNumber, 0, a.scale}}};
   program.instructions[1] = {Op::kAdd, false, {{Operand::kResult}, {Operand::kTensor, 1}}};
@@ -125,11 +134,12 @@ View Builder::build_attention(int step) {
   const steps::Attention& own = *graph_[step].as<steps::Attention>();
   const Format format = graph_.format(graph_[step].x);
   const View q = with_rows(view_of(graph_[step].x), format), k = with_rows(view_of(own.k), format);
-  const View y = room_like(step, q, format);
+  const bool is_result = graph_[step].program.empty() && format == graph_.format(step);
+  const View y = room_like(step, q, format, is_result);
   const Shape& shape = y.shape;
   if (rows_of(k.shape) == 0) {
     map(copying({Program::Operand::kNumber}), y, {});
-    return finished(step, y);
+    return is_result ? y : build_program(step, y);
   }
   Attention a{format.type, stack_of(shape), matrices_of(q), matrices_of(k)};
   a.v = matrices_of(with_rows(view_of(own.v), format)), a.y = matrices_of(y);
@@ -151,7 +161,7 @@ View Builder::build_attention(int step) {
     a.mask = matrices_of(mask);
   }
   add(a);
-  return finished(step, y);
+  return is_result ? y : build_program(step, y);
 }
 
 }  // namespace convpack::plan

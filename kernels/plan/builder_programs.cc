@@ -1,8 +1,35 @@
+#include "kernels/families/copy/chain.h"
 #include "kernels/plan/builder.h"
 
 namespace convpack::plan {
 
 using namespace steps;
+
+namespace {
+
+bool is_exact_in(DataType type, const Constant& constant) {
+  int index = 0;
+  with_float_type(type, [&](auto element) {
+    const auto is_exact = [](float value) { return float(decltype(element)(value)) == value; };
+    while (index < constant.elements && is_exact(constant[index])) ++index;
+  });
+  return index == constant.elements;
+}
+
+}  // namespace
+
+// A chain's kernel needs all operands in y's type, and in whole runs. A constant can be stored so.
+View Builder::operand_for(int tensor, const Program& program, const View& y) {
+  const int source = graph_[tensor].is<Expand>() ? graph_[tensor].x : tensor;
+  const auto* constant = graph_[source].as<Constant>();
+  if (!constant || is_integer(y.format.type) || !cuda::Chain::of(program)) return view_of(tensor);
+  const int64_t length = constant->shape.empty() ? 1 : constant->shape.back();
+  const int64_t padded = round_up<int64_t>(length, 8);
+  const bool pads = length > 1 && padded > length && y.width(y.shape.rank - 1) >= padded;
+  const bool keeps_type = constant->type == y.format.type;
+  if (keeps_type ? !pads : !is_exact_in(y.format.type, *constant)) return view_of(tensor);
+  return constant_rows(source, y.format, pads ? padded : length);
+}
 
 // An operand that repeats over a large y is worth a launch, if it can then be read in runs.
 View Builder::repeated_in_runs(const View& operand, const View& y) {
@@ -47,12 +74,10 @@ void Builder::copy(const View& x, const View& y) {
 View Builder::build_program(int step, const std::optional<View>& core) {
   const Step& own = graph_[step];
   Program program = own.program.empty() ? copying() : Program{int(own.program.size())};
-  std::vector<View> tensors;
-  std::vector<int> numbers;
+  std::vector<int> numbers;  // Of the tensors. kNone is the core's result.
   const auto index_of = [&](int number) -> uint8_t {
     const size_t index = std::find(numbers.begin(), numbers.end(), number) - numbers.begin();
-    if (index == numbers.size())
-      numbers.push_back(number), tensors.push_back(number == kNone ? *core : view_of(number));
+    if (index == numbers.size()) numbers.push_back(number);
     return index;
   };
   if (core) index_of(kNone);
@@ -73,15 +98,21 @@ View Builder::build_program(int step, const std::optional<View>& core) {
   }
 
   const Shape& shape = graph_.shape(step);
-  const auto whole = std::find_if(tensors.begin(), tensors.end(),
-                                  [&](const View& tensor) { return tensor.shape == shape; });
-  const View y = placement_.room(
-      step, whole != tensors.end() ? whole->inner_axis() : std::max(shape.rank - 1, 0));
-  if (program.length == 1 && program.instructions[0].op == Op::kCopy && whole != tensors.end() &&
-      tensors.size() == 1 &&
+  const auto found = std::find_if(numbers.begin(), numbers.end(), [&](int number) {
+    return (number == kNone ? core->shape : graph_.shape(number)) == shape;
+  });
+  const View* whole = found == numbers.end() ? nullptr
+                      : *found == kNone      ? &*core
+                                             : &view_of(*found);
+  const View y = placement_.room(step, whole ? whole->inner_axis() : std::max(shape.rank - 1, 0));
+  if (program.length == 1 && program.instructions[0].op == Op::kCopy && whole &&
+      numbers.size() == 1 &&
       program.instructions[0].operands[0].kind == Program::Operand::kTensor) {
     copy(*whole, y);
   } else if (!build_compiled_program(step, core, y)) {
+    std::vector<View> tensors;
+    for (int number : numbers)
+      tensors.push_back(number == kNone ? *core : operand_for(number, program, y));
     map(program, y, tensors);
   }
   return y;

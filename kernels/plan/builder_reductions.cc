@@ -56,6 +56,14 @@ Program combining(Reducer reducer, int count) {
   return program;
 }
 
+// Then its operand may be rounded to 16 bits. A logarithm, say, would need the smallest weights.
+bool is_linear(const std::vector<steps::Instruction>& program) {
+  return std::all_of(program.begin(), program.end(), [](const steps::Instruction& instruction) {
+    return instruction.op == Op::kAdd || instruction.op == Op::kMul ||
+           instruction.op == Op::kAffine;
+  });
+}
+
 }  // namespace
 
 // The smallest images that have the means of that step's.
@@ -113,7 +121,18 @@ View Builder::build_reduce(int step) {
     for (Reducing& reducing : reducings(reducer, last, from, result)) add(reducing);
     copy(result, to);
   };
-  return build_core(step, format, x.inner_axis(), 0, [&](const View& y) { unpadded(y, launch); });
+  const int inner = x.inner_axis();
+  if (reducer < Reducer::kSoftmax)
+    return build_core(step, format, inner, 0, [&](const View& y) { unpadded(y, launch); });
+
+  const bool has_rows =
+      axes == std::vector{inner} && x.shape[inner] > 1 && x.plain()->strides[inner] == 1;
+  const int64_t width = has_rows && !is_alone ? x.width(inner) : 0;
+  const bool keeps_type = !is_integer(x.format.type) && x.format == graph_.format(step) &&
+                          reducer == Reducer::kSoftmax && is_linear(graph_[step].program);
+  return build_core(step, keeps_type ? x.format : format, inner, width, [&](const View& y) {
+    has_rows&& y.width(inner) > y.shape[inner] ? launch(y) : unpadded(y, launch);
+  });
 }
 
 }  // namespace convpack::plan

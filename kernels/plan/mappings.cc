@@ -200,9 +200,10 @@ std::vector<Reducing> reducings(Reducer reducer, const std::vector<int>& axes, c
   std::vector<Reducing> result;
   const auto add = [&](const Loops& loops, std::vector<Strided> tensors) {
     Reducing r{reducer};
-    r.columns = inner[0].size, r.elements = elements;
+    r.columns = inner[0].size, r.padded_columns = r.columns + y.spare, r.elements = elements;
     for (const Loop& loop : inner) {
-      const int unit = r.inner.rank == 0 ? kWidth : 1, size = ceil_div<int64_t>(loop.size, unit);
+      const int unit = r.inner.rank == 0 ? kWidth : 1;
+      const int size = r.inner.rank == 0 ? ceil_div(r.padded_columns, kWidth) : loop.size;
       for (int i : {0, 1}) tensors[i].strides[r.inner.rank] = size > 1 ? loop.strides[i] * unit : 0;
       r.inner.append(size);
     }
@@ -212,7 +213,11 @@ std::vector<Reducing> reducings(Reducer reducer, const std::vector<int>& axes, c
     }
     for (int i : {0, 1}) {
       tensors[i].step = inner[0].strides[i];
-      tensors[i].find_runs(kWidth, i == 1 && is_padded ? kWidth : r.columns, r.inner.rank);
+      tensors[i].find_runs(kWidth,
+                           i == 0      ? r.padded_columns
+                           : is_padded ? kWidth
+                                       : r.columns,
+                           r.inner.rank);
       for (const Loop& loop : loops) tensors[i].has_runs &= loop.strides[i] % kWidth == 0;
     }
     r.y = tensors[0], r.x = tensors[1];

@@ -11,7 +11,8 @@ namespace convpack::plan {
 std::vector<Mapping> mappings(const Program& program, const View& y,
                               const std::vector<View>& tensors);
 
-// Both are plain, and y is unpadded. Empty if the reduced axes do not merge into few enough.
+// Both are plain. y is unpadded, or else a softmax's one axis is adjacent in both and padded in y.
+// Empty if the reduced axes do not merge into few enough.
 std::vector<Reducing> reducings(Reducer reducer, const std::vector<int>& axes, const View& x,
                                 const View& y);
 

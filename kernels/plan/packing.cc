@@ -325,16 +325,17 @@ const uint8_t* Packer::lookup(const Lookup& lookup) const {
       key, [&] { return std::vector<char>(lookup.bytes.begin(), lookup.bytes.end()); }));
 }
 
-const void* Packer::padded_rows(int step, int64_t length, int64_t width) const {
-  return graph_.job.constants.get({kPaddedRows, step}, [&] {
+const void* Packer::padded_rows(int step, DataType type, int64_t length, int64_t width) const {
+  return graph_.job.constants.get({kPaddedRows, step, int(type), int(width)}, [&] {
     const steps::Constant& constant = graph_.job.region.constant(step);
-    const int64_t rows = constant.elements / length, element = size_of(constant.type);
-    std::vector<char> padded(rows * width * element);
-    for (int64_t row = 0; row < rows; ++row) {
-      std::memcpy(&padded[row * width * element],
-                  static_cast<const char*>(constant.data) + row * length * element,
-                  length * element);
-    }
+    const int64_t rows = constant.elements / length;
+    std::vector<char> padded(rows * width * size_of(type));
+    with_float_type(type, [&](auto element) {
+      auto* target = reinterpret_cast<decltype(element)*>(padded.data());
+      for (int64_t row = 0; row < rows; ++row, target += width) {
+        for (int64_t i = 0; i < length; ++i) target[i] = constant[row * length + i];
+      }
+    });
     return padded;
   });
 }

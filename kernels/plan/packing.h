@@ -45,8 +45,8 @@ class Packer {
 
   const uint8_t* lookup(const Lookup& lookup) const;
 
-  // A constant whose rows of `length` elements get zeros up to `width`.
-  const void* padded_rows(int step, int64_t length, int64_t width) const;
+  // A constant in that float type, whose rows of `length` elements get zeros up to `width`.
+  const void* padded_rows(int step, DataType type, int64_t length, int64_t width) const;
 
   // A step's constant as it is.
   const void* plain(int step, const void* data, int64_t bytes) const;

@@ -46,12 +46,13 @@ struct Stack {
 // In both problems, each row of an operand or of y starts on 16 bytes, and has adjacent elements.
 // y's rows get zeros up to a multiple of 8 elements.
 
-// y = a times the transpose of b.
+// y = a times the transpose of b, times the scale.
 struct Multiplication {
   DataType type, y_type;  // The second is the first, or fp32.
   Stack stack;
   Matrices a, b, y;
   int rows, columns, depth;
+  float scale;  // Finite, so that the zeros stay.
 };
 
 // As docs/regions.md defines it.

@@ -31,6 +31,7 @@ struct Reducing {
     for (int item = sharer; item < inner.items; item += sharers) {
       const auto position = inner.at<kInnerRank>(item);
       const int count = columns - kWidth * position.coordinates[0];
+      if (count <= 0) continue;
       float values[kWidth];
       x.load(values, start + position.along(x.strides), count);
       if (reducer == Reducer::kSumSquares) {
@@ -68,22 +69,24 @@ struct Reducing {
     const float norm = is_log ? logf(total.sum) : 1 / total.sum;
     for (int item = sharer; item < inner.items; item += sharers) {
       const auto position = inner.at<kInnerRank>(item);
-      const int count = columns - kWidth * position.coordinates[0];
-      float values[kWidth];
-      x.load(values, start + position.along(x.strides), count);
+      const int column = kWidth * position.coordinates[0], count = columns - column;
+      float values[kWidth] = {};
+      if (count > 0) x.load(values, start + position.along(x.strides), count);
       CONVPACK_UNROLL
-      for (float& value : values)
-        value = is_log ? value - total.extreme - norm : expf(value - total.extreme) * norm;
-      y.store(values, y_start + position.along(y.strides), count);
+      for (int i = 0; i < kWidth; ++i) {
+        const float value = values[i] - total.extreme;
+        values[i] = i >= count ? 0 : is_log ? value - norm : expf(value) * norm;
+      }
+      y.store(values, y_start + position.along(y.strides), padded_columns - column);
     }
   }
 
   static constexpr int kInnerRank = 4;
 
   Reducer reducer;
-  Strided x, y;    // Their strides are along `inner`.
-  AxisWalk inner;  // Its first axis counts the runs of `columns` elements.
-  int columns;
+  Strided x, y;                 // Their strides are along `inner`.
+  AxisWalk inner;               // Its first axis counts the runs of `padded_columns` elements.
+  int columns, padded_columns;  // A softmax writes zeros from the one up to the other.
   float elements;
   AxisWalk outer;
   int x_strides[kMaxRank + 1] = {}, y_strides[kMaxRank + 1] = {};  // Along `outer`.

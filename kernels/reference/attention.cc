@@ -78,7 +78,7 @@ void run(const Multiplication& m) {
                  b = read<T>(m.b, position, m.columns, m.depth);
       for (int row = 0; row < m.rows; ++row) {
         Row values;
-        for (const Row& column : b) values.push_back(dot(a[row], column));
+        for (const Row& column : b) values.push_back(m.scale * dot(a[row], column));
         write(values, m.y_type, m.y, position, row);
       }
     }

@@ -128,6 +128,45 @@ def test_linear_attention(device, dtype):
     region.output(region.product(q, region.product(weights, v))).check(device)
 
 
+@dtypes
+@pytest.mark.parametrize("tokens", [16, 49, 196])
+def test_weights_that_are_mixed_with_a_table(device, dtype, tokens):
+    region = Region(dtype)
+    q, k, v = (region.input(2, 3, tokens, 24) for _ in "qkv")
+    scores = region.product(q, region.transpose(k, 0, 1, 3, 2), "mul %0 0.2")
+    gates, table = region.constant(3, 1, 1), region.constant(1, 3, tokens, tokens, dtype=dtype)
+    region.constants[-2:] = np.reshape([0.25, 0.5, 0.75], (3, 1, 1)), abs(region.constants[-1])
+    repeated = region.step("expand", scores.shape, x=table, shape=scores.shape)
+    mixing = f"mul %0 {gates} | add %1 {repeated}"
+    mixed = region.core("softmax", scores.shape, mixing, x=scores, axes=[3])
+    weights = region.map(f"div {mixed} {region.reduce(mixed, 'sum', [3])}", mixed.shape)
+    region.output(region.product(weights, v)).check(device)
+
+
+def test_a_logarithm_gets_the_smallest_weights(device):
+    region = Region("f16")
+    x = region.input(4, 8, values=np.tile(np.arange(0, -40, -5), 4))
+    region.output(region.core("softmax", x.shape, "log %0", x=x, axes=[1])).check(device)
+
+
+@dtypes
+@pytest.mark.parametrize("program", ["mul %0 0.3", "mul -2 %0", "div %0 7"])
+def test_a_product_takes_its_scale(device, dtype, program):
+    region = Region(dtype)
+    x, y = region.input(2, 37, 24), region.transpose(region.input(2, 40, 24), 0, 2, 1)
+    product = region.product(x, y, program)
+    region.output(product).check(device)
+    steps = [launch["steps"] for launch in region.plan()["launches"]]
+    assert steps.count([int(product.name[1:])]) == 1
+
+
+@pytest.mark.parametrize("program", ["div 3 %0", "mul %0 %0", "mul %0 inf", "div %0 0"])
+def test_other_factors_follow_a_product(device, program):
+    region = Region("f32")
+    x, y = (region.known(*shape, scale=0.1, mean=1)[0] for shape in ((5, 8), (8, 3)))
+    region.output(region.product(x, y, program)).check(device)
+
+
 def test_heads_are_cut_and_joined_without_a_copy(device):
     region = Region()
     packed = region.reshape(region.matmul(region.input(2, 37, 64), 192), 2, 37, 3, 4, 16)

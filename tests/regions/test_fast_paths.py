@@ -1,4 +1,4 @@
-"""The faster kernels for transpositions, short softmaxes, pools and depthwise multipliers."""
+"""The faster kernels for transpositions, chains, softmaxes, pools and depthwise multipliers."""
 
 import numpy as np
 import pytest
@@ -27,7 +27,7 @@ def test_planes_become_padded_channels(device, dtype, channels):
 
 
 @pytest.mark.parametrize("dtype", ["f16", "bf16", "f32"])
-@pytest.mark.parametrize("length", [8, 16, 24, 72, 256, 264])
+@pytest.mark.parametrize("length", [8, 16, 24, 72, 256, 264, 1000, 1024, 1032])
 def test_short_softmax(device, dtype, length):
     region = Region(dtype)
     x = region.slice(region.input(3, 67, length + 16), 2, 8, length + 8)
@@ -35,6 +35,42 @@ def test_short_softmax(device, dtype, length):
     region.feeds["x0"][2] -= 200
     region.output(region.core("softmax", x.shape, x=x, axes=[2]))
     region.check(device)
+
+
+@pytest.mark.parametrize("dtype", ["f16", "bf16", "f32"])
+@pytest.mark.parametrize("log", [0, 1])
+@pytest.mark.parametrize("length", [2, 7, 49, 197, 250, 577, 1030])
+def test_a_softmax_over_padded_rows(device, dtype, log, length):
+    region = Region(dtype)
+    scores = region.product(region.input(2, 37, 8), region.input(2, 8, length))
+    weights = region.core("softmax", scores.shape, x=scores, axes=[2], log=log)
+    region.output(region.matmul(weights, 16)).check(device)
+
+
+@pytest.mark.parametrize("dtype", ["f16", "bf16", "f32"])
+@pytest.mark.parametrize("op", ["sub", "div"])
+@pytest.mark.parametrize("other", [(3, 35, 24), (3, 35, 1), (24,)])
+def test_a_chain_subtracts_and_divides(device, dtype, op, other):
+    region = Region(dtype)
+    (x, a), (y, b) = region.known(3, 35, 24), region.known(*other, scale=0.2, mean=2)
+    region.output(region.map(f"relu {x} | {op} %1 {y} | {op} %2 {y}", x.shape))
+    function = {"sub": np.subtract, "div": np.divide}[op]
+    region.assert_close(region.run(device), expected=[function(function(np.maximum(a, 0), b), b)])
+
+
+@pytest.mark.parametrize("shape", [(), (1, 1), (19,), (5, 1), (5, 19)])
+@pytest.mark.parametrize(("value", "dtype"), [(1, "f32"), (1 + 2**-12, "f32"), (1, "f16")])
+def test_a_constant_in_a_chain_keeps_all_of_its_bits(device, shape, value, dtype):
+    region = Region("f16")
+    ones = region.product(
+        region.input(2, 5, 1, values=np.ones(10)), region.input(1, 19, values=np.ones(19))
+    )
+    table = region.constant(*shape, dtype=dtype)
+    values = value + np.arange(np.prod(shape)).reshape(shape) / 1024
+    region.constants[-1] = values
+    difference = region.map(f"sub {ones} {table} | mul %1 {ones}", ones.shape)
+    region.output(region.product(difference, region.input(19, 19, values=np.eye(19))))
+    np.testing.assert_array_equal(region.run(device)[0], np.broadcast_to(1 - values, ones.shape))
 
 
 @pytest.mark.parametrize("grids", [("u8:0.05:131", "i8:0.004:-128"), ("i8:0.1:3", "u8:0.002:0")])

@@ -129,7 +129,7 @@ def test_a_softmax_between_products_writes_its_own_padded_rows(device, keys):
     weights = region.core("softmax", scores.shape, x=scores, axes=[3])
     region.output(region.product(weights, k))
     own = [each for each in region.plan()["launches"] if each["steps"] == [int(weights.name[1:])]]
-    assert [launch["kind"] for launch in own] == ["reduce", "map"]  # The second writes the zeros.
+    assert [launch["kind"] for launch in own] == ["reduce"]
     region.check(device)
 
 

@@ -52,9 +52,11 @@ __device__ __forceinline__ void store_sums(const float (&sums)[Count], T* first,
 }
 
 template <class T, int Count>
-__device__ __forceinline__ void store_product(const float (&sums)[Count], const Multiplication& m,
+__device__ __forceinline__ void store_product(float (&sums)[Count], const Multiplication& m,
                                               Stack::Position position, int row, int column,
                                               char* panel) {
+#pragma unroll
+  for (float& sum : sums) sum *= m.scale;
   const auto store = [&](auto element) {
     store_sums(sums, position.row<decltype(element)>(m.y, row) + column, m.y.row_stride,
                m.rows - row, m.columns - column, panel);

@@ -1,6 +1,18 @@
 #include "kernels/families/copy/chain.h"
 
 namespace convpack::cuda {
+namespace {
+
+Chain::Link::Join join_of(Op op) {
+  using Link = Chain::Link;
+  return op == Op::kAdd   ? Link::kAdd
+         : op == Op::kSub ? Link::kSubtract
+         : op == Op::kMul ? Link::kMultiply
+         : op == Op::kDiv ? Link::kDivide
+                          : Link::kNone;
+}
+
+}  // namespace
 
 std::optional<Chain> Chain::of(const Program& program) {
   using Operand = Program::Operand;
@@ -28,8 +40,8 @@ std::optional<Chain> Chain::of(const Program& program) {
 
     const bool has_numbers = b.kind <= Operand::kNumber && c.kind <= Operand::kNumber;
     Link* link = nullptr;
-    if (commutes && takes(b) && (link = link_for(kJoined))) {
-      link->join = op == Op::kAdd ? Link::kAdd : Link::kMultiply;
+    if (join_of(op) != Link::kNone && takes(b) && (link = link_for(kJoined))) {
+      link->join = join_of(op);
     } else if (has_numbers && (commutes || op == Op::kAffine) && (link = link_for(kScaled))) {
       (op == Op::kAdd ? link->bias : link->scale) = b.number;
       if (op == Op::kAffine) link->bias = c.number;

@@ -21,6 +21,14 @@ struct ChainArguments {
   Sweep sweep;
 };
 
+// An exact division is slow for a zero. The other errs by two units in the last of 24 bits.
+template <class T>
+__device__ __forceinline__ float quotient(float x, float y) {
+  if constexpr (sizeof(T) == 4) return x / y;
+  asm("div.full.f32 %0, %0, %1;" : "+f"(x) : "f"(y));
+  return x;
+}
+
 template <class T, int Width, int Rank>
 __global__ void __launch_bounds__(kThreads, kIsByte<T> ? 5 : 6)
     chain_kernel(const __grid_constant__ ChainArguments a) {
@@ -61,10 +69,18 @@ __global__ void __launch_bounds__(kThreads, kIsByte<T> ? 5 : 6)
     for (float& value : values) value = value * link.scale + link.bias;
     if (link.join != Chain::Link::kNone) {
       const Format& format = m.tensors[next++].format;
+      const auto join = [&](auto combine) {
 #pragma unroll
-      for (int i = 0; i < kItems * Width; ++i) {
-        const float other = value_of(runs[1][i / Width], i % Width, format);
-        values[i] = link.join == Chain::Link::kAdd ? values[i] + other : values[i] * other;
+        for (int i = 0; i < kItems * Width; ++i)
+          values[i] = combine(values[i], value_of(runs[1][i / Width], i % Width, format));
+      };
+      const float sign = link.join == Chain::Link::kSubtract ? -1 : 1;
+      if (!std::is_integral_v<T> && link.join == Chain::Link::kDivide) {
+        join([](float x, float y) { return quotient<T>(x, y); });
+      } else {
+        join([&](float x, float y) {
+          return link.join == Chain::Link::kMultiply ? x * y : x + sign * y;
+        });
       }
 #pragma unroll
       for (int i = 0; i < kItems; ++i) runs[1][i] = runs[2][i];
@@ -108,6 +124,9 @@ bool launch_chain(const Mapping& mapping, const Queue& queue) {
       return false;
   }
   if (is_integer(type)) {
+    // Their kernels have no registers to spare for it.
+    const auto divides = [](const Chain::Link& link) { return link.join == Chain::Link::kDivide; };
+    if (std::any_of(chain->links, std::end(chain->links), divides)) return false;
     size_of(type) == 1 ? launch_with<uint8_t, 8>(a, queue) : launch_with<uint16_t, 8>(a, queue);
   } else {
     with_float_type(type, [&](auto element) {

@@ -12,7 +12,7 @@ struct Chain {
 
   // A scale and a bias, then the next tensor, and then an activation.
   struct Link {
-    enum Join { kNone, kAdd, kMultiply };
+    enum Join { kNone, kAdd, kSubtract, kMultiply, kDivide };
 
     float scale = 1, bias = -0.f;
     Join join = kNone;
