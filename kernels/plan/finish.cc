@@ -21,7 +21,8 @@ class Matcher {
     if (found == others.end() || finish_.float8_scale) return false;
     const int position = found - others.begin();
     others.erase(found);
-    if (std::any_of(others.begin(), others.end(), is_head)) return false;
+    if (std::any_of(others.begin(), others.end(), is_head))
+      return instruction.op == Op::kMul && take_square();
     return take_affine(instruction.op, position, others) ||
            (instruction.op == Op::kAdd && take_residual(others[0])) ||
            (position == 0 && take_activation(instruction.op, others));
@@ -61,6 +62,15 @@ class Matcher {
     if (operand.kind != Operand::kTensor || finish_.residual != kNone) return false;
     finish_.place = finish_.is_affine() ? Residual::kBefore : Residual::kAfter;
     finish_.residual = operand.index;
+    return true;
+  }
+
+  bool take_square() {
+    if (finish_.activation != Activation::kRelu || finish_.after ||
+        finish_.place == Residual::kAfter) {
+      return false;
+    }
+    finish_.activation = Activation::kSquaredRelu;
     return true;
   }
 

@@ -24,6 +24,7 @@ class Activation {
     kGeluTanh,
     kMish,
     kElu,
+    kSquaredRelu,  // Two instructions: a ReLU, and its result times itself.
   };
 
   Activation(Kind kind = kIdentity, float alpha = 0, float beta = 0)
@@ -175,6 +176,7 @@ class Activation {
       return each(values, [=](float x) { return smaller(larger(a * x + b, 0.f), 1.f); });
     if (is(kMish)) return each(values, [](float x) { return mish(x); });
     if (is(kElu)) return each(values, [=](float x) { return x < 0.f ? a * (exp(x) - 1.f) : x; });
+    if (is(kSquaredRelu)) return each(values, [](float x) { return squared(larger(x, 0.f)); });
     if (is(kGeluTanh))
       each(values, [=](float x) { return x * sigmoid(2.f * x * (a + b * x * x)); });
   }
@@ -184,6 +186,8 @@ class Activation {
     CONVPACK_UNROLL
     for (int i = 0; i < Count; ++i) values[i] = function(values[i]);
   }
+
+  static CONVPACK_PORTABLE float squared(float x) { return x * x; }
 
   static CONVPACK_PORTABLE float saturated(float x) {
 #ifdef __CUDA_ARCH__

@@ -58,6 +58,29 @@ def test_a_chain_subtracts_and_divides(device, dtype, op, other):
     region.assert_close(region.run(device), expected=[function(function(np.maximum(a, 0), b), b)])
 
 
+@pytest.mark.parametrize("dtype", ["f16", "bf16", "f32"])
+@pytest.mark.parametrize(
+    ("program", "is_epilogue"),
+    [
+        ("relu {x} | mul %1 %1", True),
+        ("add {x} {other} | relu %1 | mul %2 %2 | affine %3 0.9 -0.4", True),
+        ("relu {x} | mul %1 %1 | add %2 {other}", True),
+        ("relu {x} | add %1 {other} | mul %2 %2", False),
+        ("relu {x} | add %1 -1 | mul %2 %2", False),
+        ("relu {x} | mul %1 %1 | mul %2 %2", False),
+        ("relu {x} | add %1 %1", False),
+    ],
+)
+def test_a_squared_relu(device, dtype, program, is_epilogue):
+    region = Region(dtype)
+    other = channels_last_input(region, 64, (13, 9), dtype)
+    y = region.conv(other, 64, 3, program.format(x="%0", other=other))
+    alone = region.map(program.format(x=other, other=other), other.shape)
+    region.output(*(region.transpose(each, 0, 2, 3, 1) for each in (y, alone))).check(device)
+    steps = [launch["steps"] for launch in region.plan()["launches"]]
+    assert (steps.count([int(y.name[1:])]) == 1) == is_epilogue
+
+
 @pytest.mark.parametrize("shape", [(), (1, 1), (19,), (5, 1), (5, 19)])
 @pytest.mark.parametrize(("value", "dtype"), [(1, "f32"), (1 + 2**-12, "f32"), (1, "f16")])
 def test_a_constant_in_a_chain_keeps_all_of_its_bits(device, shape, value, dtype):

@@ -44,6 +44,8 @@ SPELLINGS = [
     ("gelu_tanh", 13, lambda g, x: gelu_tanh(g, x, g.Mul(x, g.Mul(x, x)))),
     ("mish", 18, lambda g, x: g.Mish(x)),
     ("mish", 9, lambda g, x: g.Mul(g.Tanh(g.Softplus(x)), x)),
+    ("relu mul", 13, lambda g, x: g.Pow(g.Relu(x), 2.0)),
+    ("relu mul", 13, lambda g, x: g.Mul(*[g.Relu(x)] * 2)),
     ("elu", 9, lambda g, x: g.Elu(x, alpha=0.7)),
     ("tanh", 9, lambda g, x: g.Tanh(x)),
     ("softplus", 9, lambda g, x: g.Softplus(x)),
@@ -86,6 +88,10 @@ def test_spellings(device, name, opset, spelling):
         lambda g, x: g.Mul(x, g.Tanh(g.Softplus(g.Mul(x, 2.0)))),
         lambda g, x: g.Mul(x, g.Add(g.Softplus(x), 1.0)),
         lambda g, x: g.Mul(g.Relu(x), 0.0),
+        lambda g, x: g.Pow(g.Relu(x), 3.0),
+        lambda g, x: g.Pow(2.0, g.Relu(x)),
+        lambda g, x: g.Pow(g.Add(g.Relu(x), 1.0), 2.0),
+        lambda g, x: g.Pow(g.Relu(x), np.full((1, 1, 1, 1, 1), 2, np.float32)),
     ],
 )
 def test_near_misses_compute_the_same(near_miss):

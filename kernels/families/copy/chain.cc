@@ -37,6 +37,11 @@ std::optional<Chain> Chain::of(const Program& program) {
     if (commutes && (a.kind == Operand::kNumber || b.kind == Operand::kResult)) std::swap(a, b);
     if (at == 0 ? !takes(a) : a.kind != Operand::kResult || a.index != at - 1) return std::nullopt;
     if (op == Op::kCopy) continue;
+    if (op == Op::kMul && b.kind == Operand::kResult && b.index == at - 1 &&
+        program.instructions[at - 1].op == Op::kRelu) {
+      chain.links[chain.link_count - 1].activation = Activation::kSquaredRelu;
+      continue;
+    }
 
     const bool has_numbers = b.kind <= Operand::kNumber && c.kind <= Operand::kNumber;
     Link* link = nullptr;

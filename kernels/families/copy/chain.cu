@@ -1,5 +1,4 @@
 // The interpreter waits for each load in turn. This starts all loads of a few items first.
-#include "kernels/families/copy/chain.h"
 #include "kernels/families/copy/compiled.h"
 #include "kernels/families/support/grid_runs.cuh"
 #include "kernels/families/support/launch.cuh"
@@ -111,22 +110,21 @@ void launch_with(ChainArguments& a, const Queue& queue) {
 
 }  // namespace
 
-bool launch_chain(const Mapping& mapping, const Queue& queue) {
-  const std::optional<Chain> chain = Chain::of(mapping.program);
+bool launch_chain(const Mapping& mapping, const Chain& chain, const Queue& queue) {
   const DataType type = mapping.y.format.type;
-  if (!chain || !RunWriter::suits(mapping.y.format) || (is_integer(type) && mapping.width != 8) ||
+  if (!RunWriter::suits(mapping.y.format) || (is_integer(type) && mapping.width != 8) ||
       !mapping.y.has_runs || mapping.walk.rank > kLongRank)
     return false;
-  ChainArguments a{mapping, *chain, RunWriter(mapping.y.format)};
-  for (int t = 0; t < chain->tensor_count; ++t) {
-    const Strided& tensor = a.mapping.tensors[t] = mapping.tensors[chain->tensors[t]];
+  ChainArguments a{mapping, chain, RunWriter(mapping.y.format)};
+  for (int t = 0; t < chain.tensor_count; ++t) {
+    const Strided& tensor = a.mapping.tensors[t] = mapping.tensors[chain.tensors[t]];
     if (!are_alike(tensor.format.type, type) || !(tensor.has_runs || tensor.step == 0))
       return false;
   }
   if (is_integer(type)) {
     // Their kernels have no registers to spare for it.
     const auto divides = [](const Chain::Link& link) { return link.join == Chain::Link::kDivide; };
-    if (std::any_of(chain->links, std::end(chain->links), divides)) return false;
+    if (std::any_of(chain.links, std::end(chain.links), divides)) return false;
     size_of(type) == 1 ? launch_with<uint8_t, 8>(a, queue) : launch_with<uint16_t, 8>(a, queue);
   } else {
     with_float_type(type, [&](auto element) {

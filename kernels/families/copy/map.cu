@@ -58,8 +58,10 @@ void launch_resample(const Resampling& r, const Queue& queue) {
 }  // namespace
 
 void run(const Mapping& mapping, const Queue& queue) {
-  if (launch_byte_table(mapping, queue) || launch_chain(mapping, queue) ||
-      launch_transposition(mapping, queue))
+  if (launch_byte_table(mapping, queue)) return;
+  const std::optional<Chain> chain = Chain::of(mapping.program);
+  if (chain &&
+      (launch_chain(mapping, *chain, queue) || launch_transposition(mapping, *chain, queue)))
     return;
   mapping.width == 8 ? launch_map<8>(mapping, queue) : launch_map<4>(mapping, queue);
 }

@@ -1,7 +1,6 @@
 // A chain of one tensor, whose adjacent elements lie across the result's runs: most often on its
 // way from channels-last to a model's output, or back. A thread turns a block over in its
 // registers, so both sides move in runs.
-#include "kernels/families/copy/chain.h"
 #include "kernels/families/copy/compiled.h"
 #include "kernels/families/support/grid_runs.cuh"
 #include "kernels/families/support/launch.cuh"
@@ -89,19 +88,18 @@ std::optional<int> axis_of_runs(const Mapping& m, const Strided& x) {
 
 }  // namespace
 
-bool launch_transposition(const Mapping& m, const Queue& queue) {
+bool launch_transposition(const Mapping& m, const Chain& chain, const Queue& queue) {
   // A thread takes four times the interpreter's work, so fewer would leave most of the GPU idle.
   constexpr int kLeastItems = 1 << 13, kMostTogether = 8;
-  const std::optional<Chain> chain = Chain::of(m.program);
-  if (!chain || chain->tensor_count != 1 || m.walk.items < kLeastItems) return false;
-  const Strided& x = m.tensors[chain->tensors[0]];
+  if (chain.tensor_count != 1 || m.walk.items < kLeastItems) return false;
+  const Strided& x = m.tensors[chain.tensors[0]];
   const std::optional<int> across = axis_of_runs(m, x);
   if (!across || !m.y.has_runs || is_integer(m.y.format.type) ||
       (is_integer(x.format.type) && size_of(x.format.type) > 1)) {
     return false;
   }
   TranspositionArguments a{
-      *chain,          x, m.y, {}, m.walk.sizes[*across].value(), m.y.strides[*across], m.columns,
+      chain,           x, m.y, {}, m.walk.sizes[*across].value(), m.y.strides[*across], m.columns,
       m.padded_columns};
   for (Strided* tensor : {&a.x, &a.y}) std::fill_n(tensor->strides, kMaxRank + 1, 0);
   const auto append = [&](int size, int64_t x_stride, int64_t y_stride) {

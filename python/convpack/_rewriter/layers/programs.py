@@ -170,7 +170,21 @@ class Program:
         self._emit(activation.name, self._current(), *map(self._number, activation.numbers))
         self.pending = activation.after
         self._advance(nodes)
+        if activation.name == "relu" and (square := self._next_square()):
+            x = self._current()
+            self._emit("mul", x, x)
+            self._advance([square])
         return True
+
+    def _next_square(self) -> ir.Node | None:
+        node = self._scope.next_node(self.value)
+        if node is None or node.inputs[0] is not self.value or not is_standard(node, "Mul", "Pow"):
+            return None
+        if node.op_type == "Mul":
+            return node if node.inputs[1] is self.value else None
+        power = _graph.constant(node.inputs[1])
+        is_number = power is not None and power.size == 1 and power.ndim <= self._rank
+        return node if is_number and power == 2 else None
 
     def _absorb_node(self, node: ir.Node) -> None:
         """As the one instruction that it is."""
