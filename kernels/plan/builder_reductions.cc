@@ -131,7 +131,8 @@ View Builder::build_reduce(int step) {
   const bool keeps_type = !is_integer(x.format.type) && x.format == graph_.format(step) &&
                           reducer == Reducer::kSoftmax && is_linear(graph_[step].program);
   return build_core(step, keeps_type ? x.format : format, inner, width, [&](const View& y) {
-    has_rows&& y.width(inner) > y.shape[inner] ? launch(y) : unpadded(y, launch);
+    const bool writes_padding = has_rows && y.width(inner) > y.shape[inner];
+    writes_padding ? launch(y) : unpadded(y, launch);
   });
 }
 

@@ -27,7 +27,7 @@ from convpack._rewriter.format.steps import (
     Type,
 )
 from convpack._rewriter.instructions import INSTRUCTIONS, instruction_of
-from convpack._rewriter.layers.activation import find_activation
+from convpack._rewriter.layers.activation import Activation, find_activation
 from convpack._rewriter.layers.affine import Affine, affine_of, norm_affine
 from convpack._rewriter.layers.float8 import FLOAT8, rounding_at
 from convpack._rewriter.layers.grids import grid_of, known_floats
@@ -170,7 +170,7 @@ class Program:
         self._emit(activation.name, self._current(), *map(self._number, activation.numbers))
         self.pending = activation.after
         self._advance(nodes)
-        if activation.name == "relu" and (square := self._next_square()):
+        if activation == Activation("relu") and (square := self._next_square()):
             x = self._current()
             self._emit("mul", x, x)
             self._advance([square])
