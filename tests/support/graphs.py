@@ -159,8 +159,10 @@ def assert_close(actual, expected, tolerance):
 
 def default_session(model):
     """With the runtime's optimizations, and without the library."""
-    providers = ["CPUExecutionProvider"]
-    return onnxruntime.InferenceSession(model.SerializeToString(), quiet_options(), providers)
+    options, providers = quiet_options(), ["CPUExecutionProvider"]
+    # Without VNNI, the runtime's own 8-bit kernels would saturate.
+    options.add_session_config_entry("session.x64quantprecision", "1")
+    return onnxruntime.InferenceSession(model.SerializeToString(), options, providers)
 
 
 def truly_rounded(model, feeds):
