@@ -93,6 +93,11 @@ def warpgroup_cases(instance, split):
         wide = shift_conv(
             (6, 584, 9, 7), filters, directions_in_runs(104), frames=3, strides=(1, 2), **after
         )
+        # All of their slices do.
+        whole = shift_conv(
+            (6, 768, 9, 7), filters, directions_in_runs(64), frames=3, strides=(2, 1), **after
+        )
+        many_whole = shift_conv((images, 128, 31, 33), filters, directions_in_runs(64))
         many = shift_conv((images, 72, 31, 33), filters, directions, **after)
         # More tiles of one slice than all blocks have stages, so that the loaders fence.
         thin = shift_conv(
@@ -106,7 +111,8 @@ def warpgroup_cases(instance, split):
             shift_conv((3, 512, 5, 7), 8, directions, frames=3, border="keep", strides=(2, 1)),
             tsm,
             wide,
-            *([] if split else [many, thin]),
+            whole,
+            *([] if split else [many, many_whole, thin]),
         ]
     if loader == "tmaadjusted":  # tests/regions has the layer norms.
         many = [
@@ -138,6 +144,8 @@ def warpgroup_cases(instance, split):
         conv((images, 72, 31, 33), filters, **after),
         conv((images // 2, 8, 31, 33), filters, 3),
     ]
+    if tile["resident_blocks"] > 1:  # 100 long blocks, which get a multiprocessor each.
+        many.append(conv((100, 136, 8, tile["pixels"] // 8), 24, 3, **after))
     return cases + ([] if split else many)
 
 

@@ -51,10 +51,7 @@ class ShiftLoader {
   __device__ void skip(int slice) { look_ahead(slice + 2); }
 
   // Of the next slice, unless that is a mixed one.
-  __device__ Voxel tap() const {
-    const int bytes = direction_.flags;
-    return {0, bytes & 0xff, bytes >> 8 & 0xff, bytes >> 16 & 0xff};
-  }
+  __device__ Voxel tap() const { return direction_.tap(); }
 
  private:
   // Each of the two lookups runs a slice before its result is needed.

@@ -43,6 +43,11 @@ struct ShiftRuns {
   static constexpr int kReach = 7;
 
   struct alignas(16) Entry {
+    CONVPACK_PORTABLE Voxel tap() const {
+      const int bytes = flags;
+      return {0, bytes & 0xff, bytes >> 8 & 0xff, bytes >> 16 & 0xff};
+    }
+
     uint32_t needed;
     int offset, offset_at_border;
     uint32_t flags;  // A byte each for its tap's frame, row and column, and then kExistsAtBorder.

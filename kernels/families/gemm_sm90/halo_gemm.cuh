@@ -80,9 +80,9 @@ struct FilterRing {
 
 template <class G>
 __device__ void load_halos(const HaloArguments& a, Pipeline pipeline) {
-  wait_for_previous_kernel();
   for (int tile = blockIdx.x; tile < a.layout.tiles; tile += gridDim.x) {
     const Pixel origin = a.gemm.conv.window.origin(G::place_of(a, tile).corner);
+    if (tile == blockIdx.x) wait_for_previous_kernel();
     for (int slice = 0; slice < a.layout.slices; ++slice, pipeline.advance()) {
       const Barrier filled = pipeline.filled[pipeline.stage];
       pipeline.drained[pipeline.stage].wait(pipeline.parity ^ 1);
@@ -150,7 +150,7 @@ __device__ void multiply_halos(const HaloArguments& a, Pipeline pipeline, Filter
   typename G::Sum sums[G::kProducts][G::kFilters / 2] = {};
   int turn_parity = team ^ 1;
   if (team == 1) pipeline.skip(slices), ring.skip(slices * taps);
-  wait_for_previous_kernel();
+  wait_for_weights(a.gemm.conv.has_constant_weights);  // The loader waits before it brings pixels.
 
   for (int tile = blockIdx.x + team * gridDim.x; tile < a.layout.tiles;
        tile += G::kTeams * gridDim.x) {
@@ -196,16 +196,20 @@ __global__ void __launch_bounds__(G::kThreads, 1)
   extern __shared__ __align__(1024) char swizzled_memory[];
   const Pipeline pipeline(swizzled_memory, a.layout.barriers_at, a.layout.stages);
   const FilterRing ring(pipeline, a.layout);
-  const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), index = threadIdx.x;
-  if (index == 64) prefetch_map(a.maps.x), prefetch_map(a.maps.filters), prefetch_map(a.maps.y);
-  if (index == 96) prefetch_constants(a.gemm);
-  if (index < ring.slots) ring.filled[index].initialize(1), ring.drained[index].initialize(4);
-  pipeline.initialize(/*loaders=*/1, /*team_warps=*/4);
+  const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
+  if (threadIdx.x == 64)
+    prefetch_map(a.maps.x), prefetch_map(a.maps.filters), prefetch_map(a.maps.y);
+#pragma unroll 1
+  for (int slot = warp; slot < ring.slots; slot += G::kThreads / 32) {
+    if (elect_one()) ring.filled[slot].initialize(1), ring.drained[slot].initialize(4);
+  }
+  pipeline.initialize(warp, /*loaders=*/1, /*team_warps=*/4);
 
   if (warp < 4) {
     if constexpr (G::kTradesRegisters) shrink_registers<kLoadingRegisters>();
-    if (index == 0) load_halos<G>(a, pipeline);
-    if (index == 32) load_filters<G>(a, ring);
+    if (warp == 0 && elect_one()) load_halos<G>(a, pipeline);
+    if (warp == 1 && elect_one()) load_filters<G>(a, ring);
+    if (warp == 2 && elect_one()) prefetch_constants(a.gemm);
   } else {
     if constexpr (G::kTradesRegisters) grow_registers<kMultiplyingRegisters>();
     multiply_halos<G, HasEdgeBiases>(a, pipeline, ring, warp - 4);

@@ -42,6 +42,18 @@ bool suits_input(const Convolution& conv) {
   return conv.can_pad_with_zeros() && whole_slices && suits_window_map(conv);
 }
 
+// A block starts wherever the previous kernel first leaves room. So two may share one
+// multiprocessor's path to L2 while others idle, unless each takes over half of shared memory. That
+// also delays their start, which few blocks or short ones do not make up for.
+bool needs_spreading(const WarpgroupTile& tile, int tiles, int splits, int slices,
+                     const Device& device) {
+  constexpr int kLeastLoadedBytes = 256 << 10;
+  const int64_t blocks = int64_t{tiles} * splits;
+  return tile.resident_blocks > 1 && blocks <= usable_multiprocessors(splits, device) &&
+         blocks > device.multiprocessors * 2 / 3 &&
+         int64_t{slices} * tile.stage_bytes() >= kLeastLoadedBytes;
+}
+
 }  // namespace
 
 bool suits_window_map(const Convolution& conv) {
@@ -103,14 +115,17 @@ WarpgroupLayout::WarpgroupLayout(const WarpgroupTile& tile, int splits, const Co
   const int tables =
       warpgroups / table_sharers(tile.filters, tile.warpgroups) * table_bytes(tile.filters, conv);
   const int factor_bytes = conv.has<Gate>() || conv.norm_before() != nullptr ? kFactorBytes : 0;
+  const bool is_spread = needs_spreading(tile, tiles, splits, slices_per_split, device);
+  const int resident = is_spread ? 1 : tile.resident_blocks;
+  const int most_stages = is_spread ? kMaxStages : tile.stages;
   const int budget = std::min(device.shared_bytes_per_block,
-                              device.shared_bytes_per_multiprocessor / tile.resident_blocks - 1024);
+                              device.shared_bytes_per_multiprocessor / resident - 1024);
   const auto bytes_of = [&](int patches) {
     return tile.teams * std::min(tile.pixels, 64 * tile.warpgroups) * patches * kSliceBytes;
   };
   const auto room_beside = [&](int patches) {
     const int rest = bytes_of(patches) + inbox_bytes + tables + kBarrierBytes;
-    return std::min(tile.stages, (budget - rest) / (tile.stage_bytes() + factor_bytes));
+    return std::min(most_stages, (budget - rest) / (tile.stage_bytes() + factor_bytes));
   };
 
   // Waiting for a patch costs each tile a little, and waiting for a residual more.
@@ -133,6 +148,7 @@ WarpgroupLayout::WarpgroupLayout(const WarpgroupTile& tile, int splits, const Co
   table_at = inbox_at + inbox_bytes;
   barriers_at = table_at + tables;
   bytes = barriers_at + kBarrierBytes;
+  if (is_spread) bytes = std::max(bytes, device.shared_bytes_per_multiprocessor / 2);
 
   // Only the end of the filters clips a patch, and not the end of a tile or of a group.
   const bool clips = conv.groups == 1

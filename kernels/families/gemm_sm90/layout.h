@@ -29,6 +29,11 @@ inline int table_bytes(int filters, const Convolution& conv) {
 // Each stage's factors are the gates of so many images, or else a norm's scales and biases.
 constexpr int kGatedImages = 8, kFactorBytes = kGatedImages * kSliceBytes;
 
+// A cluster must fit in one group of multiprocessors, which leaves some over.
+inline int usable_multiprocessors(int splits, const Device& device) {
+  return splits > 2 ? device.multiprocessors * 7 / 8 : device.multiprocessors;
+}
+
 struct WarpgroupLayout {
   static constexpr int kMaxSplits = 4;  // Each block of a cluster must finish some warp's rows.
   static constexpr int kMaxStages = 8, kBarrierBytes = 256;

@@ -74,13 +74,14 @@ struct Pipeline {
         delivered(turn[2]),
         stages(stages) {}
 
-  // The whole block calls it.
-  __device__ void initialize(int loaders, int team_warps) const {
-    const int index = threadIdx.x;
-    if (index < kMaxStages)
-      filled[index].initialize(loaders), drained[index].initialize(team_warps);
-    if (index < 2) turn[index].initialize(team_warps);
-    if (index < kMaxWarps) delivered[index].initialize(1);
+  // The whole block calls it, with eight warps or more. The lanes of one warp would take turns.
+  __device__ void initialize(int warp, int loaders, int team_warps) const {
+    static_assert(kMaxStages <= 8);
+    if (elect_one()) {
+      if (warp < kMaxStages) filled[warp].initialize(loaders), drained[warp].initialize(team_warps);
+      if (warp < 2) turn[warp].initialize(team_warps);
+      if (warp >= 4) delivered[warp - 4].initialize(1);
+    }
     publish_barriers();
     __syncthreads();
   }

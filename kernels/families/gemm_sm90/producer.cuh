@@ -6,42 +6,48 @@
 
 namespace convpack::cuda {
 
-// One thread drives the copy engine, which also does the window's index arithmetic.
+// Of the windows of which a shift's directions are taps.
+template <class Arguments>
+__device__ Voxel shift_origin(const Arguments& a, Pixel output) {
+  const Pixel first = a.maps.pixels.window.origin(output);
+  const auto [clip, frame] = a.gemm.shift.frames.divide(first.n);
+  return {clip, frame - ShiftRuns::kReach, first.h, first.w};
+}
+
+// One thread of each warp drives the copy engine, which also does the window's index arithmetic.
+// A single thread would take longer over a small tile's slice than the engine does. Each has stages
+// of its own, since a parity tells only one phase from the next.
 template <class G>
-__device__ void load_by_tensor_maps(const typename G::Arguments& a, Pipeline pipeline) {
+__device__ void load_by_tensor_maps(const typename G::Arguments& a, Pipeline pipeline, int warp) {
+  wait_for_weights(a.gemm.conv.has_constant_weights);
+  bool is_first = true;
   for (int tile = blockIdx.x; tile < a.layout.tiles; tile += gridDim.x) {
     const BlockPlace place = tile_place<G>(a.gemm, tile);
     const Pixel pixel = a.gemm.indexer(place.first_pixel);
     const WindowFetcher windows(a.maps.pixels, a.gemm.indexer, place.first_pixel);
     const int end_slice = min(place.first_slice + a.layout.slices_per_split, a.layout.slices);
-    const auto start_stage = [&](int index, int slice) {
-      const auto [tap, part] = a.slices_per_tap.divide(slice);
-      pipeline.filled[index].arrive_expecting(G::kStageBytes +
-                                              (G::kAdjusts ? factor_bytes(a.adjustment) : 0));
-      load_box(shared_address(pipeline.memory) + index * G::kStageBytes + G::kPixels * kSliceBytes,
-               a.maps.filters, pipeline.filled[index], part * G::kSliceChannels, tap,
-               place.first_filter);
-    };
-    int unstarted = place.first_slice;
-    if (tile == blockIdx.x) {
-      const int early = a.gemm.conv.has_constant_weights ? pipeline.stages : 0;
 #pragma unroll 1
-      for (int index = 0; index < early && unstarted < end_slice; ++index)
-        start_stage(index, unstarted++);
-      wait_for_previous_kernel();
-    }
     for (int slice = place.first_slice; slice < end_slice; ++slice, pipeline.advance()) {
+      if ((pipeline.stage & 3) != warp) continue;
       const auto [tap, part] = a.slices_per_tap.divide(slice);
-      const Voxel step = WindowFetcher::step_of(a.maps.pixels, tap);
+      Voxel step;
+      if constexpr (G::kShifts) {
+        step = a.gemm.shift.directions[a.gemm.shift.slices[slice] & 0xff].tap();
+      } else {
+        step = WindowFetcher::step_of(a.maps.pixels, tap);
+      }
       const int channel = place.first_channel + part * G::kSliceChannels;
       const uint32_t stage = shared_address(pipeline.memory) + pipeline.stage * G::kStageBytes;
       const Barrier filled = pipeline.filled[pipeline.stage];
-      if (slice >= unstarted) {
-        pipeline.drained[pipeline.stage].wait(pipeline.parity ^ 1);
-        start_stage(pipeline.stage, slice);
-      }
+      pipeline.drained[pipeline.stage].wait(pipeline.parity ^ 1);
+      filled.arrive_expecting(G::kStageBytes + (G::kAdjusts ? factor_bytes(a.adjustment) : 0));
+      load_box(stage + G::kPixels * kSliceBytes, a.maps.filters, filled, part * G::kSliceChannels,
+               tap, place.first_filter);
+      if (is_first) wait_for_previous_kernel(), is_first = false;
       if constexpr (G::kAdjusts) load_factors(a, pipeline, pixel.n, channel);
-      if (!G::kAdjusts && slice >= a.first_joined_slice) {
+      if constexpr (G::kShifts) {
+        load_volume_taps(stage, a.maps.pixels.map, filled, channel, shift_origin(a, pixel), step);
+      } else if (!G::kAdjusts && slice >= a.first_joined_slice) {
         load_taps(stage, a.maps.side, filled, (slice - a.first_joined_slice) * G::kSliceChannels,
                   a.joined_window.origin(pixel), {});
       } else {
@@ -82,9 +88,7 @@ __device__ void load_shifted(const typename G::Arguments& a, Pipeline pipeline, 
   for (int tile = blockIdx.x; tile < a.layout.tiles; tile += gridDim.x) {
     const BlockPlace place = tile_place<G>(a.gemm, tile);
     typename G::ShiftedPixels pixels(a.gemm, place);
-    const Pixel first = a.maps.pixels.window.origin(a.gemm.indexer(place.first_pixel));
-    const auto [clip, frame] = a.gemm.shift.frames.divide(first.n);
-    const Voxel origin{clip, frame - ShiftRuns::kReach, first.h, first.w};
+    const Voxel origin = shift_origin(a, a.gemm.indexer(place.first_pixel));
     const int end_slice = min(place.first_slice + a.layout.slices_per_split, a.layout.slices);
     uint64_t threads_slices = a.shift_loads.by_threads >> place.first_slice;
     if (tile == blockIdx.x) wait_for_previous_kernel();

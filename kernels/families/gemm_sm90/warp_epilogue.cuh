@@ -5,6 +5,7 @@
 
 #include "kernels/families/gemm_sm90/pipeline.cuh"
 #include "kernels/families/support/integers.cuh"
+#include "kernels/families/support/launch.cuh"
 #include "kernels/families/support/pairs.cuh"
 
 namespace convpack::cuda {
@@ -49,8 +50,10 @@ class WarpEpilogue {
   // Starts the loads that `finish` needs. The whole warpgroup calls it.
   __device__ void prepare(const typename G::Place& place) {
     place_ = place;
+    const bool is_first = table_filter_ < 0;
     table_is_new_ = place.first_filter != table_filter_;
     if (table_is_new_) load_table();
+    if (is_first && has_residual()) wait_for_previous_kernel();
     if (lane() != 0 || !is_finisher() || !expects_delivery()) return;
     const int bytes = has_residual() ? load_residuals(0) : 0;
     delivered_.arrive_expecting(bytes + (splits() - 1) * kSumBytes);

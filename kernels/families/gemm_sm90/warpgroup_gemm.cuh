@@ -75,7 +75,7 @@ __device__ void multiply_tiles(const typename G::Arguments& a, Pipeline pipeline
   typename G::Sum sums[G::kProducts][G::kFilters / 2] = {};
   int turn_parity = team ^ 1;
   if (team == 1) pipeline.skip(slices);
-  wait_for_previous_kernel();
+  wait_for_weights(a.gemm.conv.has_constant_weights);  // The loaders wait before they bring pixels.
 
   for (int tile = blockIdx.x + team * gridDim.x; tile < a.layout.tiles;
        tile += G::kTeams * gridDim.x) {
@@ -137,17 +137,18 @@ __global__ void __launch_bounds__(G::kThreads, G::kResidentBlocks)
     prefetch_map(a.maps.y);
     if (G::kAdjusts && !a.adjustment.standardizes) prefetch_map(a.maps.side);
   }
-  if (threadIdx.x == 64) prefetch_constants(a.gemm);
-  pipeline.initialize(G::kShifts ? 1 + 128 : 1, 4 * G::kWarpgroups);
+  const bool threads_load = G::kShifts && a.shift_loads.by_threads != 0;
+  pipeline.initialize(warp, threads_load ? 1 + 128 : 1, 4 * G::kWarpgroups);
   if (gridDim.y > 1) synchronize_cluster();
 
   if (warp < 4) {
     if constexpr (G::kTradesRegisters) shrink_registers<kLoadingRegisters>();
-    if constexpr (G::kShifts) {
+    if (warp == 3 && elect_one()) prefetch_constants(a.gemm);
+    if (!threads_load) {
+      if (elect_one()) load_by_tensor_maps<G>(a, pipeline, warp);
+    } else if constexpr (G::kShifts) {
       a.layout.loaders_fence ? load_shifted<G, true>(a, pipeline, warp)
                              : load_shifted<G, false>(a, pipeline, warp);
-    } else if (threadIdx.x == 0) {
-      load_by_tensor_maps<G>(a, pipeline);
     }
   } else {
     if constexpr (G::kTradesRegisters) grow_registers<kMultiplyingRegisters>();

@@ -4,6 +4,7 @@
 #include "kernels/families/gemm_sm90/ptx.cuh"
 #include "kernels/families/gemm_sm90/tensor_maps.h"
 #include "kernels/families/resident/layout.h"
+#include "kernels/families/support/launch.cuh"
 #include "kernels/families/support/sweep.h"
 
 namespace convpack::cuda {
@@ -103,15 +104,20 @@ inline __device__ void load_shortcut_tile(const ResidentArguments& a, int tile, 
   }
 }
 
-template <class T, bool HasShortcut>
+// The first tile finds its place before it waits for the previous kernel.
+template <class T, bool HasShortcut, bool IsFirst>
 __device__ void load_tile(const ResidentArguments& a, int tile, uint32_t target, Barrier filled) {
   const ResidentLayout& layout = a.layout;
   const ResidentFilters& own = layout.filters[kOwnLayer];
   const CUtensorMap& map = a.maps.x;
   filled.arrive_expecting(layout.boxes * layout.box_rows * layout.box_columns * own.slice_bytes +
                           HasShortcut * (layout.stage_bytes - layout.shortcut_at));
-  if constexpr (HasShortcut) load_shortcut_tile(a, tile, target + layout.shortcut_at, filled);
+  if constexpr (HasShortcut) {
+    if constexpr (IsFirst) wait_for_previous_kernel();
+    load_shortcut_tile(a, tile, target + layout.shortcut_at, filled);
+  }
   const auto each_slice = [&](const auto& load) {
+    if constexpr (IsFirst && !HasShortcut) wait_for_previous_kernel();
 #pragma unroll 1
     for (int slice = 0; slice < own.slices; ++slice, target += layout.box_bytes)
       load(slice * own.slice_bytes / int{sizeof(T)});

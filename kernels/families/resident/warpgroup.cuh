@@ -5,7 +5,6 @@
 #include "generated/wgmma.cuh"
 #include "kernels/families/resident/results.cuh"
 #include "kernels/families/resident/transfers.cuh"
-#include "kernels/families/support/launch.cuh"
 
 namespace convpack::cuda {
 
@@ -27,14 +26,17 @@ class ResidentWarpgroup {
         filled_(has_filters_[1 + number_ * ResidentLayout::kBarriers]),
         delivered_(filled_[ResidentLayout::kMaxStages]),
         tile_(blockIdx.z + number_ * gridDim.z) {
-    if (threadIdx.x <= layout_.warpgroups * ResidentLayout::kBarriers)
-      has_filters_[threadIdx.x].initialize(threadIdx.x == 0 ? layers + HasShortcut : 1);
+    static_assert(ResidentLayout::kBarriers == 4);
+    if (elect_one()) {
+      filled_[warp_].initialize(1);
+      if (warp == 0) has_filters_.initialize(layers + HasShortcut);
+    }
     if (threadIdx.x == 32) prefetch_map(a.maps.x), prefetch_map(a.maps.y[layers - 1]);
     if (threadIdx.x == 64 && has_residual()) prefetch_map(a.maps.residual);
     publish_barriers();
     __syncthreads();
+    wait_for_weights(a.has_constant_weights);
     if (warp == 3) {
-      wait_for_weights(a.has_constant_weights);
 #pragma unroll
       for (int layer = 0; layer < layers; ++layer) {
         if (elect_one()) load_filters<T>(a, layer, memory_, has_filters_);
@@ -45,11 +47,13 @@ class ResidentWarpgroup {
         prefetch_table(a, kShortcutLayer);
       }
     }
-    wait_for_previous_kernel();
-    load_stage(tile_, 0);
-    if (loads_residual() && has_tile() && moves_patches())
+    // Only those who load wait for the previous kernel. The others wait for their loads.
+    load_stage</*IsFirst=*/true>(tile_, 0);
+    if (loads_residual() && has_tile() && moves_patches()) {
+      wait_for_previous_kernel();
       load_residuals(a, tile_, 0, layers > 1 ? passes_of(a, kOwnLayer) : 1, patch_at(0),
                      delivered_);
+    }
     if constexpr (kIsByte<T>) copy_lookups(layers);
     has_filters_.wait(0);
     // It would have held up what is needed first.
@@ -170,9 +174,10 @@ class ResidentWarpgroup {
     if (has_any) __syncthreads();
   }
 
+  template <bool IsFirst = false>
   __device__ void load_stage(int tile, int stage) const {
     if (warp_ == 1 && tile < layout_.tiles && elect_one())
-      load_tile<T, HasShortcut>(a_, tile, memory_ + stage_at(stage), filled_[stage]);
+      load_tile<T, HasShortcut, IsFirst>(a_, tile, memory_ + stage_at(stage), filled_[stage]);
   }
 
   __device__ void wait_for_pixels() const {

@@ -95,9 +95,8 @@ double warpgroup_gemm_microseconds(const ConvPlan& plan, const Convolution& conv
 
   const WarpgroupTile& tile = kWarpgroupTiles[plan.tile];
   const WarpgroupLayout layout(tile, plan.splits, conv, device);
-  // A cluster must fit in one group of multiprocessors, which leaves some over.
-  const int usable = plan.splits > 2 ? device.multiprocessors * 7 / 8 : device.multiprocessors;
-  const int tiles = ceil_div(layout.tiles * plan.splits, usable);
+  const int tiles =
+      ceil_div(layout.tiles * plan.splits, usable_multiprocessors(plan.splits, device));
   const int together = std::min(tiles, tile.teams * tile.resident_blocks);
 
   const double area = tile.rows() * tile.filters / (64.0 * 64.0);
