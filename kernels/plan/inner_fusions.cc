@@ -37,48 +37,95 @@ std::vector<int> views_of_rows(const Graph& graph, int image) {
                                                                                : std::vector<int>{};
 }
 
+// Whether the cost model can take the layer and its neighbours whole.
+bool is_one_piece(const Graph& graph, const Layer& depthwise) {
+  const Shape &x = graph.shape(depthwise.x), &y = graph.shape(depthwise.step);
+  const int64_t elements = std::max(x.elements(), y.elements());
+  return elements / x[1] * DepthwiseBlock::kMaxExpandedChannels <= kMaxElements &&
+         elements <= kMaxElements / 2;
+}
+
+// This and the next two are for the cost model, and have no addresses.
+Image images_like(const Shape& shape, int64_t channels) {
+  const int c = padded_width(channels), h = shape[2], w = shape[3];
+  return {nullptr, int(shape[0]), c, h, w, h * w * c, 1, w * c, c};
+}
+
+Convolution pointwise_problem(const Graph& graph, const Layer& layer, const Shape& pixels) {
+  const Product& product = graph.product(layer.step);
+  const Image x = images_like(pixels, product.channels);
+  Convolution conv{layer.type, x, nullptr, x.c, {}, 1};
+  conv.epilogue.y = images_like(pixels, product.filters);
+  conv.epilogue.activation = layer.finish.compiled();
+  return conv;
+}
+
+Convolution depthwise_problem(const Graph& graph, const Layer& layer) {
+  const Shape& x = graph.shape(layer.x);
+  const SlidingWindow& window = graph.product(layer.step).window;
+  Convolution conv{layer.type, images_like(x, x[1])};
+  conv.window = {window.bound(1, x[2]), window.bound(2, x[3])}, conv.groups = conv.x.c;
+  conv.epilogue.y = images_like(graph.shape(layer.step), x[1]);
+  conv.epilogue.activation = layer.finish.compiled();
+  return conv;
+}
+
+// Of one launch for the depthwise layer and whichever of the two others is not null.
+double block_cost(const Graph& graph, const Layer* expansion, const Layer& depthwise,
+                  const Layer* projection) {
+  Convolution conv = depthwise_problem(graph, depthwise);
+  DepthwiseBlock block;  // Any address tells the estimates that a layer is there.
+  if (expansion) {
+    conv.x = pointwise_problem(graph, *expansion, graph.shape(depthwise.x)).x;
+    block.expansion = {expansion, nullptr, expansion->finish.compiled()};
+  }
+  if (projection) {
+    block.depthwise.activation = conv.epilogue.activation, block.projection = projection;
+    conv.epilogue = pointwise_problem(graph, *projection, graph.shape(depthwise.step)).epilogue;
+  }
+  const Variation variation = block;
+  if (expansion || projection) conv.variation = &variation;
+  return least_cost(conv, graph.job.queue);
+}
+
 // A deep product that fills the GPU can gain more from a GEMM of its own than it saves in traffic.
 bool gains_by_expanding(const Graph& graph, const Layer& expansion, const Layer& depthwise) {
   constexpr int kDeep = 64, kLarge = 2'000'000;
   constexpr double kDoubt = 0.9;  // Estimates for different problems compare only roughly.
-  const int channels = graph.product(expansion.step).channels;
-  const Shape &x = graph.shape(depthwise.x), &y = graph.shape(depthwise.step);
-  if (channels < kDeep || x.elements() <= kLarge) return true;
-  if (std::max(x.elements(), y.elements()) / x[1] * DepthwiseBlock::kMaxExpandedChannels >
-          kMaxElements ||
-      std::max(x.elements(), y.elements()) > kMaxElements / 2) {
-    return false;
-  }
-  const auto images = [](const Shape& shape, int64_t count) {
-    const int c = padded_width(count), h = shape[2], w = shape[3];
-    return Image{nullptr, int(shape[0]), c, h, w, h * w * c, 1, w * c, c};
-  };
-  const SlidingWindow& window = graph.product(depthwise.step).window;
-  Convolution first{depthwise.type, images(x, channels), nullptr, padded_width(channels), {}, 1};
-  first.epilogue.y = images(x, x[1]), first.epilogue.activation = expansion.finish.compiled();
-  Convolution second{depthwise.type,
-                     first.epilogue.y,
-                     nullptr,
-                     0,
-                     {window.bound(1, x[2]), window.bound(2, x[3])},
-                     first.epilogue.y.c};
-  second.epilogue.y = images(y, x[1]), second.epilogue.activation = depthwise.finish.compiled();
-  // Any address tells the estimates that there is an expansion.
-  const Variation block = DepthwiseBlock{{&first, nullptr, first.epilogue.activation}};
-  Convolution both = second;
-  both.x = first.x, both.variation = &block;
-  const cuda::Queue& queue = graph.job.queue;
-  return least_cost(both, queue) < kDoubt * (least_cost(first, queue) + least_cost(second, queue));
+  const Shape& x = graph.shape(depthwise.x);
+  if (graph.product(expansion.step).channels < kDeep || x.elements() <= kLarge) return true;
+  return is_one_piece(graph, depthwise) &&
+         block_cost(graph, &expansion, depthwise, nullptr) <
+             kDoubt * (least_cost(pointwise_problem(graph, expansion, x), graph.job.queue) +
+                       block_cost(graph, nullptr, depthwise, nullptr));
 }
 
-bool has_expansion(const Layers& layers, const Layer& depthwise) {
+// A projection gathers all channels of a tile. With many of those and few tiles, that leaves most
+// multiprocessors idle, and can cost more than a launch.
+bool gains_by_projecting(const Graph& graph, const Layer* expansion, const Layer& depthwise,
+                         const Layer& projection) {
+  constexpr int kManyChannels = 128, kFewPixelsOfEach = 128;
+  const cuda::Queue& queue = graph.job.queue;
+  const Shape& y = graph.shape(depthwise.step);
+  if (y[1] < kManyChannels || !is_one_piece(graph, depthwise) ||
+      y.elements() / y[1] > kFewPixelsOfEach * queue.device.multiprocessors) {
+    return true;
+  }
+  return block_cost(graph, expansion, depthwise, &projection) <
+         block_cost(graph, expansion, depthwise, nullptr) +
+             least_cost(pointwise_problem(graph, projection, y), queue);
+}
+
+// The layer before it, if that is worth joining.
+const Layer* expansion_of(const Layers& layers, const Layer& depthwise) {
   const Graph& graph = layers.graph;
   const std::vector<int> views = views_of_rows(graph, depthwise.x);
   const Layer* layer =
       inner_layer(layers, depthwise, views.empty() ? depthwise.x : graph[views.back()].x);
-  return layer && (!views.empty() || is_pointwise(graph, *layer)) &&
-         graph.product(layer->step).channels <= DepthwiseBlock::kMaxExpandedChannels &&
-         gains_by_expanding(graph, *layer, depthwise);
+  const bool joins = layer && (!views.empty() || is_pointwise(graph, *layer)) &&
+                     graph.product(layer->step).channels <= DepthwiseBlock::kMaxExpandedChannels &&
+                     gains_by_expanding(graph, *layer, depthwise);
+  return joins ? layer : nullptr;
 }
 
 void take_expansion(Layers& layers, Layer& last) {
@@ -97,9 +144,9 @@ void projected_depthwise(Layers& layers, int step, bool expands) {
     return;
   }
   const Layer* middle = inner_layer(layers, *last, last->x);
-  if (!middle || !is_tiled_depthwise(graph, *middle) ||
-      (expands && !has_expansion(layers, *middle)))
-    return;
+  if (!middle || !is_tiled_depthwise(graph, *middle)) return;
+  const Layer* first = expansion_of(layers, *middle);
+  if (expands != (first != nullptr) || !gains_by_projecting(graph, first, *middle, *last)) return;
   last->depthwise = layers.absorb(*last, last->x);
   last->x = last->depthwise->x;
   if (expands) take_expansion(layers, *last);
@@ -113,7 +160,7 @@ void separable(Layers& layers, int step) { projected_depthwise(layers, step, fal
 // 1x1 or product -> depthwise
 void expanded_depthwise(Layers& layers, int step) {
   Layer* last = simple(layers.at[step].get());
-  if (last && is_tiled_depthwise(layers.graph, *last) && has_expansion(layers, *last))
+  if (last && is_tiled_depthwise(layers.graph, *last) && expansion_of(layers, *last))
     take_expansion(layers, *last);
 }
 

@@ -195,6 +195,18 @@ def test_only_a_doubling_goes_into_the_weights(device, dtype, sizes, settings, f
     region.check(device)
 
 
+@pytest.mark.parametrize("expands", [False, True])
+@pytest.mark.parametrize(("images", "launches"), [(1, 2), (32, 1)])
+def test_few_tiles_of_many_channels_are_projected_apart(device, expands, images, launches):
+    skip_without_wgmma()
+    region = Region()
+    x = region.input(images, 32 if expands else 576, 28, 28)
+    wide = region.conv(x, 192, 1, "clip %0 0 6") if expands else x
+    region.output(region.conv(region.depthwise(wide, 3, "clip %0 0 6"), 32))
+    assert region.kinds().count("convolution") == launches
+    region.check(device)
+
+
 def test_a_session_obeys_a_fusion_that_is_turned_off(device, monkeypatch):
     region = Region()
     rounded_twice = region.output(upsampling_in_weights(region)).run(device)
