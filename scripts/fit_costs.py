@@ -5,6 +5,7 @@ python scripts/fit_costs.py fit build/survey.txt    # Anywhere. Then build again
 """
 
 import json
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
@@ -22,8 +23,9 @@ from random_layers import POOL, random_region
 
 TABLE = Path(__file__).parents[1] / "kernels/plan/choice/corrections.inc"
 
-# Each kernel's weights are drawn toward its family's, and those toward no correction.
-_KERNEL_RIDGE, _FAMILY_RIDGE = 0.1, 0.01
+# Each kernel's weights are drawn toward those that it had, moved as its family's are. So a small
+# survey suffices, and a kernel that it seldom timed keeps what was known.
+_KERNEL_RIDGE, _FAMILY_RIDGE = 2.0, 0.2
 # An error that all of a layer's candidates share changes no choice, and so counts for less.
 _SHARED_ERROR = 0.2
 _BYTES = 100_000  # See correction_key.
@@ -76,7 +78,14 @@ def layers_in(survey: Path) -> Iterator[Layer]:
                 yield Layer(list(times), kernels, rows[:, 1], rows[:, 2:], measured / 1000)
 
 
-def fitted(layers: Sequence[Layer]) -> dict[int, Array]:
+def log_estimates(layer: Layer, corrections: Mapping[int, Array]) -> Array:
+    none = np.zeros(layer.traits.shape[1])
+    weights = np.array([corrections.get(kernel, none) for kernel in layer.kernels])
+    estimates: Array = np.log(layer.modelled) + (weights * layer.traits).sum(1)
+    return estimates
+
+
+def fitted(layers: Sequence[Layer], start: Mapping[int, Array]) -> dict[int, Array]:
     """Ridge regression, in which a candidate counts for more the nearer it is to the fastest."""
     kernels = sorted({kernel for layer in layers for kernel in layer.kernels})
     families = sorted({kernel // 1000 for kernel in kernels})
@@ -92,7 +101,7 @@ def fitted(layers: Sequence[Layer]) -> dict[int, Array]:
         rows = np.zeros((len(layer.kernels), len(right) + 1))
         for row, kernel, traits in zip(rows, layer.kernels, layer.traits, strict=True):
             row[columns_of(kernel)] = traits
-        rows[:, -1] = np.log(layer.microseconds / layer.modelled)
+        rows[:, -1] = np.log(layer.microseconds) - log_estimates(layer, start)
         weights = (layer.microseconds.min() / layer.microseconds) ** 3
         rows -= (1 - _SHARED_ERROR) * np.average(rows, 0, weights)
         used = np.flatnonzero(rows[:, :-1].any(0))
@@ -100,35 +109,36 @@ def fitted(layers: Sequence[Layer]) -> dict[int, Array]:
         normal[np.ix_(used, used)] += weighted @ rows[:, used]
         right[used] += weighted @ rows[:, -1]
     solution = np.linalg.solve(normal, right)
-    return {kernel: solution[columns_of(kernel)].sum(0) for kernel in kernels}
+    moved = {each: start.get(each, 0) + solution[columns_of(each)].sum(0) for each in kernels}
+    return {**start, **moved}
 
 
 def loss(layers: Sequence[Layer], corrections: Mapping[int, Array]) -> float:
     """The chosen kernel's time over the fastest one's, in geometric mean."""
-    ratios = []
-    for layer in layers:
-        none = np.zeros(layer.traits.shape[1])
-        weights = np.array([corrections.get(kernel, none) for kernel in layer.kernels])
-        choice = np.argmin(np.log(layer.modelled) + (weights * layer.traits).sum(1))
-        ratios.append(layer.microseconds[choice] / layer.microseconds.min())
+    ratios = [
+        layer.microseconds[log_estimates(layer, corrections).argmin()] / layer.microseconds.min()
+        for layer in layers
+    ]
     return float(np.exp(np.mean(np.log(ratios))))
 
 
 @app.command()
 def fit(surveys: list[Path], table: Path = TABLE) -> None:
-    """Write the table, and say what a fit gains on layers that it has not seen."""
+    """Mend the table, and say what that gains on layers that the fit has not seen."""
+    rows = re.findall(r"{(\d+), {(.*)}},  // (.*)", table.read_text())
+    start = {int(kernel): np.array(weights.split(","), float) for kernel, weights, _ in rows}
     layers = [layer for survey in surveys for layer in layers_in(survey)]
     unseen, seen = layers[::5], [layer for i, layer in enumerate(layers) if i % 5]
-    before, after = loss(unseen, {}), loss(unseen, fitted(seen))
+    before, after = loss(unseen, start), loss(unseen, fitted(seen, start))
     print(f"On {len(unseen)} of {len(layers)} layers, the choice takes {before:.3f} times as long")
     print(f"as the fastest kernel. With a fit to the others, it takes {after:.3f} times.")
-    names = {
+    names = {int(kernel): name for kernel, _, name in rows} | {
         kernel: name.split("_split")[0].split("_by")[0] + ", bytes" * (kernel >= _BYTES)
         for layer in layers
         for kernel, name in zip(layer.kernels, layer.names, strict=True)
     }
     lines = ["// Written by scripts/fit_costs.py."]
-    for kernel, weights in fitted(layers).items():
+    for kernel, weights in sorted(fitted(layers, start).items()):
         numbers = ", ".join(f"{weight:.3f}" for weight in weights)
         lines.append(f"{{{kernel}, {{{numbers}}}}},  // {names[kernel]}")
     table.write_text("\n".join(lines) + "\n")
