@@ -120,13 +120,14 @@ View Builder::scores_of(const Attention& a, Shape shape, const std::optional<Vie
   const int last = shape.rank - 1;
   shape[last] = a.keys;
   const auto room = [&] { return placement_.fresh(Format{}, shape, last, round_up(a.keys, 8)); };
-  const View products = room(), scores = room();
+  const View products = room();
   add(Multiplication{a.type, DataType::kFloat32, a.stack, a.q, a.k, matrices_of(products),
-                     a.queries, a.keys, a.depth, 1});
-  Program program{bias ? 2 : 1};
-  program.instructions[0] = {Op::kMul, false, {{Operand::kTensor}, {Operand::kNumber, 0, a.scale}}};
-  program.instructions[1] = {Op::kAdd, false, {{Operand::kResult}, {Operand::kTensor, 1}}};
-  map(program, scores, bias ? std::vector{products, *bias} : std::vector{products});
+                     a.queries, a.keys, a.depth, a.scale});
+  if (!bias) return products;
+  const View scores = room();
+  Program sum{1};
+  sum.instructions[0] = {Op::kAdd, false, {{Operand::kTensor}, {Operand::kTensor, 1}}};
+  map(sum, scores, {products, *bias});
   return scores;
 }
 

@@ -97,6 +97,13 @@ def test_deep_heads_compute_their_scores_once(device, dtype, keys):
     region.assert_close(region.run(device), expected=expected)
 
 
+def test_deep_heads_take_their_scale_into_the_product():
+    region = Region()
+    tensors, _ = operands(region, (2, 3), 24, 24, 512, 512)
+    region.output(region.attention(*tensors))
+    assert region.kinds() == ["product", "attention"]
+
+
 @dtypes
 def test_queries_share_their_keys(device, dtype):
     region = Region(dtype)
