@@ -34,6 +34,12 @@ class PackedConstants final : public plan::Constants {
     return found->second;
   }
 
+  bool holds(const Key& key, const std::function<bool()>& test) override {
+    auto found = answers_.find(key);
+    if (found == answers_.end()) found = answers_.emplace(key, test()).first;
+    return found->second;
+  }
+
  private:
   // Keys are long, and a plan compares each with several.
   struct Order {
@@ -45,6 +51,7 @@ class PackedConstants final : public plan::Constants {
 
   Slabs slabs_;
   std::map<Key, const void*, Order> packed_;
+  std::map<Key, bool, Order> answers_;
 };
 
 // For a plan that is only looked at.
@@ -53,6 +60,8 @@ struct NoConstants final : plan::Constants {
     alignas(plan::Address::kAlignment) static const char nothing[1] = {};
     return nothing;
   }
+
+  bool holds(const Key&, const std::function<bool()>& test) override { return test(); }
 };
 
 // All of some tensors that a plan depends on.

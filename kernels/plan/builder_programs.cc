@@ -5,19 +5,6 @@ namespace convpack::plan {
 
 using namespace steps;
 
-namespace {
-
-bool is_exact_in(DataType type, const Constant& constant) {
-  int index = 0;
-  with_float_type(type, [&](auto element) {
-    const auto is_exact = [](float value) { return float(decltype(element)(value)) == value; };
-    while (index < constant.elements && is_exact(constant[index])) ++index;
-  });
-  return index == constant.elements;
-}
-
-}  // namespace
-
 // A chain's kernel needs all operands in y's type, and in whole runs. A constant can be stored so.
 View Builder::operand_for(int tensor, const Program& program, const View& y) {
   const int source = graph_[tensor].is<Expand>() ? graph_[tensor].x : tensor;
@@ -27,7 +14,7 @@ View Builder::operand_for(int tensor, const Program& program, const View& y) {
   const int64_t padded = round_up<int64_t>(length, 8);
   const bool pads = length > 1 && padded > length && y.width(y.shape.rank - 1) >= padded;
   const bool keeps_type = constant->type == y.format.type;
-  if (keeps_type ? !pads : !is_exact_in(y.format.type, *constant)) return view_of(tensor);
+  if (keeps_type ? !pads : !packer_.is_exact_in(y.format.type, source)) return view_of(tensor);
   return constant_rows(source, y.format, pads ? padded : length);
 }
 

@@ -16,6 +16,7 @@ enum Purpose {
   kEdgeBiases,
   kTable,
   kLookup,
+  kIsExact,
   kPaddedRows,
   kPlain
 };
@@ -323,6 +324,18 @@ const uint8_t* Packer::lookup(const Lookup& lookup) const {
   key.insert(key.end(), lookup.bytes.begin(), lookup.bytes.end());
   return static_cast<const uint8_t*>(graph_.job.constants.get(
       key, [&] { return std::vector<char>(lookup.bytes.begin(), lookup.bytes.end()); }));
+}
+
+bool Packer::is_exact_in(DataType type, int step) const {
+  return graph_.job.constants.holds({kIsExact, step, int(type)}, [&] {
+    const steps::Constant& constant = graph_.job.region.constant(step);
+    int index = 0;
+    with_float_type(type, [&](auto element) {
+      const auto is_exact = [](float value) { return float(decltype(element)(value)) == value; };
+      while (index < constant.elements && is_exact(constant[index])) ++index;
+    });
+    return index == constant.elements;
+  });
 }
 
 const void* Packer::padded_rows(int step, DataType type, int64_t length, int64_t width) const {

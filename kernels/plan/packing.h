@@ -45,6 +45,9 @@ class Packer {
 
   const uint8_t* lookup(const Lookup& lookup) const;
 
+  // Whether that float type holds all of a constant's values.
+  bool is_exact_in(DataType type, int step) const;
+
   // A constant in that float type, whose rows of `length` elements get zeros up to `width`.
   const void* padded_rows(int step, DataType type, int64_t length, int64_t width) const;
 

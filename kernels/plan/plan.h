@@ -19,6 +19,9 @@ class Constants {
   // Calls `pack` only for a new key. The result is aligned to 64 bytes, where kernels can read it.
   virtual const void* get(const Key& key, const Pack& pack) = 0;
 
+  // The same for a question about the weights.
+  virtual bool holds(const Key& key, const std::function<bool()>& test) = 0;
+
  protected:
   ~Constants() = default;
 };
